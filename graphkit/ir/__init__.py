@@ -1,0 +1,31 @@
+"""Internal: the typed intermediate representation.
+
+It has none of CNTK's habits. Every axis is explicit, a size is a number or an expression over
+symbols, and nodes are immutable. This module gathers the names that graphs are built with.
+"""
+
+from graphkit.ir.autodiff import gradients
+from graphkit.ir.node import (
+    BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Composite, Node, Op, ShapeError, TensorType,
+    postorder, toposort,
+)
+from graphkit.ir.primitives.elementwise import (
+    FUNCTIONS, Cast, Elementwise, absolute, broadcast_shapes, cast, cos, elementwise, equal, exp, expm1,
+    floor, is_nan, log, log1p, maximum, minimum, not_equal, power, select, sign, size_value, sqrt,
+    tanh,
+)
+from graphkit.ir.primitives.external import HostCall, RandomUniform, Result, results_of
+from graphkit.ir.primitives.indexing import (
+    Gather, ScatterAdd, ToIndex, TopIndices, index_error, take_along_axis,
+)
+from graphkit.ir.primitives.reductions import (
+    MatMul, Reduce, identity_of, matmul, reduce, reduce_mean, reduce_sum, sum_to, transpose_matrix,
+)
+from graphkit.ir.primitives.sources import Input, Iota, Literal, SizeValue, is_literal, literal
+from graphkit.ir.primitives.views import (
+    AssumeShape, Broadcast, Concatenate, Pad, Reshape, Slice, Transpose, View, assume_shape,
+    broadcast, broadcast_index, concatenate, expand_dims, flip, full, move_axis, narrow, pad,
+    positions, reshape, transpose, with_axis,
+)
+from graphkit.ir.program import Program
+from graphkit.ir.sizes import Shape, Size, product, symbol

@@ -1,0 +1,51 @@
+"""Reverse-mode differentiation, from a graph to a larger graph.
+
+Every rule builds ordinary nodes, so a gradient is fused, exported and differentiated like any
+other value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphkit.ir.node import Node, toposort
+from graphkit.ir.primitives.external import Result
+from graphkit.ir.primitives.reductions import sum_to
+from graphkit.ir.primitives.views import full
+
+
+def gradients(
+    outputs: Sequence[Node], wrt: Sequence[Node], seeds: Sequence[Node] | None = None
+) -> list[Node]:
+    """The gradient of the sum of `outputs`, each weighted by its seed, for each node in `wrt`."""
+    order = toposort(outputs)
+    varying = _dependents(order, wrt)
+    grads: dict[Node, Any] = {}
+
+    def accumulate(node: Node, grad: Node) -> None:
+        grads[node] = grads[node] + grad if node in grads else grad
+
+    for index, output in enumerate(outputs):
+        accumulate(output, full(output.shape, 1, output.dtype) if seeds is None else seeds[index])
+    for node in reversed(order):
+        if node not in grads or varying.isdisjoint(node.inputs):
+            continue
+        if isinstance(node.op, Result):
+            grads.setdefault(node.inputs[0], {})[node.op.index] = grads[node]
+            continue
+        parts = node.op.vjp(grads[node], node, *node.inputs)
+        for operand, part in zip(node.inputs, parts, strict=True):
+            if part is not None and operand in varying:
+                accumulate(operand, sum_to(part, operand.shape))
+    return [grads[node] if node in grads else full(node.shape, 0, node.dtype) for node in wrt]
+
+
+def _dependents(order: list[Node], wrt: Sequence[Node]) -> set[Node]:
+    """The nodes that vary smoothly with `wrt`. Integers and truth values do not."""
+    varying = set(wrt)
+    for node in order:
+        smooth = node.dtype.kind == "f" or hasattr(node.op, "results")
+        if smooth and not varying.isdisjoint(node.inputs):
+            varying.add(node)
+    return varying

@@ -1,0 +1,74 @@
+"""Values that come from outside the graph's arithmetic: Python callbacks and random numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphkit.ir.node import BOOL, FLOAT64, INT64, Composite, Node, Op, TensorType
+from graphkit.ir.primitives.elementwise import cast, elementwise, minimum
+from graphkit.ir.primitives.sources import Iota
+from graphkit.ir.primitives.views import full, reshape
+from graphkit.ir.sizes import Shape, product
+
+
+class HostCall(Op):
+    """A call of the Python function in position `callback` of those that a run is given.
+
+    The function takes the inputs and returns arrays of the types in `results`; `Result` nodes
+    pick them out. The node's own value is only a token, by which a later call can wait for it.
+    The callback after this one is its derivative: it takes the token and the results' gradients,
+    and returns the inputs' gradients.
+    """
+
+    callback: int
+    results: tuple[TensorType, ...]
+    differentiable: bool
+
+    def infer(self, *inputs: Node) -> TensorType:
+        return TensorType((), BOOL)
+
+    def vjp(self, grads: dict[int, Node], out: Node, *inputs: Node) -> Sequence[Node | None]:
+        if not self.differentiable:
+            raise ValueError("the gradient of a UserFunction cannot be differentiated again.")
+        seeds = [
+            grads[index] if index in grads else full(result.shape, 0, result.dtype)
+            for index, result in enumerate(self.results)
+        ]
+        backward = HostCall(self.callback + 1, tuple(node.type for node in inputs), False)
+        return results_of(backward(out, *seeds))
+
+
+class Result(Op):
+    """One result of an op that has several. Such an op's `vjp` gets a dict of gradients."""
+
+    index: int
+
+    def infer(self, call: Node) -> TensorType:
+        return call.op.results[self.index]
+
+    def reference(self, results: Sequence[np.ndarray]) -> np.ndarray:
+        return results[self.index]
+
+
+def results_of(call: Node) -> list[Node]:
+    """All results of an op that has several."""
+    return [Result(index)(call) for index in range(len(call.op.results))]
+
+
+class RandomUniform(Composite):
+    """Numbers strictly between 0 and 1, decided by an int64 seed and the count of earlier draws.
+
+    Each element hashes its own position, so every backend and thread count draws the same.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+
+    def expand(self, seed: Node, draws: Node) -> Node:
+        key = cast(elementwise("hash_to_unit", seed, draws) * 2.0**53, INT64)
+        counter = reshape(Iota(product(self.shape), INT64)(), self.shape)
+        unit = cast(elementwise("hash_to_unit", key, counter), self.dtype)
+        # Rounding to a narrower type could reach 1.
+        return unit if self.dtype == FLOAT64 else minimum(unit, 1 - np.finfo(self.dtype).epsneg)
