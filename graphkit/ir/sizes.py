@@ -109,7 +109,7 @@ def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
     """
     if isinstance(size, int):
         return size
-    total = None
+    total: Any = None
     for factors, count in _sorted_terms(size):
         term = None if count == 1 and factors else count
         for factor in factors:

@@ -14,7 +14,7 @@ from graphkit.ir.sizes import Shape, Size
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that `shapes` broadcast to. Symbolic sizes must be provably equal."""
-    result = list(max(shapes, key=len))
+    result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from graphkit.ir.node import INT32, INT64, Node, Op, TensorType
+from graphkit.ir.node import FLOAT64, INT32, INT64, Node, Op, TensorType
 from graphkit.ir.primitives.views import move_axis
 from graphkit.ir.sizes import Shape, Size
 
@@ -91,10 +92,11 @@ class ScatterAdd(Op):
         return TensorType(self.shape, pairs[1].dtype)
 
     def reference(self, *pairs: np.ndarray) -> np.ndarray:
-        total = np.zeros(self.shape, pairs[1].dtype)  # type: ignore[arg-type]
+        shape: Any = self.shape
+        total = np.zeros(shape, FLOAT64)  # wide, so that many small updates are not lost
         for indices, updates in zip(pairs[::2], pairs[1::2], strict=True):
-            np.add.at(total, self.gather.numpy_index(total.shape, indices), updates)
-        return total
+            np.add.at(total, self.gather.numpy_index(shape, indices), updates.astype(FLOAT64))
+        return total.astype(pairs[1].dtype)
 
     def vjp(self, grad: Node, out: Node, *pairs: Node) -> Sequence[Node | None]:
         return [part for indices in pairs[::2] for part in (None, self.gather(grad, indices))]
@@ -116,7 +118,7 @@ class TopIndices(Op):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         ascending = np.argsort(x[..., ::-1], kind="stable")
-        return (x.shape[-1] - 1 - ascending)[..., ::-1][..., : self.count]  # type: ignore[misc]
+        return (x.shape[-1] - 1 - ascending)[..., ::-1][..., : self.count]
 
 
 def take_along_axis(table: Node, indices: Node, axis: int) -> Node:

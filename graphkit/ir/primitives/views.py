@@ -145,11 +145,13 @@ class Slice(View):
 
     def assumptions(self, x: Node) -> Iterable[Size]:
         end = x.shape[self.axis] - 1
-        return () if self.length == 0 else (self.start, self.last, end - self.start, end - self.last)
+        return (
+            () if self.length == 0 else (self.start, self.last, end - self.start, end - self.last)
+        )
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         before = (slice(None),) * self.axis
-        return x[*before, self.start :: self.step][*before, : self.length]  # type: ignore[misc]
+        return x[*before, self.start :: self.step][*before, : self.length]
 
     def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node | None]:
         axis, step, first = self.axis, abs(self.step), self.start

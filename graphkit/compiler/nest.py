@@ -1,0 +1,181 @@
+"""Loop nests: what fusion produces, and what a backend turns into a kernel.
+
+A nest is a box of loops around straight-line code. It fixes no loop order, vector width or
+threading. It names buffers and values by position, so equal computations give equal nests.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from graphkit.ir import INT64, Shape, Size
+from graphkit.ir.sizes import coefficient, evaluate, symbol, symbols_of
+
+
+def loop_name(loop: int) -> str:
+    """The symbol that stands for a loop's counter."""
+    return f"i{loop}"
+
+
+class Address(NamedTuple):
+    """The element `offset + lookup * stride` of a buffer, where `lookup` is a computed value."""
+
+    buffer: int
+    offset: Size
+    lookup: int | None = None
+    stride: Size = 0
+
+    def step(self, loop: int) -> Size:
+        """How far `offset` moves with each turn of a loop."""
+        return coefficient(self.offset, loop_name(loop))
+
+
+class Constant(NamedTuple):
+    """A number, as its bytes."""
+
+    data: bytes
+    dtype: np.dtype
+
+    @property
+    def value(self) -> float:
+        """The number."""
+        return np.frombuffer(self.data, self.dtype).item()
+
+
+class Index(NamedTuple):
+    """An integer expression of loop counters and sizes."""
+
+    expression: Size
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Always int64."""
+        return INT64
+
+
+class Load(NamedTuple):
+    """An element of a buffer. Where `guard` is false, memory is not touched."""
+
+    address: Address
+    guard: int | None
+    dtype: np.dtype
+
+
+class Compute(NamedTuple):
+    """An elementwise function of the IR, or "cast", applied to earlier values."""
+
+    function: str
+    operands: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Check(NamedTuple):
+    """The IR's `ToIndex`: the nest fails if `value` is out of range where `guard` is true."""
+
+    value: int
+    bound: Size
+    guard: int | None
+    dtype: np.dtype
+
+
+Instruction: TypeAlias = Constant | Index | Load | Compute | Check
+
+
+class Write(NamedTuple):
+    """A value put into a buffer of `size` elements, after all loads of the same turn.
+
+    With `combine`, the buffer starts at that function's identity and values are folded into it.
+    """
+
+    address: Address
+    value: int
+    combine: str | None
+    size: Size
+
+
+class Nest(NamedTuple):
+    """For every combination of loop counters below `extents`: run `body`, then `writes`."""
+
+    extents: Shape
+    body: tuple[Instruction, ...]
+    writes: tuple[Write, ...]
+
+    def addresses(self) -> list[Address]:
+        """Every address loaded or written."""
+        loads = [item.address for item in self.body if isinstance(item, Load)]
+        return loads + [write.address for write in self.writes]
+
+    def expressions(self) -> Iterator[Size]:
+        """Every integer expression in the nest."""
+        yield from self.extents
+        for address in self.addresses():
+            yield from (address.offset, address.stride)
+        for item in self.body:
+            if isinstance(item, (Index, Check)):
+                yield item.expression if isinstance(item, Index) else item.bound
+        yield from (write.size for write in self.writes)
+
+    def size_symbols(self) -> list[str]:
+        """The sizes that are only known when the nest runs."""
+        loops = map(loop_name, range(len(self.extents)))
+        return sorted(symbols_of(*self.expressions()).difference(loops))
+
+    def dependences(self) -> list[frozenset[int]]:
+        """For each instruction, the loops that its value varies with."""
+        loops = {loop_name(loop): loop for loop in range(len(self.extents))}
+        found: list[frozenset[int]] = []
+        for item in self.body:
+            counters = symbols_of(_position(item))
+            own = frozenset(loops[name] for name in counters if name in loops)
+            found.append(own.union(*[found[value] for value in operands_of(item)]))
+        return found
+
+
+def operands_of(item: Instruction) -> list[int]:
+    """The earlier values that an instruction uses."""
+    if isinstance(item, Compute):
+        return list(item.operands)
+    if isinstance(item, (Load, Check)):
+        value = item.address.lookup if isinstance(item, Load) else item.value
+        return [operand for operand in (value, item.guard) if operand is not None]
+    return []
+
+
+def collapse_loops(nest: Nest) -> Nest:
+    """Merge neighbouring loops that walk through everything as one longer loop would."""
+    expressions = set(nest.expressions())
+    extents: list[Size] = []
+    renamed: dict[str, Size] = {}
+    for loop, extent in enumerate(nest.extents):
+        outer, inner = loop_name(loop - 1), loop_name(loop)
+        if loop and all(coefficient(e, outer) == coefficient(e, inner) * extent for e in expressions):
+            renamed[outer] = 0
+            extents[-1] *= extent
+        else:
+            extents.append(extent)
+        renamed[inner] = symbol(loop_name(len(extents) - 1))
+    if len(extents) == len(nest.extents):
+        return nest
+    return _map_positions(nest, lambda size: evaluate(size, renamed))._replace(extents=(*extents,))
+
+
+def _position(item: Instruction) -> Size:
+    if isinstance(item, Load):
+        return item.address.offset
+    return item.expression if isinstance(item, Index) else 0
+
+
+def _map_positions(nest: Nest, change: Callable[[Size], Size]) -> Nest:
+    def moved(address: Address) -> Address:
+        return address._replace(offset=change(address.offset))
+
+    def changed(item: Instruction) -> Instruction:
+        if isinstance(item, Load):
+            return item._replace(address=moved(item.address))
+        return Index(change(item.expression)) if isinstance(item, Index) else item
+
+    writes = [write._replace(address=moved(write.address)) for write in nest.writes]
+    return Nest(nest.extents, tuple(map(changed, nest.body)), tuple(writes))

@@ -1,0 +1,185 @@
+"""Rewrites that leave only primitives, in forms that fuse well. Each rule states one fact."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.compiler.access import merges_axes, squeezed
+from graphkit.ir import Node, Program
+from graphkit.ir.rewrite import Rules, expand_composite
+
+_rules = Rules()
+_rules.on(ir.Composite)(expand_composite)
+
+#: A stack of matrix products this small is faster as a fused loop than on register tiles.
+_TINY_PRODUCT = 512
+#: Keeps a merged scatter within the size of one kernel.
+_MAX_SCATTER_INPUTS = 32
+
+
+def simplify(program: Program) -> Program:
+    """An equivalent program to which no rule applies."""
+    return program.with_roots(_rules.apply(program.roots))
+
+
+# ---- Empty arrays: after these rules, no loop that computes anything has zero turns
+
+
+@_rules.on(ir.Op)
+def _empty_result_is_constant(node: Node) -> Node | None:
+    if 0 in node.shape and node.inputs:
+        return ir.full(node.shape, 0, node.dtype)
+    return None
+
+
+@_rules.on(ir.Reduce, ir.MatMul, ir.ScatterAdd, ir.Pad)
+def _nothing_combines_to_the_identity(node: Node) -> Node | None:
+    if not any(0 in operand.shape for operand in node.inputs):
+        return None
+    combine = node.op.combine if isinstance(node.op, ir.Reduce) else "add"
+    return ir.full(node.shape, ir.identity_of(combine, node.dtype), node.dtype)
+
+
+# ---- Elementwise
+
+
+@_rules.on(ir.Elementwise)
+def _drop_markers(node: Node) -> Node | None:
+    return node.inputs[0] if node.op.name in ("copy", "stop_gradient") else None
+
+
+@_rules.on(ir.Elementwise, ir.Cast)
+def _compute_before_broadcasting(node: Node) -> Node | None:
+    if 0 in node.shape or not any(isinstance(x.op, ir.Broadcast) for x in node.inputs):
+        return None
+    operands = [x.inputs[0] if isinstance(x.op, ir.Broadcast) else x for x in node.inputs]
+    return ir.broadcast(node.op(*operands), node.shape)
+
+
+@_rules.on(ir.Elementwise, ir.Cast)
+def _fold_literals(node: Node) -> Node | None:
+    if not all(isinstance(operand.op, ir.Literal) for operand in node.inputs):
+        return None
+    with np.errstate(all="ignore"):
+        value = node.op.reference(*[operand.op.reference() for operand in node.inputs])
+    return ir.literal(value.item(), node.dtype)
+
+
+@_rules.on(ir.Elementwise)
+def _drop_factors_of_one(node: Node) -> Node | None:
+    if node.op.name in ("multiply", "divide") and ir.is_literal(node.inputs[1], 1):
+        return node.inputs[0]
+    if node.op.name == "multiply" and ir.is_literal(node.inputs[0], 1):
+        return node.inputs[1]
+    return None
+
+
+# ---- Views
+
+
+@_rules.on(ir.Reshape, ir.Transpose, ir.Slice, ir.AssumeShape, ir.Broadcast)
+def _view_of_one_value_is_a_broadcast(node: Node) -> Node | None:
+    (x,) = node.inputs
+    if isinstance(x.op, ir.Broadcast) and x.inputs[0].rank == 0:
+        return ir.broadcast(x.inputs[0], node.shape)
+    return None
+
+
+@_rules.on(ir.Reshape)
+def _merge_reshapes(node: Node) -> Node | None:
+    (x,) = node.inputs
+    return ir.reshape(x.inputs[0], node.shape) if isinstance(x.op, ir.Reshape) else None
+
+
+@_rules.on(ir.Transpose)
+def _merge_transposes(node: Node) -> Node | None:
+    (x,) = node.inputs
+    if not isinstance(x.op, ir.Transpose):
+        return None
+    return ir.transpose(x.inputs[0], [x.op.order[axis] for axis in node.op.order])
+
+
+@_rules.on(ir.Transpose)
+def _moving_unit_axes_is_a_reshape(node: Node) -> Node | None:
+    (x,) = node.inputs
+    order = [axis for axis in node.op.order if x.shape[axis] != 1]
+    return ir.reshape(x, node.shape) if order == sorted(order) else None
+
+
+# ---- Gather and scatter
+#
+# Programs flatten their indices, gather, and restore the shape. A flattened value has to be stored,
+# so the flattening moves down until it meets its inverse.
+
+
+def _unflattened(node: Node) -> Node | None:
+    is_computed = merges_axes(node) and not isinstance(node.inputs[0].op, ir.Input)
+    return node.inputs[0] if is_computed else None
+
+
+@_rules.on(ir.ToIndex)
+def _check_before_flattening(node: Node) -> Node | None:
+    source = _unflattened(node.inputs[0])
+    return None if source is None else ir.reshape(node.op(source), node.shape)
+
+
+@_rules.on(ir.Gather)
+def _gather_before_flattening(node: Node) -> Node | None:
+    table, indices = node.inputs
+    source, shared = _unflattened(indices), node.op.shared
+    if source is None or source.shape[:shared] != indices.shape[:shared]:
+        return None
+    return ir.reshape(node.op(table, source), node.shape)
+
+
+@_rules.on(ir.ScatterAdd)
+def _scatter_before_flattening(node: Node) -> Node | None:
+    indices, updates, *others = node.inputs
+    gather, source = node.op.gather, _unflattened(indices)
+    if others or source is None or source.shape[: gather.shared] != indices.shape[: gather.shared]:
+        return None
+    return node.op(source, ir.reshape(updates, gather.result_shape(node.shape, source.shape)))
+
+
+@_rules.on(ir.Elementwise)
+def _scatters_share_a_table(node: Node) -> Node | None:
+    if node.op.name != "add" or not isinstance(node.inputs[1].op, ir.ScatterAdd):
+        return None
+    left, right = node.inputs
+    if _can_share(left, right):
+        return right.op(*left.inputs, *right.inputs)
+    if left.op == node.op and _can_share(left.inputs[1], right):
+        return left.inputs[0] + (left.inputs[1] + right)
+    return None
+
+
+def _can_share(first: Node, second: Node) -> bool:
+    return (
+        first.op == second.op
+        and squeezed(first.inputs[1].shape) == squeezed(second.inputs[1].shape)
+        and len(first.inputs) + len(second.inputs) <= _MAX_SCATTER_INPUTS
+    )
+
+
+# ---- Matrix products
+
+
+@_rules.on(ir.MatMul)
+def _thin_product_is_a_sum(node: Node) -> Node | None:
+    left, right = node.inputs
+    volume = left.shape[-2] * left.shape[-1] * right.shape[-1]
+    is_tiny_stack = node.rank > 2 and isinstance(volume, int) and volume <= _TINY_PRODUCT
+    if not (is_tiny_stack or 1 in right.shape[-2:]):
+        return None
+    terms = ir.expand_dims(left, node.rank) * ir.expand_dims(right, node.rank - 2)
+    return ir.reshape(ir.reduce_sum(terms, [node.rank - 1]), node.shape)
+
+
+@_rules.on(ir.MatMul)
+def _one_axis_holds_the_stack(node: Node) -> Node | None:
+    if node.rank <= 3:
+        return None
+    count = ir.product(node.shape[:-2])
+    left, right = [ir.reshape(x, (count, *x.shape[-2:])) for x in node.inputs]
+    return ir.reshape(ir.matmul(left, right), node.shape)
