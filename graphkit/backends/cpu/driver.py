@@ -1,0 +1,128 @@
+"""The native code that walks a table of launches and shares their chunks among threads.
+
+A table is a run of 64-bit words:
+
+    pool, scratch, record, record, ..., 0
+    record = kernel, chunks, is parallel, argument count, arguments...
+
+The caller takes chunks from the front of a launch and the workers from its back. So nobody waits
+for a thread that has not started, and a thread tends to meet the data it had in the last kernel.
+"""
+
+from __future__ import annotations
+
+from llvmlite import ir as llvm
+
+from graphkit.backends.cpu.code import Code, Routine
+from graphkit.backends.cpu.values import Pointer, Value, call
+from graphkit.ir import INT32, INT64
+
+_KERNEL, _CHUNKS, _IS_PARALLEL, _COUNT, _ARGUMENTS = range(5)
+
+#: The words of the pool, those that different threads write on cache lines of their own.
+#: UNCLAIMED packs a range of chunks: its start in the low half, and its end in the high half.
+READ_END, WRITE_END, TAKEN = 0, 1, 2
+UNCLAIMED, RECORD = 8, 9
+FINISHED, FAILED = 16, 17
+SLEEPERS = 24
+POOL_WORDS = 32
+
+_HALF = 32
+#: How often a thread looks for news before it gives up its core: about 0.2 ms.
+_SPINS = 8_000
+
+
+class Driver(Routine):
+    """Runs a table. It returns 0, or 1 with an index and its bound at the start of the scratch."""
+
+    def write(self, code: Code) -> None:
+        table = code.parameters[0].pointer(INT64)
+        pool, scratch = table.load().pointer(INT64), (table + 1).load()
+        position = code.variable(2)
+        with code.repeat() as only_while:
+            record = table + position.get()
+            only_while((record + _KERNEL).load().differs_from(0))
+            chunks = (record + _CHUNKS).load()
+            serial_chunks = code.variable(chunks)
+            wants_help = (record + _IS_PARALLEL).load().differs_from(0)
+            with code.when(wants_help), code.when((pool + TAKEN).replace_if(0, 1)):
+                # After a failure, running again in order finds the same first error every time.
+                failed = _run_with_workers(code, pool, record, scratch)
+                serial_chunks.set(failed.select(chunks, 0))
+                (pool + TAKEN).update_atomic("xchg", 0)
+            with code.loop(0, serial_chunks.get()) as chunk:
+                status = _run_chunk(code, record, chunk, scratch)
+                with code.when(status.differs_from(0)):
+                    code.leave(status)
+            position.set(position.get() + _ARGUMENTS + (record + _COUNT).load())
+        code.leave(0)
+
+
+class Worker(Routine):
+    """Serves the pool for as long as its pipe is open. It takes the pool and its own scratch."""
+
+    arity = 2
+
+    def write(self, code: Code) -> None:
+        pool, scratch = code.parameters[0].pointer(INT64), code.parameters[1]
+        spins = code.variable(0)
+        with code.repeat() as only_while:
+            spins.set(_claim_chunks(code, pool, scratch, from_front=False).select(0, spins.get() + 1))
+            _pause(code)
+            with code.when(spins.get() > _SPINS):
+                (pool + SLEEPERS).update_atomic("add", 1)
+                pipe = (pool + READ_END).load().to(INT32)
+                only_while(code.call_c("read", INT64, pipe, scratch, code.number(1)).differs_from(0))
+                spins.set(0)
+        code.leave(0)
+
+
+def _run_chunk(code: Code, record: Pointer, chunk: Value, scratch: Value) -> Value:
+    kernel = (record + _KERNEL).load()
+    return code.call_address(kernel, (record + _ARGUMENTS).address(), chunk, scratch)
+
+
+def _run_with_workers(code: Code, pool: Pointer, record: Pointer, scratch: Value) -> Value:
+    """Run all chunks of a record, and say whether any failed."""
+    chunks = (record + _CHUNKS).load()
+    (pool + RECORD).store(record.address())
+    (pool + FINISHED).store(0)
+    (pool + FAILED).store(0)
+    (pool + UNCLAIMED).update_atomic("xchg", chunks << _HALF)
+    with code.when((pool + SLEEPERS).load_atomic() > 0):
+        sleepers = (pool + SLEEPERS).update_atomic("xchg", 0)
+        code.call_c("write", INT64, (pool + WRITE_END).load().to(INT32), scratch, sleepers)
+    _claim_chunks(code, pool, scratch, from_front=True)
+    spins = code.variable(0)
+    with code.repeat() as only_while:
+        only_while((pool + FINISHED).load_atomic() < chunks)
+        spins.set(spins.get() + 1)
+        _pause(code)
+        with code.when(spins.get() > _SPINS):
+            code.call_c("sched_yield", INT32)
+    return (pool + FAILED).load_atomic().differs_from(0)
+
+
+def _claim_chunks(code: Code, pool: Pointer, scratch: Value, from_front: bool) -> Value:
+    """Run chunks until none is left, and say whether there were any."""
+    attempts = code.variable(0)
+    with code.repeat() as only_while:
+        unclaimed = (pool + UNCLAIMED).load_atomic()
+        start, stop = unclaimed & (2**_HALF - 1), unclaimed >> _HALF
+        only_while(start < stop)
+        attempts.set(1)
+        rest = unclaimed + 1 if from_front else unclaimed - 2**_HALF
+        with code.when((pool + UNCLAIMED).replace_if(unclaimed, rest)):
+            # Read only now: the record cannot change until the claimed chunk has finished.
+            record = (pool + RECORD).load_atomic().pointer(INT64)
+            status = _run_chunk(code, record, start if from_front else stop - 1, scratch)
+            (pool + FAILED).update_atomic("add", status)
+            (pool + FINISHED).update_atomic("add", 1)
+    return attempts.get() > 0
+
+
+def _pause(code: Code) -> None:
+    if code.machine.is_x86:
+        call(code.builder, "llvm.x86.sse2.pause", llvm.VoidType())
+    elif code.machine.triple.startswith(("aarch64", "arm64")):
+        call(code.builder, "llvm.aarch64.isb", llvm.VoidType(), llvm.IntType(32)(15))

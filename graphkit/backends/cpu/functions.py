@@ -1,0 +1,78 @@
+"""The IR's elementwise functions, on the values of a kernel."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from graphkit.backends.cpu import vector_math
+from graphkit.backends.cpu.values import Value, call, llvm_type, unify
+from graphkit.ir import FLOAT32, FLOAT64, INT32
+from graphkit.ir.primitives.elementwise import HASH_ROUNDS, HASH_STEP
+
+
+def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    def choose(x: Value, y: Value) -> Value:
+        return (beats(x, y) | x.differs_from(x)).select(x, y)  # NaN wins on either side
+
+    return choose
+
+
+def _from_c_library(name: str) -> Callable[..., Value]:
+    def apply(*operands: Value) -> Value:
+        operands = tuple(unify(*operands))
+        result = operands[0]
+        builder, dtype = result.builder, result.dtype
+        symbol = name + "f" if dtype == FLOAT32 else name
+        for lane in range(result.lanes):
+            scalar = call(builder, symbol, llvm_type(dtype), *[x.lane(lane).llvm for x in operands])
+            if result.lanes > 1:
+                scalar = builder.insert_element(result.llvm, scalar, llvm_type(INT32)(lane))
+            result = result.holding(scalar)
+        return result
+
+    return apply
+
+
+def _hash_to_unit(key: Value, counter: Value) -> Value:
+    bits = key + (counter + 1) * _signed(HASH_STEP)
+    for shift, multiplier in HASH_ROUNDS:
+        bits = (bits ^ bits.shift_in_zeros(shift)) * _signed(multiplier)
+    return (bits.shift_in_zeros(12).to(FLOAT64) + 0.5) * 2.0**-52
+
+
+def _signed(word: int) -> int:
+    return word - 2**64 if word >= 2**63 else word
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "copy": lambda x: x,
+    "negative": operator.neg,
+    "abs": abs,
+    "floor": lambda x: x.intrinsic("floor"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": _extreme(operator.gt),
+    "minimum": _extreme(operator.lt),
+    "select": Value.select,
+    "exp": vector_math.exp,
+    "expm1": vector_math.expm1,
+    "log": vector_math.log,
+    "log1p": vector_math.log1p,
+    "tanh": vector_math.tanh,
+    "power": _from_c_library("pow"),
+    **{name: _from_c_library(name) for name in ("sin", "cos", "tan", "sinh", "cosh")},
+    **{name: _from_c_library(name) for name in ("asin", "acos", "atan", "asinh", "atanh")},
+    "equal": Value.equals,
+    "not_equal": Value.differs_from,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "not": operator.invert,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "hash_to_unit": _hash_to_unit,
+}

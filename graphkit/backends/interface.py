@@ -1,0 +1,33 @@
+"""What a backend offers: program, then sizes, then data, each step cached by the caller."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from graphkit.compiler.memory import ALIGNMENT
+from graphkit.ir import Program
+
+#: The Python side of a `HostCall`. It may keep the arrays it is given.
+Callback: TypeAlias = Callable[..., Sequence[np.ndarray]]
+
+#: From the fed arrays, which have the program's shapes and dtypes, to new arrays of its outputs.
+Run: TypeAlias = Callable[[Sequence[np.ndarray], Sequence[Callback]], list[np.ndarray]]
+
+#: From the value of each size symbol to the `Run` for those sizes.
+RunFactory: TypeAlias = Callable[[Mapping[str, int]], Run]
+
+#: Takes a program and the residents: the arrays of its last inputs, such as parameters. They are
+#: contiguous, are read afresh on every run, and receive the program's updates in place.
+Backend: TypeAlias = Callable[[Program, Sequence[np.ndarray]], RunFactory]
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array that starts on a cache line, so that no vector straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,69 @@
+"""The oracle: each primitive's NumPy meaning, one node after another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.backends.interface import Callback, Run, RunFactory
+from graphkit.ir.rewrite import EXPAND_COMPOSITES
+from graphkit.ir.sizes import Polynomial, evaluate
+
+
+def load(program: ir.Program, residents: Sequence[np.ndarray]) -> RunFactory:
+    """The reference backend."""
+    roots = EXPAND_COMPOSITES.apply(program.roots)
+    order = ir.toposort(roots)
+    last_reader = {operand: node for node in order for operand in node.inputs}
+    for root in roots:
+        last_reader.pop(root, None)
+
+    def for_sizes(sizes: Mapping[str, int]) -> Run:
+        ops = [node.op.map_attributes(lambda item: _with_sizes(item, sizes)) for node in order]
+
+        def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
+            arrays = [*fed, *residents]
+            values: dict[ir.Node, Any] = {}
+            for node, op in zip(order, ops, strict=True):
+                operands = [values[operand] for operand in node.inputs]
+                values[node] = _apply(op, node, operands, arrays, callbacks)
+                for operand in node.inputs:
+                    if last_reader.get(operand) is node:
+                        values.pop(operand, None)
+            results = [np.array(values[root], order="C") for root in roots]
+            count = len(program.outputs)
+            for (target, _), value in zip(program.updates, results[count:], strict=True):
+                arrays[target.op.slot][...] = value
+            return results[:count]
+
+        return run
+
+    return for_sizes
+
+
+def _apply(
+    op: Any,
+    node: ir.Node,
+    operands: list[Any],
+    arrays: list[np.ndarray],
+    callbacks: Sequence[Callback],
+) -> Any:
+    if isinstance(op, ir.Input):
+        return arrays[op.slot]
+    if isinstance(op, ir.HostCall):
+        # An earlier call is an operand only as a token to wait for.
+        copies = [np.array(True if isinstance(x, list) else x) for x in operands]
+        return list(callbacks[op.callback](*copies))
+    with np.errstate(all="ignore"):
+        return np.asarray(op.reference(*operands), node.dtype)
+
+
+def _with_sizes(attribute: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(attribute, Polynomial):
+        return evaluate(attribute, sizes)
+    if type(attribute) is tuple:
+        return tuple(_with_sizes(item, sizes) for item in attribute)
+    return attribute
