@@ -1,3 +1,33 @@
-"""graphkit."""
+"""A static computational-graph toolkit with CNTK's API: `import graphkit as C`."""
 
 __version__ = "0.1.0"
+
+from graphkit import (
+    axis,
+    core,
+    device,
+    eval,
+    initializer,
+    layers,
+    learners,
+    losses,
+    metrics,
+    onnx,
+    ops,
+    random,
+    train,
+    variables,
+)
+from graphkit.axis import *
+from graphkit.core import *
+from graphkit.default_options import *
+from graphkit.device import *
+from graphkit.eval import *
+from graphkit.initializer import *
+from graphkit.ir import ShapeError
+from graphkit.learners import *
+from graphkit.losses import *
+from graphkit.metrics import *
+from graphkit.ops import *
+from graphkit.train import *
+from graphkit.variables import *

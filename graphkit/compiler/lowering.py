@@ -12,7 +12,16 @@ from graphkit import ir
 from graphkit.compiler.access import locate, merges_axes
 from graphkit.compiler.fusion import Sink
 from graphkit.compiler.nest import (
-    Address, Check, Compute, Constant, Index, Instruction, Load, Nest, Write, collapse_loops,
+    Address,
+    Check,
+    Compute,
+    Constant,
+    Index,
+    Instruction,
+    Load,
+    Nest,
+    Write,
+    collapse_loops,
     loop_name,
 )
 from graphkit.ir import BOOL, Node, Shape, Size
@@ -177,7 +186,9 @@ class _Builder:
         in_table = ir.with_axis(in_table, node.op.axis, ir.symbol(_LOOKUP))
         buffer, offset = locate(table, in_table, self._stored)
         stride = coefficient(offset, _LOOKUP)
-        address = Address(self._buffer(buffer), offset - stride * ir.symbol(_LOOKUP), lookup, stride)
+        address = Address(
+            self._buffer(buffer), offset - stride * ir.symbol(_LOOKUP), lookup, stride
+        )
         return self._add(Load(address, self._guard(conditions), node.dtype))
 
     def _guard(self, conditions: tuple[_Inside, ...]) -> int | None:

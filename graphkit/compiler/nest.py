@@ -151,7 +151,9 @@ def collapse_loops(nest: Nest) -> Nest:
     renamed: dict[str, Size] = {}
     for loop, extent in enumerate(nest.extents):
         outer, inner = loop_name(loop - 1), loop_name(loop)
-        if loop and all(coefficient(e, outer) == coefficient(e, inner) * extent for e in expressions):
+        if loop and all(
+            coefficient(e, outer) == coefficient(e, inner) * extent for e in expressions
+        ):
             renamed[outer] = 0
             extents[-1] *= extent
         else:

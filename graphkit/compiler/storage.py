@@ -6,7 +6,13 @@ from collections import defaultdict
 
 from graphkit import ir
 from graphkit.compiler.access import (
-    COLLECTING, OPAQUE, inlined, is_aligned, is_cheap, is_strided_view, merges_axes, squeezed,
+    COLLECTING,
+    OPAQUE,
+    inlined,
+    is_aligned,
+    is_cheap,
+    is_strided_view,
+    merges_axes,
 )
 from graphkit.ir import Node, Program
 
@@ -105,5 +111,7 @@ def _store_unsafe_updates(program: Program, stored: set[Node]) -> None:
         return can_fail or any(not is_aligned(node, k) and reads_target(x) for k, x in operands)
 
     for _, value in program.updates:
-        if value not in stored and any(is_unsafe(x) for x in inlined(value, stored) if x not in stored):
+        if value not in stored and any(
+            is_unsafe(x) for x in inlined(value, stored) if x not in stored
+        ):
             stored.add(value)

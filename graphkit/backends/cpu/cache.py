@@ -26,7 +26,9 @@ _addresses: dict[str, int] = {}
 _engines: dict[str, binding.ExecutionEngine] = {}
 _lock = threading.RLock()
 # A fork waits for a compilation in another thread, whose locks the child could never release.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 #: How many routines this process has had to compile.
 compiled_count = 0

@@ -67,12 +67,16 @@ class Worker(Routine):
         pool, scratch = code.parameters[0].pointer(INT64), code.parameters[1]
         spins = code.variable(0)
         with code.repeat() as only_while:
-            spins.set(_claim_chunks(code, pool, scratch, from_front=False).select(0, spins.get() + 1))
+            spins.set(
+                _claim_chunks(code, pool, scratch, from_front=False).select(0, spins.get() + 1)
+            )
             _pause(code)
             with code.when(spins.get() > _SPINS):
                 (pool + SLEEPERS).update_atomic("add", 1)
                 pipe = (pool + READ_END).load().to(INT32)
-                only_while(code.call_c("read", INT64, pipe, scratch, code.number(1)).differs_from(0))
+                only_while(
+                    code.call_c("read", INT64, pipe, scratch, code.number(1)).differs_from(0)
+                )
                 spins.set(0)
         code.leave(0)
 

@@ -44,7 +44,9 @@ def load(
             except IndexError:  # the first call, or one beside or inside another
                 workspace = _Workspace(residents, observer)
             try:
-                return (workspace.bindings.get(layout) or workspace.bind(layout)).run(fed, callbacks)
+                return (workspace.bindings.get(layout) or workspace.bind(layout)).run(
+                    fed, callbacks
+                )
             finally:
                 idle.append(workspace)
 
@@ -102,7 +104,9 @@ class _Binding:
         table[[segment.start + 1 for segment in layout.segments]] = scratch.ctypes.data
         for buffer, array in self._residents.items():
             self._point(buffer, array)
-        self._segments = [ctypes.c_void_p(table[start:].ctypes.data) for start, _ in layout.segments]
+        self._segments = [
+            ctypes.c_void_p(table[start:].ctypes.data) for start, _ in layout.segments
+        ]
         self._inputs = [self._in_arena(buffer, buffer.shape) for buffer in layout.fed]
         self._outputs = [self._in_arena(*output) for output in layout.schedule.outputs]
         steps = layout.schedule.steps

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from graphkit.backends.cpu.code import (
-    Code, Kernel, Launch, Temporary, chunk_count, fill, share_of, sweep,
+    Code,
+    Kernel,
+    Launch,
+    Temporary,
+    chunk_count,
+    fill,
+    share_of,
+    sweep,
 )
 from graphkit.backends.cpu.functions import FUNCTIONS
 from graphkit.backends.cpu.machine import Machine
@@ -35,12 +42,17 @@ class Fused(Kernel):
         self._items = product(nest.extents[loop] for loop in tiling.outer) * tiling.strips
         self._dtypes = {x.address.buffer: x.dtype for x in nest.body if isinstance(x, Load)}
         self._dtypes |= {x.address.buffer: nest.body[x.value].dtype for x in nest.writes}
-        self._private = {x.address.buffer: x for x in nest.writes if x.address.buffer in tiling.private}
+        self._private = {
+            x.address.buffer: x for x in nest.writes if x.address.buffer in tiling.private
+        }
 
     def launches(self, buffers: Sequence[Node], sizes: Mapping[str, int]) -> list[Launch]:
         """This kernel, then a merge for each private buffer."""
         nest, tiling = self._nest, self._tiling
-        elements, row = evaluate(product(nest.extents), sizes), evaluate(nest.extents[tiling.vector], sizes)
+        elements, row = (
+            evaluate(product(nest.extents), sizes),
+            evaluate(nest.extents[tiling.vector], sizes),
+        )
         cycles = elements // row * -(-row // tiling.lanes) * tiling.cycles
         chunks = chunk_count(cycles, evaluate(self._items, sizes))
         for buffer, write in self._private.items():

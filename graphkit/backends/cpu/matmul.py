@@ -144,11 +144,11 @@ class _BlockWriter:
         code, a = self._code, self._arguments
         source, packs = self._left + self._done * a.left_column, a.packs_left.differs_from(0)
         packed_stride = self._stretch * _PACKED_ROWS + 16  # staggered across the cache's sets
-        with code.when(packs), code.loop(0, self._stretch) as k:
-            with code.loop(0, _ceil(self._rows, _TILE_ROWS)) as tile:
-                mask = code.ramp(_PACKED_ROWS) < self._rows - tile * _TILE_ROWS
-                values = (source + (k * a.left_column + tile * _TILE_ROWS)).load(_PACKED_ROWS, mask)
-                (self._packed_left + (tile * packed_stride + k * _PACKED_ROWS)).store(values)
+        tiles = _ceil(self._rows, _TILE_ROWS)
+        with code.when(packs), code.loop(0, self._stretch) as k, code.loop(0, tiles) as tile:
+            mask = code.ramp(_PACKED_ROWS) < self._rows - tile * _TILE_ROWS
+            values = (source + (k * a.left_column + tile * _TILE_ROWS)).load(_PACKED_ROWS, mask)
+            (self._packed_left + (tile * packed_stride + k * _PACKED_ROWS)).store(values)
         start = packs.select(self._packed_left.address(), source.address()).pointer(self._dtype)
         tile_stride = packs.select(packed_stride, a.left_row * _TILE_ROWS)
         return _Strided(start, a.left_row, packs.select(_PACKED_ROWS, a.left_column)), tile_stride

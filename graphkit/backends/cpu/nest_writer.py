@@ -10,7 +10,16 @@ from graphkit.backends.cpu.functions import FUNCTIONS
 from graphkit.backends.cpu.tiling import Tiling, folded_loops
 from graphkit.backends.cpu.values import Pointer, Value
 from graphkit.compiler.nest import (
-    Address, Check, Compute, Constant, Index, Instruction, Load, Nest, Write, loop_name,
+    Address,
+    Check,
+    Compute,
+    Constant,
+    Index,
+    Instruction,
+    Load,
+    Nest,
+    Write,
+    loop_name,
 )
 from graphkit.ir import FLOAT16, FLOAT64, INT64, Size, identity_of
 from graphkit.ir.sizes import coefficient, evaluate

@@ -90,7 +90,9 @@ def _cycles(nest: Nest, dependences: list[frozenset[int]], loop: int, lanes: int
             total += CHECK_COST if isinstance(item, Check) else 1
     for write in nest.writes:
         lookup, step = write.address.lookup, write.address.step(loop)
-        is_plain = step in (0, 1) if lookup is None else step == 1 and loop not in dependences[lookup]
+        is_plain = (
+            step in (0, 1) if lookup is None else step == 1 and loop not in dependences[lookup]
+        )
         total += 1 if is_plain else 2 * lanes
     return total
 

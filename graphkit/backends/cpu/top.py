@@ -35,7 +35,10 @@ class Top(Kernel):
             with code.loop(0, count) as filled:
                 position = count - 1 - filled
                 _sift_down(code, keys, heap, position, position, count)
-            with code.loop(count, length) as position, code.when(_is_worse(keys, heap.load(), position)):
+            with (
+                code.loop(count, length) as position,
+                code.when(_is_worse(keys, heap.load(), position)),
+            ):
                 _sift_down(code, keys, heap, 0, position, count)
             with code.loop(1, count) as taken:
                 last = heap + (count - taken)

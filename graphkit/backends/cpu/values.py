@@ -165,7 +165,9 @@ class Value:
         if isinstance(self.llvm, llvm.Constant):
             return self.holding(vector([self.llvm] * lanes))
         first = self.builder.insert_element(vector(None), self.llvm, llvm_type(INT32)(0))
-        return self.holding(self.builder.shuffle_vector(first, first, llvm_type(INT32, lanes)(None)))
+        return self.holding(
+            self.builder.shuffle_vector(first, first, llvm_type(INT32, lanes)(None))
+        )
 
     def lane(self, position: int | Value) -> Value:
         """One lane, as a scalar."""
@@ -188,7 +190,9 @@ class Value:
         if self.lanes == 1:
             return self
         half = self.lanes // 2
-        total = combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine)
+        total = combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(
+            combine
+        )
         return combine(total, self.lane(2 * half)) if self.lanes % 2 else total
 
     def lane_bits(self) -> Value:

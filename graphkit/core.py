@@ -1,0 +1,25 @@
+"""Data outside the graph, and its conversion to and from NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphkit.graph.arrays import NDArrayView, Value, as_array, float_dtype, own_dtype
+from graphkit.graph.feeding import fitted
+from graphkit.graph.user_function import user_function
+from graphkit.graph.variables import Variable
+
+__all__ = ["NDArrayView", "Value", "asarray", "asvalue", "user_function"]
+
+
+def asarray(value: Any, dtype: Any = None) -> np.ndarray:
+    """A `Value`, an `NDArrayView`, a parameter or a constant as a NumPy array."""
+    array = value.asarray() if hasattr(value, "asarray") else value
+    return as_array(array, float_dtype(dtype or own_dtype(array) or np.float32), "the value")
+
+
+def asvalue(variable: Variable, data_array: Any) -> Value:
+    """Data for `variable` as a `Value`."""
+    return Value(fitted(variable, data_array))

@@ -1,0 +1,191 @@
+"""The nodes of a graph, and the inference of their outputs' types."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from graphkit import ir
+from graphkit.graph.tensor import Tensor
+from graphkit.graph.variables import UNKNOWN, Type, Variable, serial_numbers
+
+if TYPE_CHECKING:
+    from graphkit.graph.cloning import Cloner
+    from graphkit.graph.function import Function
+    from graphkit.graph.lowering import Lowering
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Apply:
+    """Something applied to variables: an operation, a block or a user function."""
+
+    op_name: str
+    gives_truth_values = False
+    #: Set by the module that defines `Function`, which imports this one.
+    make_handle: Callable[[Apply], Function]
+
+    def __init__(self, inputs: Sequence[Variable], name: str, output_count: int) -> None:
+        self.inputs = list(inputs)
+        self.name = name
+        self.attributes: dict[str, Any] = {}
+        self.custom_attributes: dict[str, Any] = {}
+        self.origin = _user_line()
+        self._serial = next(serial_numbers)
+        self.outputs = [Variable._of_kind("Output", UNKNOWN, name) for _ in range(output_count)]
+        for output in self.outputs:
+            output._owner = self
+        self._inferred_at: int | None = -1  # None once the types are settled
+
+    @property
+    def uid(self) -> str:
+        """An identifier that is unique in this process."""
+        return f"{self.op_name}{self._serial}"
+
+    @property
+    def label(self) -> str:
+        """What the user called to make it."""
+        return self.op_name
+
+    @functools.cached_property
+    def handle(self) -> Function:
+        """The node as a primitive function."""
+        return Apply.make_handle(self)
+
+    def listed_inputs(self, for_arguments: bool) -> Sequence[Variable]:
+        """The inputs in the order in which CNTK lists arguments, or else parameters."""
+        return self.inputs
+
+    def sources(self, output: Variable) -> Sequence[Variable]:
+        """The variables that an output is computed from."""
+        return self.inputs
+
+    def replace_inputs(self, inputs: Sequence[Variable]) -> None:
+        """Rewire the node in place."""
+        self.inputs = list(inputs)
+        self.forget_types()
+
+    def forget_types(self) -> None:
+        """Have the outputs' types inferred again."""
+        self._inferred_at = -1
+
+    def output_types(self) -> Sequence[Type]:
+        """Infer the outputs' types from those of the inputs, which are up to date."""
+        raise NotImplementedError
+
+    def lower(self, lowering: Lowering, output: Variable) -> None:
+        """Record the tensor of `output`, and perhaps of its siblings. Its sources have theirs."""
+        raise NotImplementedError
+
+    def copy(self, cloner: Cloner) -> Apply:
+        """The same kind of node on the clones of its inputs."""
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Bring the outputs' types up to date, and before them those they depend on."""
+        while self._is_stale():  # inferring can settle a parameter that earlier nodes wait for
+            for node in ir.postorder([self], Apply._stale_dependencies):
+                node._infer()
+
+    def _is_stale(self) -> bool:
+        return self._inferred_at is not None and self._inferred_at != Variable._edits
+
+    def _stale_dependencies(self) -> list[Apply]:
+        sources = [source for output in self.outputs for source in self.sources(output)]
+        owners = [variable._resolved()._owner for variable in (*self.inputs, *sources)]
+        return [owner for owner in owners if owner is not None and owner._is_stale()]
+
+    def _infer(self) -> None:
+        edits = Variable._edits
+        with self.explaining_errors():
+            types = self.output_types()
+        for output, type in zip(self.outputs, types, strict=True):
+            sources = [source._resolved() for source in self.sources(output)]
+            output._type = type
+            output._needs_gradient = any(source._needs_gradient for source in sources)
+            output._is_from_constants = bool(sources) and all(x._is_from_constants for x in sources)
+        self._inferred_at = None if all(type.is_settled for type in types) else edits
+
+    @contextmanager
+    def explaining_errors(self, operands: Sequence[Tensor] = ()) -> Iterator[None]:
+        """Turn a `ShapeError` of "problem, newline, cure" into one in the user's terms."""
+        try:
+            yield
+        except ir.ShapeError as error:
+            problem, _, cure = str(error).partition("\n")
+            shapes = [operand.shape for operand in operands] or [x.shape for x in self.inputs]
+            lines = [f"{self.label} ({self.origin}) {problem}"]
+            lines += [_describe(x, shape) for x, shape in zip(self.inputs, shapes, strict=True)]
+            raise ir.ShapeError("\n  ".join([*lines, cure] if cure else lines)) from None
+
+
+def _describe(variable: Variable, shape: ir.Shape) -> str:
+    variable = variable._resolved()
+    owner = variable._owner
+    if variable.name:
+        subject = repr(variable.name)
+    elif owner is not None:
+        subject = f"the result of {owner.label} ({owner.origin})"
+    else:
+        subject = f"an unnamed {variable._kind.lower()}"
+    lengths = tuple(length if isinstance(length, int) else -3 for length in shape)
+    return (
+        f"{subject} is {'[batch] ' * variable.has_batch_axis()}{lengths}, {variable._type.dtype}."
+    )
+
+
+def _user_line() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
+
+
+def sources_of(variable: Variable) -> Sequence[Variable]:
+    """What a variable is computed from, looking into and out of blocks."""
+    if variable._binding is not None:
+        return [variable._binding]
+    return () if variable._owner is None else variable._owner.sources(variable)
+
+
+def applies_under(variables: Iterable[Variable]) -> list[Apply]:
+    """The nodes that compute `variables`, each after its inputs. Blocks are not entered."""
+
+    def owners(items: Iterable[Variable]) -> list[Apply]:
+        return [variable._owner for variable in items if variable._owner is not None]
+
+    return ir.postorder(owners(variables), lambda node: owners(node.inputs))
+
+
+def leaves_under(variables: Iterable[Variable], for_arguments: bool = True) -> list[Variable]:
+    """The variables that nothing computes, in CNTK's order."""
+
+    def children(variable: Variable) -> Sequence[Variable]:
+        return () if variable._owner is None else variable._owner.listed_inputs(for_arguments)
+
+    roots = sorted(variables, key=lambda variable: variable._owner is not None)
+    return [variable for variable in ir.postorder(roots, children) if variable._owner is None]
+
+
+class Combine(Apply):
+    """Several variables as one function. Its outputs are its inputs themselves."""
+
+    op_name = "Combine"
+
+    def __init__(self, inputs: Sequence[Variable], name: str) -> None:
+        super().__init__(inputs, name, 0)
+        self.outputs = self.inputs
+
+    def replace_inputs(self, inputs: Sequence[Variable]) -> None:
+        self.inputs = self.outputs = list(inputs)
+
+    def refresh(self) -> None:
+        for variable in self.inputs:
+            variable._known()
+
+    def copy(self, cloner: Cloner) -> Apply:
+        return Combine(cloner.all(self.inputs), self.name)

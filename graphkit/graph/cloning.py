@@ -1,0 +1,161 @@
+"""Copying a graph with substitutions, filling its placeholders in place, and blocks."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from graphkit import ir
+from graphkit.graph.apply import Apply, Combine, applies_under, leaves_under
+from graphkit.graph.variables import Constant, Stored, Type, Variable, copy_of, new_placeholder
+
+if TYPE_CHECKING:
+    from graphkit.graph.lowering import Lowering
+
+
+class CloneMethod(enum.Enum):
+    """What a clone does with parameters and constants."""
+
+    #: It uses the same ones, so training either graph changes both.
+    share = "share"
+    #: It gets copies.
+    clone = "clone"
+    #: It gets copies, and the parameters become constants.
+    freeze = "freeze"
+
+
+class Cloner:
+    """Copies nodes. Each variable is copied once, unless it has a substitute."""
+
+    def __init__(self, method: CloneMethod, substitutions: Mapping[Variable, Variable]) -> None:
+        self.method = method
+        self.clones = dict(substitutions)
+        self._nodes: dict[Apply, Apply] = {}
+
+    def all(self, variables: Sequence[Variable]) -> list[Variable]:
+        """The clones of `variables`."""
+
+        def uncopied(items: Sequence[Variable]) -> list[Apply]:
+            return [x._owner for x in items if x not in self.clones and x._owner is not None]
+
+        for node in ir.postorder(uncopied(variables), lambda node: uncopied(node.inputs)):
+            self.node(node)
+        for variable in variables:
+            if variable not in self.clones:
+                self.clones[variable] = self._leaf(variable)
+        return [self.clones[variable] for variable in variables]
+
+    def node(self, node: Apply) -> Apply:
+        """The clone of a node."""
+        if node not in self._nodes:
+            copy = self._nodes[node] = node.copy(self)
+            copy.origin, copy.custom_attributes = node.origin, dict(node.custom_attributes)
+            copy.refresh()
+            for output, clone in zip(node.outputs, copy.outputs, strict=True):
+                self.clones.setdefault(output, clone)
+        return self._nodes[node]
+
+    def _leaf(self, variable: Variable) -> Variable:
+        if not isinstance(variable, Stored) or getattr(variable, "_awaits_dtype", False):
+            return copy_of(variable)
+        if self.method is CloneMethod.share:
+            return variable
+        return copy_of(variable, Constant._kind if self.method is CloneMethod.freeze else "")
+
+
+class Block(Apply):
+    """A graph that looks like one node. Its body is its own, with placeholders bound to its inputs.
+
+    The inputs are the body's parameters and constants, then the arguments.
+    """
+
+    def __init__(
+        self,
+        body: Apply,
+        arguments: Sequence[tuple[Variable, Variable]],
+        op_name: str,
+        name: str,
+        outer: Cloner | None = None,
+    ) -> None:
+        self.op_name = op_name
+        self.placeholders = [new_placeholder(inner.name) for inner, _ in arguments]
+        substitutions = {}
+        for placeholder, (inner, actual) in zip(self.placeholders, arguments, strict=True):
+            placeholder._binding, substitutions[inner] = actual, placeholder
+        # In a copy, any variable may stand in for a parameter. It then becomes an argument.
+        held = [
+            x
+            for x in leaves_under(body.outputs)
+            if isinstance(x, Stored) and x not in substitutions
+        ]
+        for variable, clone in zip(held, outer.all(held) if outer else held, strict=True):
+            if not isinstance(clone, Stored):
+                self.placeholders.append(new_placeholder(variable.name))
+                self.placeholders[-1]._binding, clone = clone, self.placeholders[-1]
+            substitutions[variable] = clone
+        self.body = Cloner(CloneMethod.share, substitutions).node(body)
+        own = [
+            x for x in leaves_under(self.body.outputs, for_arguments=False) if isinstance(x, Stored)
+        ]
+        super().__init__([*own, *[x._binding for x in self.placeholders]], name, len(body.outputs))  # type: ignore[list-item]
+
+    @property
+    def arguments(self) -> list[tuple[Variable, Variable]]:
+        """Each placeholder of the body, with the variable outside that it stands for."""
+        actual = self.inputs[len(self.inputs) - len(self.placeholders) :]
+        return list(zip(self.placeholders, actual, strict=True))
+
+    def sources(self, output: Variable) -> Sequence[Variable]:
+        return [self.body.outputs[self.outputs.index(output)]]
+
+    def replace_inputs(self, inputs: Sequence[Variable]) -> None:
+        super().replace_inputs(inputs)
+        for placeholder, actual in self.arguments:
+            placeholder._binding = actual
+
+    def forget_types(self) -> None:
+        super().forget_types()
+        for node in applies_under(self.body.outputs):
+            node.forget_types()
+
+    def output_types(self) -> Sequence[Type]:
+        return [output._resolved()._type for output in self.body.outputs]
+
+    def lower(self, lowering: Lowering, output: Variable) -> None:
+        lowering.tensors[output] = lowering.tensors[self.sources(output)[0]]
+
+    def copy(self, cloner: Cloner) -> Apply:
+        actual = cloner.all([variable for _, variable in self.arguments])
+        arguments = list(zip(self.placeholders, actual, strict=True))
+        block = Block(self.body, arguments, self.op_name, self.name, cloner)
+        for output, copy in zip(self.outputs, block.outputs, strict=True):
+            copy._name = output.name
+        return block
+
+
+def replace_placeholders(root: Apply, substitutions: Mapping[Variable, Variable]) -> None:
+    """Rewire the graph under `root`. If the result is not a valid graph, nothing changes."""
+    nodes = applies_under(root.outputs) + ([root] if isinstance(root, Combine) else [])
+    before = [node.inputs for node in nodes]
+
+    def rewire(all_inputs: list[list[Variable]]) -> None:
+        for node, inputs in zip(nodes, all_inputs, strict=True):
+            node.replace_inputs(inputs)
+        Variable._edits += 1
+
+    rewire([[substitutions.get(variable, variable) for variable in inputs] for inputs in before])
+    try:
+        _require_no_cycle(root)
+        root.refresh()
+    except Exception:
+        rewire(before)
+        raise
+
+
+def _require_no_cycle(root: Apply) -> None:
+    earlier: set[Apply | None] = {None}
+    for node in applies_under(root.outputs):
+        if not all(variable._owner in earlier for variable in node.inputs):
+            raise ValueError("a placeholder cannot be replaced by a value that depends on it.")
+        earlier.add(node)

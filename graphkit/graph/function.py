@@ -1,0 +1,399 @@
+"""`Function`: the user's handle on a node and the graph under it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from graphkit.device import require_device
+from graphkit.graph import running
+from graphkit.graph.apply import Apply, Combine, leaves_under
+from graphkit.graph.arrays import wrap
+from graphkit.graph.cloning import Block, CloneMethod, Cloner, replace_placeholders
+from graphkit.graph.formats import WRITERS, ModelFormat
+from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
+from graphkit.graph.operators import Operators
+from graphkit.graph.plan import Plans
+from graphkit.graph.running import as_variables
+from graphkit.graph.search import walk
+from graphkit.graph.tracing import declared_input, match_arguments, trace
+from graphkit.graph.variables import Constant, Parameter, Variable
+
+
+class Function(Operators):
+    """A graph with one or more outputs. Operations return one; `@Function` makes one from Python.
+
+    A function with one output also answers for it: `shape`, `dtype` and so on. Other attributes
+    are looked up among the names in the graph, so `model.hidden.W` finds a parameter.
+    """
+
+    _root: Apply
+    _is_composite: bool
+    #: The arguments of a traced Python function, which calls bind in this order.
+    _signature: list[Variable] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Trace a Python function. With `make_block=True`, it becomes one node called `op_name`."""
+        self._trace(*args, **kwargs)
+
+    def _trace(
+        self,
+        f: Callable[..., Any],
+        make_block: bool = False,
+        op_name: str | None = None,
+        name: str = "",
+    ) -> None:
+        if not callable(f):
+            raise TypeError(f"Function takes a Python function, not {type(f).__name__}.")
+        block_names = (op_name or getattr(f, "__name__", "Block"), name) if make_block else None
+        root, self._signature = trace(f, block_names)
+        self._hold(Combine(root.outputs, name) if name and not make_block else root)
+        self.__doc__ = f.__doc__
+
+    def _hold(self, root: Apply, is_composite: bool = True) -> None:
+        self._root, self._is_composite, self._plans = root, is_composite, Plans()
+
+    @staticmethod
+    def _around(root: Apply, is_composite: bool = True) -> Function:
+        function = Function.__new__(Function)
+        function._hold(root, is_composite)
+        return function
+
+    # ---- The graph
+
+    @property
+    def name(self) -> str:
+        """The name of the root node. One that has none can be given one."""
+        return self._root.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        if self._root.name:
+            raise ValueError(f"the function is already named {self._root.name!r}; use C.alias.")
+        self._root.name = name
+        for output in self._root.outputs:
+            if output._owner is self._root:
+                output._name = name
+
+    @property
+    def uid(self) -> str:
+        """An identifier that is unique in this process."""
+        return "Composite" * self._is_composite + self._root.uid
+
+    @property
+    def op_name(self) -> str:
+        """The kind of node; of a whole graph, ask its `root_function`."""
+        return "CompositeFunctionOpName" if self._is_composite else self._root.op_name
+
+    @property
+    def root_function(self) -> Function:
+        """The last node alone."""
+        return self._root.handle
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether it stands for a whole graph."""
+        return self._is_composite
+
+    @property
+    def is_primitive(self) -> bool:
+        """Whether it stands for one node, whose `inputs` are its operands."""
+        return not self._is_composite
+
+    @property
+    def is_block(self) -> bool:
+        """Whether it is one node with a graph inside."""
+        return isinstance(self._root, Block) and not self._is_composite
+
+    @property
+    def block_root(self) -> Function:
+        """The last node inside a block."""
+        return self._block().body.handle
+
+    @property
+    def block_arguments_mapping(self) -> list[tuple[Variable, Variable]]:
+        """Each placeholder inside a block, with the variable outside that it stands for."""
+        return self._block().arguments
+
+    def _block(self) -> Block:
+        if not isinstance(self._root, Block):
+            raise ValueError(f"{self._root.op_name} is not a block.")
+        return self._root
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """A copy of the root operation's options."""
+        return dict(self._root.attributes)
+
+    @property
+    def custom_attributes(self) -> dict[str, Any]:
+        """A dict for the user's own notes on the root node."""
+        return self._root.custom_attributes
+
+    @property
+    def outputs(self) -> tuple[Variable, ...]:
+        """The variables that it computes."""
+        return tuple(self._root.outputs)
+
+    @property
+    def output(self) -> Variable:
+        """The only output."""
+        if len(self._root.outputs) != 1:
+            raise ValueError(
+                f"the function has {len(self._root.outputs)} outputs; pick one from its `outputs`."
+            )
+        return self._root.outputs[0]
+
+    def _leaves(self, for_arguments: bool) -> list[Variable]:
+        if self._is_composite:
+            return leaves_under(self._root.outputs, for_arguments)
+        return list(self._root.listed_inputs(for_arguments))
+
+    @property
+    def inputs(self) -> tuple[Variable, ...]:
+        """Every leaf of a graph, or the operands of one node."""
+        return tuple(self._leaves(True))
+
+    @property
+    def arguments(self) -> tuple[Variable, ...]:
+        """The inputs that are neither parameters nor constants, in order of first use."""
+        return tuple(x for x in self._leaves(True) if not (x.is_parameter or x.is_constant))
+
+    @property
+    def signature(self) -> tuple[Variable, ...]:
+        """The arguments, in the order in which a call binds them."""
+        return self.arguments if self._signature is None else tuple(self._signature)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """The trainable values."""
+        return tuple(x for x in self._leaves(False) if isinstance(x, Parameter))
+
+    @property
+    def constants(self) -> tuple[Constant, ...]:
+        """The constants, including the numbers written in formulas."""
+        return tuple(x for x in self._leaves(False) if isinstance(x, Constant))
+
+    @property
+    def placeholders(self) -> tuple[Variable, ...]:
+        """The gaps that are still to be filled."""
+        return tuple(x for x in self._leaves(False) if x.is_placeholder)
+
+    def find_all_with_name(self, name: str, depth: int = 0) -> list[Any]:
+        """The nodes and leaves called `name`. Blocks are entered `depth` deep; with -1, all are."""
+        found = [item for item in walk(self._root, depth) if item.name == name]
+        return [item.handle if isinstance(item, Apply) else item for item in found]
+
+    def find_by_name(self, name: str, depth: int = 0) -> Any:
+        """The one node or leaf called `name`, or None."""
+        found = self.find_all_with_name(name, depth)
+        if len(found) > 1:
+            raise ValueError(f"{len(found)} things are named {name!r}; use find_all_with_name.")
+        return found[0] if found else None
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            if hasattr(Variable, name):
+                return getattr(self.output, name)
+            # A layer's own parameters come before those of the layers under it.
+            own = [x for x in self._root.inputs if x.name == name and x._owner is None]
+            is_block = isinstance(self._root, Block) and len(own) == 1
+            if (found := own[0] if is_block else self.find_by_name(name, depth=1)) is not None:
+                return found
+        raise AttributeError(
+            f"the function has no attribute {name!r}, and nothing in it has that name."
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        """Slice the only output, or pick one of several."""
+        outputs = self.outputs
+        return outputs[0][key] if len(outputs) == 1 else outputs[key]
+
+    def __bool__(self) -> bool:
+        return all(self._root.outputs)
+
+    def __repr__(self) -> str:
+        kind = f"Composite({self._root.op_name})" if self._is_composite else self._root.op_name
+        arguments, outputs = [
+            ", ".join(map(repr, items)) for items in (self.arguments, self.outputs)
+        ]
+        return f"{kind}: {arguments} -> {outputs}"
+
+    # ---- Building on it
+
+    def clone(self, method: Any, substitutions: Mapping[Any, Any] | None = None) -> Function:
+        """A copy of the graph, with new inputs unless they are substituted."""
+        cloner = Cloner(CloneMethod(method), _as_substitutions(substitutions or {}))
+        is_replaced = all(output in cloner.clones for output in self._root.outputs)
+        root = Combine(cloner.all(self.outputs), "") if is_replaced else cloner.node(self._root)
+        clone = Function._around(root)
+        if self._signature is not None:
+            clone._set_signature(cloner.all(self._signature))
+        return clone
+
+    def _set_signature(self, variables: list[Variable]) -> None:
+        is_open = all(x.is_placeholder or x.is_input for x in variables)
+        self._signature = variables if is_open and len(set(variables)) == len(variables) else None
+
+    def replace_placeholders(self, substitutions: Mapping[Any, Any]) -> Function:
+        """Fill placeholders in place, and return the function."""
+        chosen = _as_substitutions(substitutions)
+        gaps = {*leaves_under(self._root.outputs), *(self._signature or ())}
+        if wrong := [x for x in chosen if not x.is_placeholder or x not in gaps]:
+            raise ValueError(f"{wrong[0]!r} is not a placeholder of this function.")
+        replace_placeholders(self._root, chosen)
+        if self._signature is not None:
+            self._set_signature([chosen.get(x, x) for x in self._signature])
+        return self
+
+    def replace_placeholder(self, substitution: Any) -> Function:
+        """Fill the only placeholder in place, and return the function."""
+        if len(self.placeholders) != 1:
+            raise ValueError(f"the function has {len(self.placeholders)} placeholders, not one.")
+        return self.replace_placeholders({self.placeholders[0]: substitution})
+
+    def argument_map(self, *args: Any, **kwargs: Any) -> dict[Variable, Any]:
+        """Pair positional and named values with the arguments, as a call does."""
+        return match_arguments(self.signature, args, kwargs)
+
+    def update_signature(self, *arg_types: Any, **kwarg_types: Any) -> None:
+        """Replace the placeholders in place by inputs of these shapes or types."""
+        types = self.argument_map(*arg_types, **kwarg_types).items()
+        self.replace_placeholders({x: declared_input(t, x.name) for x, t in types if t is not None})
+
+    def declare_args(self, *arg_types: Any) -> None:
+        """The same as `update_signature`."""
+        self.update_signature(*arg_types)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """With variables, build a graph that shares the parameters. With data, evaluate."""
+        function = self if self._is_composite else Function._around(self._root)
+        given = function.argument_map(*flatten_outputs(args), **kwargs)
+        if not any(map(is_symbolic, given.values())):
+            values = self.eval(given)
+            return values if len(self.outputs) == 1 else tuple(values[x] for x in self.outputs)
+        # Whatever a traced function captured from outside stays as it is.
+        applied = function.clone(CloneMethod.share, {x: x for x in function.arguments} | given)
+        applied._signature = None
+        return applied
+
+    def __rshift__(self, other: Callable[..., Any]) -> Any:
+        """`f >> g` applies g to the outputs of f."""
+        return other(*self.outputs) if len(self.outputs) > 1 else other(self)
+
+    def __rrshift__(self, other: Any) -> Any:
+        return self(other) if is_symbolic(other) else Function(other) >> self
+
+    def __lshift__(self, other: Any) -> Any:
+        """`g << f` applies g to the outputs of f."""
+        return self.__rrshift__(other)
+
+    # ---- Running it
+
+    def eval(
+        self, arguments: Any = None, outputs: Any = None, device: Any = None, as_numpy: bool = True
+    ) -> Any:
+        """Compute the outputs: an array for one, a dict for several.
+
+        `arguments` maps inputs or their names to data. With one input, it may be the data alone.
+        """
+        if outputs is None and device is None and as_numpy and None in self._plans:
+            return self._plans[None].run(arguments)[0]
+        require_device(device)
+        wanted = self.outputs if outputs is None else as_variables(outputs)
+        plan = running.values_plan(self._plans, self._root, wanted)
+        if outputs is None and len(wanted) == 1:
+            self._plans[None] = plan  # the shortest path, for policies that act on one sample
+        return _one_or_dict(wanted, plan.run(arguments), as_numpy)
+
+    def grad(
+        self,
+        at: Any,
+        wrt: Any = None,
+        outputs: Any = None,
+        device: Any = None,
+        as_numpy: bool = True,
+        grad_root: Any = None,
+    ) -> Any:
+        """The gradient of the output's sum: an array for one variable, a dict for several.
+
+        `wrt` defaults to the inputs with `needs_gradient`. With `outputs`, the result is a pair of
+        the gradients and those values. Of several outputs, `grad_root` is the one to differentiate.
+        """
+        require_device(device)
+        target = self.output if grad_root is None else as_variable(grad_root)
+        variables = as_variables(
+            [x for x in self._arguments_of_graph() if x.needs_gradient] if wrt is None else wrt
+        )
+        wanted = () if outputs is None else as_variables(outputs)
+        results = running.gradient_plan(self._plans, self._root, target, variables, wanted).run(at)
+        gradients = _one_or_dict(variables, results[: len(variables)], as_numpy)
+        if not wanted:
+            return gradients
+        return gradients, _one_or_dict(wanted, results[len(variables) :], as_numpy)
+
+    def _arguments_of_graph(self) -> list[Variable]:
+        return running.inputs_under(self.outputs)
+
+    def forward(
+        self,
+        arguments: Any,
+        outputs: Any = None,
+        keep_for_backward: Any = None,
+        device: Any = None,
+        as_numpy: bool = True,
+    ) -> tuple[Any, dict[Variable, Any]]:
+        """A state for `backward` (None unless something is kept) and a dict of the outputs."""
+        require_device(device)
+        wanted = self.outputs if outputs is None else as_variables(outputs)
+        if kept := as_variables(() if keep_for_backward is None else keep_for_backward):
+            state, results = running.forward(self._plans, self._root, arguments, wanted, kept)
+            return state, _as_dict(wanted, results, as_numpy)
+        results = running.values_plan(self._plans, self._root, wanted).run(arguments)
+        return None, _as_dict(wanted, results, as_numpy)
+
+    def backward(
+        self, state: Any, root_gradients: Mapping[Any, Any], variables: Any, as_numpy: bool = True
+    ) -> dict[Variable, Any]:
+        """The gradients for `variables` at the point of a `forward`, given those of its outputs."""
+        if not isinstance(state, running.BackPropState) or state.root is not self._root:
+            raise ValueError(
+                "backward needs a state from this function's forward, with keep_for_backward."
+            )
+        seeds = {as_variable(output): seed for output, seed in root_gradients.items()}
+        wrt = as_variables(variables)
+        return _as_dict(wrt, running.backward(self._plans, state, seeds, wrt), as_numpy)
+
+    def save(
+        self,
+        filename: str | os.PathLike[str],
+        format: ModelFormat = ModelFormat.CNTKv2,
+        use_external_files_to_store_parameters: bool = False,
+    ) -> None:
+        """Write the graph and its values to a file. Only `ModelFormat.ONNX` can be written."""
+        if format not in WRITERS:
+            raise ValueError(f"cannot save in {format}; pass format=C.ModelFormat.ONNX.")
+        WRITERS[format](self, filename, use_external_files_to_store_parameters)
+
+
+Apply.make_handle = staticmethod(lambda node: Function._around(node, is_composite=False))
+
+
+def _as_substitutions(substitutions: Mapping[Any, Any]) -> dict[Variable, Variable]:
+    if not isinstance(substitutions, Mapping):
+        raise TypeError("substitutions must be a dict from variables to their replacements.")
+    return {
+        as_variable(old): as_variable(new) if is_symbolic(new) else as_operands([old, new])[1]
+        for old, new in substitutions.items()
+    }
+
+
+def _as_dict(variables: Any, arrays: Any, as_numpy: bool) -> dict[Variable, Any]:
+    return {
+        variable: wrap(array, as_numpy) for variable, array in zip(variables, arrays, strict=True)
+    }
+
+
+def _one_or_dict(variables: Any, arrays: Any, as_numpy: bool) -> Any:
+    return wrap(arrays[0], as_numpy) if len(arrays) == 1 else _as_dict(variables, arrays, as_numpy)

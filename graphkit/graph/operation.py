@@ -1,0 +1,270 @@
+"""How an operation is defined: once, as a function from tensors to tensors.
+
+    @operation("Tanh")
+    def tanh(x: Node) -> Node:
+        return ir.tanh(x)
+
+gives the public `tanh(x, name='')`. Parameters annotated `Tensor` are operands. If they are
+annotated `Node`, the operation is elementwise: the operands arrive ready to broadcast. Every other
+parameter is an attribute, except that one called `context` receives a `Context` and is hidden from
+the user. A definition reports bad shapes as `ShapeError("problem\\ncure")`, and the user's line and
+the operands are added to that.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.axis import InferredDimension
+from graphkit.graph.apply import Apply
+from graphkit.graph.cloning import Cloner
+from graphkit.graph.function import Function
+from graphkit.graph.lowering import Lowering, new_random_stream
+from graphkit.graph.operands import as_operands, common_dtype, working_dtype
+from graphkit.graph.tensor import BATCH, BATCH_AXIS, Tensor, align
+from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable
+from graphkit.initializer import resolve_seed
+from graphkit.ir import FLOAT32, Node, Shape, ShapeError
+
+#: From the operands' shapes, some with inferred lengths, and the attributes, to better shapes.
+Settle = Callable[..., Sequence[Shape]]
+
+
+class Operation(NamedTuple):
+    """A definition, and what the graph needs to know besides."""
+
+    op_name: str
+    definition: Callable[..., Any]
+    operand_names: tuple[str, ...]
+    is_variadic: bool
+    is_elementwise: bool
+    takes_context: bool
+    settle: Settle | None
+    output_count: int
+    gives_truth_values: bool
+    #: Whether CNTK visits the second operand first: never, for "parameters", or "always".
+    right_first: str
+
+    def __deepcopy__(self, memo: Any) -> Operation:
+        return self
+
+
+class Context(NamedTuple):
+    """What a definition can do besides computing a value."""
+
+    lowering: Lowering
+    node: Primitive
+
+    def random_uniform(self, shape: Shape, dtype: np.dtype, seed: int | None) -> Node:
+        """Fresh numbers strictly between 0 and 1 on every run."""
+        if self.node.random_stream is None:
+            self.node.random_stream = new_random_stream(resolve_seed(seed))
+        return self.lowering.random_uniform(self.node.random_stream, shape, working_dtype(dtype))
+
+    def overwrite_operand(self, position: int, value: Node) -> None:
+        """Have the run end by giving a parameter or constant a new value."""
+        target = self.node.inputs[position]._resolved()
+        if not isinstance(target, Stored):
+            raise ShapeError("can write only to a Parameter or a Constant.")
+        self.lowering.write(target._storage(), value)
+
+
+class Primitive(Apply):
+    """An operation applied to variables."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        inputs: Sequence[Variable],
+        attributes: dict[str, Any],
+        name: str,
+    ) -> None:
+        super().__init__(inputs, name, operation.output_count)
+        self.operation, self.attributes = operation, attributes
+        self.op_name, self.gives_truth_values = operation.op_name, operation.gives_truth_values
+        self.random_stream: np.ndarray | None = None
+
+    @property
+    def label(self) -> str:
+        return self.operation.definition.__name__.lstrip("_")
+
+    def listed_inputs(self, for_arguments: bool) -> Sequence[Variable]:
+        rule = self.operation.right_first
+        is_swapped = rule == "always" or (rule == "parameters" and not for_arguments)
+        return self.inputs[::-1] if is_swapped else self.inputs
+
+    def output_types(self) -> Sequence[Type]:
+        dtype = common_dtype(self.inputs)
+        self._settle_operands()
+        types = [variable._resolved()._type for variable in self.inputs]
+        unknown = [UNKNOWN] * len(self.outputs)
+        if not all(type.has_shape for type in types):
+            return unknown
+        is_final = all(type.is_settled for type in types)
+        try:
+            stand_ins = [_stand_in(slot, type, dtype) for slot, type in enumerate(types)]
+            results = self._run(stand_ins, Lowering([]) if self.operation.takes_context else None)
+        except ShapeError:
+            if is_final:
+                raise
+            return unknown  # it may have been the guess at a placeholder's dynamic axes
+        dtype = self.attributes.get("dtype") or dtype
+        return [Type(result.shape, dtype, result.axes if is_final else None) for result in results]
+
+    def _settle_operands(self) -> None:
+        leaves = [variable._resolved() for variable in self.inputs]
+        shapes: list[Any] = [leaf._type.shape for leaf in leaves]
+        if (
+            self.operation.settle is None
+            or None in shapes
+            or all(x._type.has_shape for x in leaves)
+        ):
+            return
+        for leaf, shape in zip(
+            leaves, self.operation.settle(*shapes, **self.attributes), strict=True
+        ):
+            if shape == leaf._type.shape or not (isinstance(leaf, Stored) or leaf.is_input):
+                continue
+            if not all(isinstance(new, int) or new in leaf._type.shape for new in shape):  # type: ignore[operator]
+                raise ShapeError("cannot infer a length from a free one.\nGive the full shape.")
+            leaf._settle(shape)
+
+    def lower(self, lowering: Lowering, output: Variable) -> None:
+        dtype = working_dtype(common_dtype(self.inputs) or FLOAT32)
+        operands = [lowering.tensors[variable] for variable in self.inputs]
+        operands = [operand.holding(ir.cast(operand.node, dtype)) for operand in operands]
+        with self.explaining_errors(operands):
+            results = self._run(operands, lowering)
+        for variable, result in zip(self.outputs, results, strict=True):
+            wanted = working_dtype(np.dtype(variable.dtype))
+            lowering.tensors[variable] = result.holding(ir.cast(result.node, wanted))
+
+    def _run(self, operands: list[Tensor], lowering: Lowering | None) -> Sequence[Tensor]:
+        operation, keywords = self.operation, dict(self.attributes)
+        values: Sequence[Any] = operands
+        if operation.is_elementwise:
+            values, axes = align(*operands)
+        if operation.takes_context and lowering is not None:
+            keywords["context"] = Context(lowering, self)
+        if operation.is_variadic:
+            result = operation.definition(*values, **keywords)
+        else:
+            result = operation.definition(
+                **dict(zip(operation.operand_names, values, strict=True)), **keywords
+            )
+        if operation.is_elementwise:
+            return [Tensor(result, axes)]
+        return [result] if isinstance(result, Tensor) else result
+
+    def copy(self, cloner: Cloner) -> Apply:
+        return Primitive(self.operation, cloner.all(self.inputs), dict(self.attributes), self.name)
+
+
+def _stand_in(slot: int, type: Type, dtype: np.dtype | None) -> Tensor:
+    axes = (BATCH_AXIS,) if type.axes is None else type.axes
+    shape = (*[ir.symbol(BATCH) for _ in axes], *(type.shape or ()))
+    return Tensor(ir.Input(slot, shape, working_dtype(dtype or FLOAT32))(), axes)
+
+
+def settle_by_broadcasting(*shapes: Shape, **attributes: Any) -> list[Shape]:
+    """An inferred length takes that of the other operands on its axis, counted from the right."""
+
+    def settled(axis: int) -> Any:
+        others = [shape[axis] for shape in shapes if len(shape) >= -axis]
+        known = [length for length in others if length != InferredDimension]
+        return next(
+            (length for length in known if length != 1), known[0] if known else InferredDimension
+        )
+
+    return [
+        tuple(settled(k) if n == InferredDimension else n for k, n in enumerate(shape, -len(shape)))
+        for shape in shapes
+    ]
+
+
+def operation(
+    op_name: str,
+    *,
+    settle: Settle | None = None,
+    output_count: int = 1,
+    gives_truth_values: bool = False,
+    right_first: str = "never",
+    associative: bool = False,
+) -> Callable[[Callable[..., Any]], Callable[..., Function]]:
+    """Make the public function for a definition. `op_name` is CNTK's name for the node.
+
+    An `associative` operation takes any number of operands, and folds them from the left.
+    """
+
+    def define(definition: Callable[..., Any]) -> Callable[..., Function]:
+        parameters = dict(inspect.signature(definition).parameters)
+        takes_context = parameters.pop("context", None) is not None
+        operands = [x for x in parameters.values() if x.annotation in ("Tensor", "Node")]
+        is_variadic = any(operand.kind == operand.VAR_POSITIONAL for operand in operands)
+        is_elementwise = any(operand.annotation == "Node" for operand in operands)
+        described = Operation(
+            op_name,
+            definition,
+            tuple(operand.name for operand in operands),
+            is_variadic,
+            is_elementwise,
+            takes_context,
+            settle or (settle_by_broadcasting if is_elementwise else None),
+            output_count,
+            gives_truth_values,
+            right_first,
+        )
+        kind = (
+            inspect.Parameter.KEYWORD_ONLY
+            if is_variadic
+            else inspect.Parameter.POSITIONAL_OR_KEYWORD
+        )
+        name = inspect.Parameter("name", kind, default="")
+        signature = inspect.Signature(
+            [*[x.replace(annotation=x.empty) for x in parameters.values()], name]
+        )
+
+        @functools.wraps(definition, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        def public(*args: Any, **kwargs: Any) -> Function:
+            while associative and len(args) > 2 and not isinstance(args[2], str):
+                args = (public(*args[:2]), *args[2:])
+            return _build(described, signature, args, kwargs)
+
+        public.__signature__ = signature  # type: ignore[attr-defined]
+        return public
+
+    return define
+
+
+def _build(operation: Operation, signature: inspect.Signature, args: Any, kwargs: Any) -> Function:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"{operation.definition.__name__.lstrip('_')}{signature}: {error}"
+        ) from None
+    bound.apply_defaults()
+    given = bound.arguments
+    name, operands = given.pop("name"), [given.pop(key) for key in operation.operand_names]
+    inputs = as_operands(operands[0] if operation.is_variadic else operands)
+    attributes = {key: _frozen(value) for key, value in given.items()}
+    node = Primitive(operation, inputs, attributes, name)
+    node.refresh()
+    return Function._around(node)
+
+
+def _frozen(attribute: Any) -> Any:
+    """Operations are lowered later, so they must not see later changes to the user's lists."""
+    if isinstance(attribute, (np.ndarray, np.generic)):
+        attribute = attribute.tolist()
+    if isinstance(attribute, (Variable, Function)):
+        raise TypeError(f"expected a number or an option, but got the symbolic {attribute!r}.")
+    return (
+        tuple(map(_frozen, attribute)) if isinstance(attribute, (list, tuple, range)) else attribute
+    )

@@ -1,0 +1,395 @@
+"""The edges of a graph: inputs, placeholders, parameters, constants and outputs."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.axis import Axis, FreeDimension, InferredDimension
+from graphkit.backends import aligned_empty
+from graphkit.default_options import default_override_or, get_default_override
+from graphkit.device import require_device
+from graphkit.graph.arrays import as_array, float_dtype
+from graphkit.graph.operators import Operators
+from graphkit.graph.tensor import BATCH_AXIS
+from graphkit.initializer import Initializer
+from graphkit.ir import Shape, ShapeError
+
+if TYPE_CHECKING:
+    from graphkit.graph.apply import Apply
+    from graphkit.graph.function import Function
+
+DEFAULT_DTYPE: Any = default_override_or(np.float32)
+#: How CNTK reports a shape of which not even the rank is known.
+UNKNOWN_SHAPE = (-2,)
+
+#: Numbers the variables and the nodes in the order they are made.
+serial_numbers = itertools.count()
+
+
+class Type(NamedTuple):
+    """What is known of a variable; None where nothing is. A free length is a symbolic size."""
+
+    shape: Shape | None
+    dtype: np.dtype | None
+    axes: tuple[Axis, ...] | None
+
+    @property
+    def has_shape(self) -> bool:
+        """Whether every length is known or free."""
+        return self.shape is not None and InferredDimension not in self.shape
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing is left to infer."""
+        return self.has_shape and self.dtype is not None and self.axes is not None
+
+
+UNKNOWN = Type(None, None, None)
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    """A user's shape, which may be a single number, as a tuple."""
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"a shape is an integer or a tuple of integers, not {shape!r}.") from None
+    if any(length < 0 and length not in (InferredDimension, FreeDimension) for length in lengths):
+        raise ShapeError(f"the shape {lengths} has a negative length.")
+    return lengths
+
+
+def as_dynamic_axes(axes: Any) -> tuple[Axis, ...] | None:
+    """A user's dynamic axes as a tuple, or None for unknown ones."""
+    found = (axes,) if isinstance(axes, Axis) else tuple(axes)
+    if found == Axis.unknown_dynamic_axes():
+        return None
+    if found not in ((), (BATCH_AXIS,)):
+        raise ValueError(
+            f"the dynamic axes {list(found)} are not supported: use [] or the batch axis alone."
+        )
+    return found
+
+
+def default_dtype(dtype: Any = DEFAULT_DTYPE) -> np.dtype:
+    """The dtype that the user gave, or that of the `default_options` in force."""
+    return float_dtype(get_default_override(None, dtype=DEFAULT_DTYPE if dtype is None else dtype))
+
+
+class Variable(Operators):
+    """A value in a graph. Called directly, this makes an input, as `input_variable` does."""
+
+    #: Counts the changes that can settle unknown types, so that those are inferred again only then.
+    _edits = 0
+
+    _kind = "Input"
+    #: For an output, the node that computes it.
+    _owner: Apply | None = None
+    #: For a placeholder inside a block, the variable outside that it stands for.
+    _binding: Variable | None = None
+    _is_from_constants = False
+
+    def __init__(
+        self,
+        shape: Any = None,
+        dtype: Any = None,
+        needs_gradient: bool = False,
+        is_sparse: bool = False,
+        dynamic_axes: Any = (BATCH_AXIS,),
+        name: str = "",
+    ) -> None:
+        axes = as_dynamic_axes((BATCH_AXIS,) if dynamic_axes is None else dynamic_axes)
+        if axes is None:
+            raise ValueError("an input needs known dynamic axes; use placeholder for unknown ones.")
+        self._declare(as_shape(() if shape is None else shape), default_dtype(dtype), axes, name)
+        self._needs_gradient, self._is_sparse = bool(needs_gradient), bool(is_sparse)
+
+    def _declare(self, shape: Any, dtype: Any, axes: Any, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a name is a string, not {name!r}.")
+        self._serial, self._name = next(serial_numbers), name
+        self._needs_gradient = self._is_sparse = False
+        if shape is not None and FreeDimension in shape:
+            shape = tuple(
+                ir.symbol(f"free{self._serial}_{axis}") if length == FreeDimension else length
+                for axis, length in enumerate(shape)
+            )
+        self._type = Type(shape, dtype, axes)
+
+    @classmethod
+    def _of_kind(cls, kind: str, type: Type, name: str = "") -> Variable:
+        variable = cls.__new__(cls)
+        variable._declare(*type, name)
+        variable._kind = kind
+        return variable
+
+    def _resolved(self) -> Variable:
+        """The variable itself, or what it stands for outside its blocks."""
+        variable = self
+        while variable._binding is not None:
+            variable = variable._binding
+        return variable
+
+    def _known(self) -> Type:
+        """The type, brought up to date."""
+        variable = self._resolved()
+        if variable._owner is not None:
+            variable._owner.refresh()
+        return variable._type
+
+    def _settle(self, shape: Any) -> None:
+        """Fill in the inferred lengths of a leaf."""
+        self._type = self._type._replace(shape=shape)
+        Variable._edits += 1
+
+    def __bool__(self) -> bool:
+        if self._owner is not None and self._owner.gives_truth_values:
+            raise TypeError(
+                f"the result of {self._owner.op_name} is not known until the graph runs, so Python "
+                "cannot branch on it. Choose with C.element_select, or call eval first."
+            )
+        return True
+
+    def __repr__(self) -> str:
+        shape, _, axes = self._known()
+        marks = {InferredDimension: "?", FreeDimension: "*"}
+        lengths = "???" if shape is None else " x ".join(marks.get(n, str(n)) for n in self.shape)
+        dynamic = "???" if axes is None else "#" * len(axes)
+        return f"{self._kind}('{self.name or self.uid}', [{dynamic}], [{lengths}])"
+
+    @property
+    def name(self) -> str:
+        """The name that the user gave it, or ''."""
+        return self._name
+
+    @property
+    def uid(self) -> str:
+        """An identifier that is unique in this process."""
+        if self._owner is not None:
+            return f"{self._owner.uid}_Output_{self._owner.outputs.index(self)}"
+        return f"{self._kind}{self._serial}"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample: without the dynamic axes."""
+        shape = self._known().shape
+        if shape is None:
+            return UNKNOWN_SHAPE
+        return tuple([length if isinstance(length, int) else FreeDimension for length in shape])
+
+    @property
+    def dtype(self) -> type | None:
+        """np.float32, np.float64 or np.float16; None while it is unknown."""
+        dtype = self._known().dtype
+        return None if dtype is None else dtype.type
+
+    @property
+    def dynamic_axes(self) -> tuple[Axis, ...]:
+        """The axes whose lengths come with the data."""
+        axes = self._known().axes
+        return Axis.unknown_dynamic_axes() if axes is None else axes
+
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether a gradient can be asked for, or flows through it."""
+        self._known()
+        return self._resolved()._needs_gradient
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it was declared sparse."""
+        return self._is_sparse
+
+    @property
+    def owner(self) -> Function | None:
+        """For an output, the function that computes it."""
+        return None if self._owner is None else self._owner.handle
+
+    @property
+    def is_input(self) -> bool:
+        """Whether it is fed with data."""
+        return self._kind == "Input"
+
+    @property
+    def is_output(self) -> bool:
+        """Whether a function computes it."""
+        return self._kind == "Output"
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether it is a gap, to be filled with another variable."""
+        return self._kind == "Placeholder"
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether it is a `Parameter`."""
+        return self._kind == "Parameter"
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a `Constant`."""
+        return self._kind == "Constant"
+
+    def has_batch_axis(self) -> bool:
+        """Whether it has a value for each sample."""
+        return BATCH_AXIS in self.dynamic_axes
+
+    def has_sequence_axis(self) -> bool:
+        """Whether it has a value for each step of a sequence."""
+        return any(axis.is_sequence_axis for axis in self.dynamic_axes)
+
+    def as_parameter(self) -> Parameter:
+        """The variable itself, if it is a parameter."""
+        if not isinstance(self, Parameter):
+            raise TypeError(f"{self!r} is not a Parameter.")
+        return self
+
+    def as_constant(self) -> Constant:
+        """The variable itself, if it is a constant."""
+        if not isinstance(self, Constant):
+            raise TypeError(f"{self!r} is not a Constant.")
+        return self
+
+
+class Stored(Variable):
+    """Internal: a variable that holds its value. Compiled programs use `_array` in place."""
+
+    _array: np.ndarray | None = None
+
+    def _hold(self, shape: Any, init: Any, dtype: np.dtype, name: str) -> None:
+        what = f"the value of a {self._kind}"
+        shape = None if shape is None else as_shape(shape)
+        if shape is not None and FreeDimension in shape:
+            raise ShapeError(f"a {self._kind} cannot have a free length; use InferredDimension.")
+        if isinstance(init, Initializer):
+            if shape is None:
+                raise ShapeError(f"a {self._kind} needs a shape to draw its values for.")
+            self._init: Any = init
+        else:
+            self._init = as_array(init, dtype, what)
+            if self._init.ndim or shape is None:
+                if shape is not None and not _fits(self._init.shape, shape):
+                    raise ShapeError(f"{what} has shape {self._init.shape}, but shape={shape}.")
+                shape = self._init.shape
+        self._declare(shape, dtype, (), name)
+        if self._type.has_shape:
+            self._allocate(shape)
+
+    def _allocate(self, shape: tuple[int, ...]) -> None:
+        assert self._type.dtype is not None
+        values = self._init.draw(shape) if isinstance(self._init, Initializer) else self._init
+        self._array, self._init = aligned_empty(shape, self._type.dtype), None
+        self._array[...] = values
+
+    def _settle(self, shape: Any) -> None:
+        if InferredDimension not in shape:
+            self._allocate(shape)
+        super()._settle(shape)
+
+    def _storage(self) -> np.ndarray:
+        if self._array is None:
+            raise ShapeError(
+                f"the shape of {self!r} is not known yet. Apply its layer to an input first, or "
+                "give it a full shape."
+            )
+        return self._array
+
+    @property
+    def value(self) -> np.ndarray:
+        """A copy of the value. Assign an array of the same shape, or a number, to change it."""
+        return self._storage().copy()
+
+    @value.setter
+    def value(self, new: Any) -> None:
+        assert self._type.dtype is not None
+        array = as_array(new, self._type.dtype, f"the value of {self!r}")
+        if array.ndim and not (
+            _fits(array.shape, self.shape) or (array.size, self.shape) == (1, ())
+        ):
+            raise ShapeError(f"cannot give {self!r} a value of shape {array.shape}.")
+        if self._array is None and array.ndim:
+            self._settle(array.shape)
+        self._storage()[...] = array.reshape(()) if array.size == 1 else array
+
+    def set_value(self, value: Any) -> None:
+        """The same as assigning to `value`."""
+        self.value = value
+
+    def asarray(self) -> np.ndarray:
+        """The same as reading `value`."""
+        return self.value
+
+
+def _fits(actual: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    pairs = zip(actual, declared, strict=False)
+    return len(actual) == len(declared) and all(b in (a, InferredDimension) for a, b in pairs)
+
+
+class Parameter(Stored):
+    """A trainable value. `init` is a number, an array or an initializer, and by default 0."""
+
+    _kind = "Parameter"
+
+    def __init__(
+        self,
+        shape: Any = None,
+        init: Any = None,
+        dtype: Any = DEFAULT_DTYPE,
+        device: Any = None,
+        name: str = "",
+    ) -> None:
+        require_device(device)
+        self._hold(shape, 0 if init is None else init, default_dtype(dtype), name)
+        self._needs_gradient = True
+
+
+class Constant(Stored):
+    """A value that is not trained. Changing it takes effect without compiling anything."""
+
+    _kind = "Constant"
+    _is_from_constants = True
+    #: Set for a number written among operands of unknown dtype, which keeps all its digits.
+    _awaits_dtype = False
+
+    def __init__(
+        self,
+        value: Any = None,
+        shape: Any = None,
+        dtype: Any = DEFAULT_DTYPE,
+        device: Any = None,
+        name: str = "",
+    ) -> None:
+        require_device(device)
+        if value is None:
+            raise ValueError("a Constant needs a value.")
+        self._hold(shape, value, default_dtype(dtype), name)
+
+    def _adopt(self, dtype: np.dtype) -> None:
+        self._array = as_array(self._storage(), dtype, "a constant")
+        self._type, self._awaits_dtype = self._type._replace(dtype=dtype), False
+
+
+def new_placeholder(name: str = "", type: Type = UNKNOWN) -> Variable:
+    """A gap in a graph."""
+    return Variable._of_kind("Placeholder", type, name)
+
+
+def copy_of(variable: Variable, kind: str = "") -> Variable:
+    """A new leaf like `variable`, or for a stored one a new "Parameter" or "Constant"."""
+    if not isinstance(variable, Stored):
+        shape, dtype, axes = variable._type
+        if shape is not None:  # free lengths get symbols of their own
+            shape = tuple(n if isinstance(n, int) else FreeDimension for n in shape)
+        copy = Variable._of_kind(variable._kind, Type(shape, dtype, axes), variable.name)
+        copy._needs_gradient, copy._is_sparse = variable._needs_gradient, variable._is_sparse
+        return copy
+    init = variable._init if variable._array is None else variable._array
+    if (kind or variable._kind) == "Parameter":
+        return Parameter(variable.shape, init, variable.dtype, name=variable.name)
+    constant = Constant(init, variable.shape, variable.dtype, name=variable.name)
+    constant._awaits_dtype = getattr(variable, "_awaits_dtype", False)
+    return constant

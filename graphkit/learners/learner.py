@@ -1,0 +1,129 @@
+"""What all learners share: their parameters, their rate, and their count of progress."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphkit.graph.lowering import Lowering
+from graphkit.graph.operands import is_symbolic
+from graphkit.graph.plan import Plan
+from graphkit.graph.variables import Parameter, Variable
+from graphkit.ir import Node
+from graphkit.learners.schedules import IGNORE, as_schedule
+
+__all__ = ["Learner"]
+
+
+class Learner:
+    """Updates parameters from their gradients. Make one with `sgd`, `adam` and the like.
+
+    A step has three parts, so that a `Trainer` can compile the middle one into its own program:
+    `_begin`, the update that `_lower` describes, and `_finish`. Only the last two change anything.
+    """
+
+    def __init__(
+        self,
+        parameters: Any,
+        lr: Any,
+        minibatch_size: int | None = None,
+        epoch_size: int | None = None,
+    ) -> None:
+        self._parameters = tuple([parameters] if is_symbolic(parameters) else parameters)
+        if not self._parameters:
+            raise ValueError("a learner needs at least one parameter.")
+        if wrong := [x for x in self._parameters if not isinstance(x, Parameter)]:
+            raise ValueError(
+                f"a learner takes parameters, such as model.parameters, not {wrong[0]!r}."
+            )
+        if len(set(self._parameters)) < len(self._parameters):
+            raise ValueError("a learner's parameters must not repeat.")
+        self._reference_size, self._epoch_size = minibatch_size, epoch_size
+        self._samples = self._sweeps = 0
+        self._rate = as_schedule(lr, minibatch_size, epoch_size)
+        self._rate_origin = (0, 0)
+        self._lock = threading.RLock()
+
+    @property
+    def parameters(self) -> Any:
+        """The parameters that it updates."""
+        return self._parameters
+
+    @property
+    def minibatch_size(self) -> int:
+        """The number of samples that its schedules refer to by default, or `IGNORE`."""
+        return self._reference_size or IGNORE
+
+    def is_compatible_mode(self) -> bool:
+        """Whether it works on the mean gradient, as it does with `minibatch_size=IGNORE`."""
+        return self._reference_size == IGNORE
+
+    def total_number_of_samples_seen(self) -> int:
+        """The number of samples in all updates so far."""
+        return self._samples
+
+    def learning_rate(self) -> float:
+        """The schedule's value for the next update."""
+        samples, sweeps = self._rate_origin
+        return self._rate._at(self._samples - samples, self._sweeps - sweeps)
+
+    def reset_learning_rate(self, learning_rate: Any) -> None:
+        """Switch to another rate or schedule, which starts counting now. It compiles nothing."""
+        self._rate = as_schedule(learning_rate, self._reference_size, self._epoch_size)
+        self._rate_origin = (self._samples, self._sweeps)
+
+    def update(
+        self,
+        gradient_values: Mapping[Parameter, Any],
+        training_sample_count: int,
+        is_sweep_end: bool = False,
+    ) -> bool:
+        """Apply gradients that are summed over that many samples. False if the rate is 0."""
+        if training_sample_count < 1:
+            raise ValueError(f"an update needs at least one sample, not {training_sample_count}.")
+        if missing := [x for x in self._parameters if x not in gradient_values]:
+            raise ValueError(f"there is no gradient for {missing}.")
+        plan = self._update_plan
+        gradients = dict(
+            zip(plan.fed, map(gradient_values.__getitem__, self._parameters), strict=True)
+        )
+        with self._lock:
+            if not self._begin(training_sample_count):
+                return False
+            plan.run(gradients)
+            self._finish(training_sample_count, is_sweep_end)
+        return True
+
+    @functools.cached_property
+    def _update_plan(self) -> Plan:
+        fed = gradient_inputs(self._parameters)
+
+        def build(lowering: Lowering) -> list[Node]:
+            self._lower(lowering, [lowering.tensor(gradient).node for gradient in fed])
+            return []
+
+        return Plan(fed, fed, build)
+
+    def _begin(self, sample_count: int) -> bool:
+        """Get ready for an update, and say whether there is to be one."""
+        return self.learning_rate() != 0
+
+    def _lower(self, lowering: Lowering, gradients: Sequence[Node]) -> None:
+        """Record the update, given each parameter's summed gradient."""
+        raise NotImplementedError
+
+    def _finish(self, sample_count: int, is_sweep_end: bool) -> None:
+        self._samples += sample_count
+        self._sweeps += bool(is_sweep_end)
+
+
+def gradient_inputs(parameters: Sequence[Parameter]) -> list[Variable]:
+    """Internal: a variable to stand for each parameter's gradient."""
+    return [
+        Variable(
+            x._storage().shape, x.dtype, dynamic_axes=[], name=f"gradient of {x.name or x.uid}"
+        )
+        for x in parameters
+    ]

@@ -1,0 +1,193 @@
+"""Internal: the arithmetic of each learner.
+
+A rule has two halves. `numbers` runs in Python before each step, in double precision, and works out
+the scalars that change with the schedules. `step` builds the update of one parameter from those
+scalars, so that new values compile nothing. State starts at zero.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from graphkit import ir
+from graphkit.ir import Node
+from graphkit.learners.schedules import Schedule
+
+
+class Progress(NamedTuple):
+    """Where training stands before a step."""
+
+    sample_count: int
+    samples_seen: int
+    sweeps: int
+    #: The number of this update, from 1.
+    update: int
+    #: What `numbers` gave for the last update; empty before the first.
+    previous: Sequence[float]
+
+    def decay(self, schedule: Schedule) -> float:
+        """The share of the past that a momentum keeps over this minibatch."""
+        value, size = schedule._at(self.samples_seen, self.sweeps), schedule._reference_size
+        return math.pow(value, self.sample_count / size) if size else value
+
+
+Nodes: TypeAlias = Sequence[Node]
+
+
+class Rule:
+    """How gradients become steps. The base class is plain gradient descent."""
+
+    #: How many arrays it keeps for each parameter.
+    state_count = 0
+
+    def numbers(self, progress: Progress) -> Sequence[float]:
+        """The scalars for the next step."""
+        return ()
+
+    def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
+        """What to subtract from the parameter, then the new state."""
+        return [rate * g]
+
+
+def _blend(average: Node, value: Node, weight: Node) -> Node:
+    # A decay very close to 1 would lose its digits in float32; its complement does not.
+    return average + weight * (value - average)
+
+
+def _normalised(step: Node, multipliers: Node, is_wanted: bool) -> Node:
+    return step / ir.reduce_mean(multipliers, range(multipliers.rank)) if is_wanted else step
+
+
+@dataclass
+class Momentum(Rule):
+    """A velocity that already contains the rate. Nesterov's form looks one step ahead."""
+
+    momentum: Schedule
+    unit_gain: bool
+    looks_ahead: bool
+    state_count = 1
+
+    def numbers(self, progress: Progress) -> Sequence[float]:
+        decay = progress.decay(self.momentum)
+        return decay, 1 - decay if self.unit_gain else 1
+
+    def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
+        decay, gain = numbers
+        push = gain * rate * g
+        velocity = decay * state[0] + push
+        return [decay * velocity + push if self.looks_ahead else velocity, velocity]
+
+
+@dataclass
+class AdaGrad(Rule):
+    """Steps shrink with the sum of all squared gradients."""
+
+    need_ave_multiplier: bool
+    state_count = 1
+
+    def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
+        squares = state[0] + g * g
+        multiplier = 1 / ir.sqrt(squares + 1e-16)
+        return [_normalised(rate, multiplier, self.need_ave_multiplier) * g * multiplier, squares]
+
+
+@dataclass
+class RmsProp(Rule):
+    """Steps scale with a running root mean square, and grow while a gradient keeps its sign."""
+
+    #: gamma, inc, dec, max and min.
+    settings: Sequence[float]
+    need_ave_multiplier: bool
+    state_count = 3
+
+    def numbers(self, progress: Progress) -> Sequence[float]:
+        gamma, *rest = self.settings
+        return progress.update, 1 - gamma, *rest
+
+    def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
+        update, weight, growth, shrinkage, largest, smallest = numbers
+        squares, size, last_sign = state
+        is_first, sign = update <= 1, ir.sign(g)
+        squares = ir.select(is_first, g * g, _blend(squares, g * g, weight))
+        size = ir.select(is_first, 0.02, size)
+        grown, shrunk = ir.minimum(size * growth, largest), ir.maximum(size * shrinkage, smallest)
+        size = ir.select(sign * last_sign > 0, grown, shrunk)
+        multiplier = size / ir.sqrt(squares + 1e-6)
+        step = _normalised(rate, multiplier, self.need_ave_multiplier) * g * multiplier
+        return [step, squares, size, sign]
+
+
+@dataclass
+class FsAdaGrad(Rule):
+    """Momentum on gradients that are scaled by their running root mean square."""
+
+    momentum: Schedule
+    variance_momentum: Schedule
+    unit_gain: bool
+    state_count = 2
+
+    def numbers(self, progress: Progress) -> Sequence[float]:
+        decay, kept = progress.decay(self.momentum), progress.decay(self.variance_momentum)
+        smoothed_count = progress.previous[-1] if progress.previous else 0
+        smoothed_count = kept * smoothed_count + (1 - kept) * progress.sample_count
+        return decay, 1 - decay if self.unit_gain else 1, 1 - kept, smoothed_count
+
+    def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
+        decay, gain, weight, smoothed_count = numbers
+        squares = _blend(state[1], g * g, weight)
+        scale = ir.select(
+            ir.equal(squares, 0), 1, ir.minimum(ir.sqrt(smoothed_count / squares), 10)
+        )
+        mean = decay * state[0] + gain * g * scale
+        return [rate * mean, mean, squares]
+
+
+@dataclass
+class Adam(Rule):
+    """A running mean of the gradient over its running root mean square, or for Adamax its peak."""
+
+    momentum: Schedule
+    variance_momentum: Schedule
+    unit_gain: bool
+    epsilon: float
+    is_adamax: bool
+    state_count = 2
+
+    def numbers(self, progress: Progress) -> Sequence[float]:
+        decay, kept = progress.decay(self.momentum), progress.decay(self.variance_momentum)
+        if not (0 <= decay < 1 and 0 <= kept <= 1):
+            raise ValueError(f"adam needs momenta from 0 to below 1, not {decay} and {kept}.")
+        correction = 1 if self.is_adamax else math.sqrt(1 - kept**progress.update)
+        correction /= 1 - decay**progress.update
+        return decay, 1 - decay if self.unit_gain else 1, 1 - kept, correction, self.epsilon
+
+    def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
+        decay, gain, weight, correction, epsilon = numbers
+        mean = decay * state[0] + gain * g
+        if self.is_adamax:
+            spread = size = ir.maximum(state[1] - weight * state[1], ir.absolute(g))
+        else:
+            spread = _blend(state[1], g * g, weight)
+            size = ir.sqrt(spread)
+        return [rate * correction * mean / (size + epsilon), mean, spread]
+
+
+@dataclass
+class AdaDelta(Rule):
+    """Steps scale with the ratio of the recent steps to the recent gradients."""
+
+    rho: float
+    epsilon: float
+    state_count = 2
+
+    def numbers(self, progress: Progress) -> Sequence[float]:
+        return 1 - self.rho, self.epsilon
+
+    def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
+        weight, epsilon = numbers
+        squares = _blend(state[0], g * g, weight)
+        step = g * ir.sqrt((state[1] + epsilon) / (squares + epsilon))
+        return [rate * step, squares, _blend(state[1], step * step, weight)]

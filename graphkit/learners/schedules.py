@@ -1,0 +1,154 @@
+"""Values that change as training goes on: learning rates, momenta and noise levels."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+import enum
+import itertools
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+__all__ = [
+    "IGNORE",
+    "UnitType",
+    "learning_parameter_schedule",
+    "learning_parameter_schedule_per_sample",
+    "learning_rate_schedule",
+    "momentum_as_time_constant_schedule",
+    "momentum_schedule",
+    "momentum_schedule_per_sample",
+    "training_parameter_schedule",
+]
+
+#: As a `minibatch_size`: the value applies to a minibatch as a whole, whatever its size.
+IGNORE = 0
+
+
+class UnitType(enum.Enum):
+    """What a rate refers to, in the older way of writing schedules."""
+
+    sample = "sample"
+    minibatch = "minibatch"
+
+
+class Schedule:
+    """What the functions of this module return. `schedule[n]` is its value after n samples.
+
+    Each value lasts for `epoch_size` samples or, without one, for a sweep of the data, and the last
+    lasts for ever. A `(count, value)` pair lasts `count` times as long.
+    """
+
+    def __init__(self, values: Any, minibatch_size: int | None, epoch_size: int | None) -> None:
+        items = list(values) if isinstance(values, (list, np.ndarray)) else [values]
+        pairs = [item if isinstance(item, tuple) else (1, item) for item in items]
+        if not pairs or not all(map(_is_count_and_value, pairs)):
+            raise ValueError(
+                "a schedule is a number, or a list of numbers or of (count, number) pairs, "
+                f"not {values!r}."
+            )
+        self.epoch_size = _optional_count(epoch_size, "epoch_size")
+        self._reference_size = _optional_count(minibatch_size, "minibatch_size")
+        self._values = [float(value) for _, value in pairs]
+        lengths = [count * (self.epoch_size or 1) for count, _ in pairs[:-1]]
+        self._ends = list(itertools.accumulate(lengths))
+
+    @property
+    def minibatch_size(self) -> int:
+        """The number of samples that a value refers to, or `IGNORE`."""
+        return self._reference_size or IGNORE
+
+    def __getitem__(self, count: int) -> float:
+        return self._values[bisect.bisect_right(self._ends, count)]
+
+    def _at(self, samples: int, sweeps: int) -> float:
+        if not self._ends:
+            return self._values[0]
+        return self[samples if self.epoch_size else sweeps]
+
+    def _referring_to(self, minibatch_size: int | None) -> Schedule:
+        twin = copy.copy(self)
+        twin._reference_size = minibatch_size
+        return twin
+
+
+def _is_count_and_value(pair: tuple[Any, ...]) -> bool:
+    return (
+        len(pair) == 2
+        and isinstance(pair[0], numbers.Integral)
+        and int(pair[0]) > 0
+        and isinstance(pair[1], numbers.Real)
+        and not math.isnan(pair[1])
+    )
+
+
+def _optional_count(count: Any, what: str) -> int | None:
+    if count is not None and not (
+        isinstance(count, numbers.Real) and 0 <= float(count) == int(count)
+    ):
+        raise ValueError(f"{what} must be a number of samples, not {count!r}.")
+    return None if count is None else int(count)
+
+
+def as_schedule(values: Any, minibatch_size: int | None, epoch_size: int | None) -> Schedule:
+    """Internal: a learner's argument as a schedule. One's own sizes beat the learner's."""
+    if not isinstance(values, Schedule):
+        return Schedule(values, minibatch_size, epoch_size)
+    is_open = values._reference_size is None
+    return (
+        values._referring_to(_optional_count(minibatch_size, "minibatch_size"))
+        if is_open
+        else values
+    )
+
+
+def learning_parameter_schedule(
+    schedule: Any, minibatch_size: int | None = None, epoch_size: int | None = None
+) -> Schedule:
+    """A rate for every `minibatch_size` samples, or without one, for each minibatch."""
+    return as_schedule(schedule, minibatch_size, epoch_size)
+
+
+def learning_parameter_schedule_per_sample(
+    schedule: Any, epoch_size: int | None = None
+) -> Schedule:
+    """A rate for each sample: it multiplies the summed gradient."""
+    return as_schedule(schedule, 1, epoch_size)
+
+
+def training_parameter_schedule(
+    schedule: Any, unit: UnitType = UnitType.minibatch, epoch_size: int | None = None
+) -> Schedule:
+    """A value for each sample or for each minibatch."""
+    return as_schedule(schedule, 1 if UnitType(unit) is UnitType.sample else None, epoch_size)
+
+
+def learning_rate_schedule(lr: Any, unit: UnitType, epoch_size: int | None = None) -> Schedule:
+    """A rate for each sample or for each minibatch."""
+    return training_parameter_schedule(lr, unit, epoch_size)
+
+
+def momentum_schedule(
+    momentum: Any, epoch_size: int | None = None, minibatch_size: int | None = None
+) -> Schedule:
+    """The share of the past that is kept over `minibatch_size` samples, or over each minibatch."""
+    return as_schedule(momentum, minibatch_size, epoch_size)
+
+
+def momentum_schedule_per_sample(momentum: Any, epoch_size: int | None = None) -> Schedule:
+    """The share of the past that is kept with each sample."""
+    return as_schedule(momentum, 1, epoch_size)
+
+
+def momentum_as_time_constant_schedule(momentum: Any, epoch_size: int | None = None) -> Schedule:
+    """A momentum under which the past fades by a factor of e in the given number of samples."""
+    if isinstance(momentum, Schedule):
+        return momentum
+    schedule = Schedule(momentum, 1, epoch_size)
+    if min(schedule._values) < 0:
+        raise ValueError(f"a time constant cannot be negative: {momentum!r}.")
+    schedule._values = [math.exp(-1 / samples) if samples else 0.0 for samples in schedule._values]
+    return schedule

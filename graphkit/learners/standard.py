@@ -1,0 +1,147 @@
+"""Internal: a learner made of a rule, with clipping and regularisation around it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.backends import aligned_empty
+from graphkit.graph.lowering import Lowering, new_random_stream
+from graphkit.graph.operands import working_dtype
+from graphkit.initializer import resolve_seed
+from graphkit.ir import Node
+from graphkit.learners.learner import Learner
+from graphkit.learners.rules import Progress, Rule
+from graphkit.learners.schedules import IGNORE, Schedule, as_schedule
+from graphkit.ops import composites
+from graphkit.random import standard_normal
+
+
+class Options(NamedTuple):
+    """The arguments that all standard learners take."""
+
+    l1_regularization_weight: float
+    l2_regularization_weight: float
+    gaussian_noise_injection_std_dev: Any
+    gradient_clipping_threshold_per_sample: float
+    gradient_clipping_with_truncation: bool
+    use_mean_gradient: bool | None
+    minibatch_size: int | None
+    epoch_size: int | None
+
+    @property
+    def reference_size(self) -> int | None:
+        """The learner's `minibatch_size`, which the older `use_mean_gradient` also sets."""
+        if self.use_mean_gradient and self.minibatch_size not in (None, IGNORE):
+            raise ValueError("use_mean_gradient=True means minibatch_size=IGNORE; give only one.")
+        return IGNORE if self.use_mean_gradient else self.minibatch_size
+
+    def schedule(self, values: Any) -> Schedule:
+        """One of the learner's arguments as a schedule."""
+        return as_schedule(values, self.reference_size, self.epoch_size)
+
+
+class StandardLearner(Learner):
+    """Clips the gradient, adds the L2 term, takes the rule's step, adds noise, applies L1."""
+
+    def __init__(self, parameters: Any, lr: Any, rule: Rule, options: Options) -> None:
+        super().__init__(parameters, lr, options.reference_size, options.epoch_size)
+        for name in (
+            "l1_regularization_weight",
+            "l2_regularization_weight",
+            "gradient_clipping_threshold_per_sample",
+        ):
+            if not getattr(options, name) >= 0:
+                raise ValueError(f"{name} cannot be {getattr(options, name)!r}.")
+        if options.use_mean_gradient:
+            self._rate = self._rate._referring_to(IGNORE)
+        self._rule, self._options = rule, options
+        self._noise = options.schedule(options.gaussian_noise_injection_std_dev)
+        self._noise_stream = (
+            new_random_stream(resolve_seed(None)) if any(self._noise._values) else None
+        )
+        self._updates = 0
+        self._rule_numbers: Sequence[float] = ()
+        self._pending: Sequence[float] = ()
+        self._numbers = np.array(self._next_numbers(1, 0), np.float64)
+
+    @functools.cached_property
+    def _state(self) -> list[list[np.ndarray]]:
+        """Made on first use, when the parameters' shapes are known."""
+
+        def zeros(like: np.ndarray) -> np.ndarray:
+            array = aligned_empty(like.shape, working_dtype(like.dtype))
+            array[...] = 0
+            return array
+
+        arrays = [parameter._storage() for parameter in self._parameters]
+        return [[zeros(array) for _ in range(self._rule.state_count)] for array in arrays]
+
+    def _next_numbers(self, count: int, rate: float) -> tuple[float, ...]:
+        options = self._options
+        # `weight` is the number of samples that the gradient is a sum of, once it is scaled.
+        weight = 1 if self._reference_size == IGNORE else count
+        rate = rate * count / (self._rate._reference_size or count) / weight
+        progress = Progress(
+            count, self._samples, self._sweeps, self._updates + 1, self._rule_numbers
+        )
+        self._pending = self._rule.numbers(progress)
+        return (
+            rate,
+            weight / count,
+            options.gradient_clipping_threshold_per_sample * weight,
+            options.l2_regularization_weight * weight,
+            options.l1_regularization_weight * weight * rate,
+            self._noise._at(self._samples, self._sweeps),
+            *self._pending,
+        )
+
+    def _begin(self, sample_count: int) -> bool:
+        rate = self.learning_rate()
+        self._numbers[:] = self._next_numbers(sample_count, rate)
+        return rate != 0
+
+    def _finish(self, sample_count: int, is_sweep_end: bool) -> None:
+        super()._finish(sample_count, is_sweep_end)
+        self._updates += 1
+        self._rule_numbers = self._pending
+
+    def _lower(self, lowering: Lowering, gradients: Sequence[Node]) -> None:
+        vector = lowering.read(self._numbers)
+        scalars = [ir.reshape(ir.narrow(vector, 0, k, 1), ()) for k in range(len(self._numbers))]
+        for parameter, gradient, arrays in zip(
+            self._parameters, gradients, self._state, strict=True
+        ):
+            rate, scale, threshold, l2, l1, noise, *numbers = [
+                ir.cast(x, gradient.dtype) for x in scalars
+            ]
+            value = lowering.latest(parameter._storage())
+            if self.is_compatible_mode():
+                gradient = gradient * scale
+            gradient = self._clipped(gradient, threshold)
+            if self._options.l2_regularization_weight:
+                gradient = gradient + l2 * value
+            step, *state = self._rule.step(
+                gradient, rate, numbers, list(map(lowering.read, arrays))
+            )
+            value = value - step
+            if self._noise_stream is not None:
+                draw = functools.partial(lowering.random_uniform, self._noise_stream, *value.type)
+                value = value + noise * standard_normal(draw)
+            if self._options.l1_regularization_weight:
+                value = value - composites.clip(value, -l1, l1)
+            for array, new in zip([parameter._storage(), *arrays], [value, *state], strict=True):
+                lowering.write(array, new)
+
+    def _clipped(self, gradient: Node, threshold: Node) -> Node:
+        if self._options.gradient_clipping_threshold_per_sample == math.inf:
+            return gradient
+        if self._options.gradient_clipping_with_truncation:
+            return composites.clip(gradient, -threshold, threshold)
+        length = composites.Norm(tuple(range(gradient.rank)))(gradient)
+        return gradient * ir.select(length <= threshold, 1, threshold / length)

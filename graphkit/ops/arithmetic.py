@@ -1,0 +1,232 @@
+"""Elementwise arithmetic and mathematical functions. Operands broadcast as in NumPy."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from graphkit import ir
+from graphkit.graph.function import Function
+from graphkit.graph.operation import operation
+from graphkit.ir import Node
+from graphkit.ops import composites
+
+__all__ = [
+    "abs",
+    "acos",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "ceil",
+    "clip",
+    "cos",
+    "cosh",
+    "element_divide",
+    "element_max",
+    "element_min",
+    "element_times",
+    "exp",
+    "floor",
+    "log",
+    "log_add_exp",
+    "maximum",
+    "mean",
+    "minimum",
+    "minus",
+    "negate",
+    "plus",
+    "pow",
+    "reciprocal",
+    "round",
+    "sin",
+    "sinh",
+    "sqrt",
+    "square",
+    "sum",
+    "tan",
+]
+
+#: Up to this power, `x ** n` is written as multiplications.
+_MAX_UNROLLED_POWER = 16
+
+
+@operation("Plus", associative=True)
+def plus(left: Node, right: Node) -> Node:
+    """The sum of two or more operands."""
+    return left + right
+
+
+@operation("Minus")
+def minus(left: Node, right: Node) -> Node:
+    """The difference."""
+    return left - right
+
+
+@operation("ElementTimes", associative=True)
+def element_times(left: Node, right: Node) -> Node:
+    """The product of two or more operands."""
+    return left * right
+
+
+@operation("ElementDivide")
+def element_divide(left: Node, right: Node) -> Node:
+    """The quotient, or 0 where `right` is 0."""
+    return composites.GuardedDivide()(left, right)
+
+
+@operation("Reciprocal")
+def reciprocal(x: Node) -> Node:
+    """1 / x, or 0 where `x` is 0."""
+    return composites.GuardedDivide()(ir.literal(1, x.dtype), x)
+
+
+@operation("Pow")
+def pow(base: Node, exponent: Node) -> Node:
+    """The power. A negative power of 0 is 0."""
+    return composites.GuardedPower()(base, exponent)
+
+
+@operation("Pow")
+def _integer_power(base: Node, exponent: int) -> Node:
+    return functools.reduce(operator.mul, [base] * exponent)
+
+
+def power_operator(base: Any, exponent: Any) -> Function:
+    """Internal: `base ** exponent`."""
+    if isinstance(exponent, (int, float)) and exponent in range(1, _MAX_UNROLLED_POWER + 1):
+        return _integer_power(base, int(exponent))
+    return pow(base, exponent)
+
+
+@operation("LogPlus", associative=True)
+def log_add_exp(left: Node, right: Node) -> Node:
+    """log(exp(left) + exp(right) + ...), without overflow."""
+    return composites.LogAddExp()(left, right)
+
+
+@operation("ElementMax", associative=True)
+def element_max(left: Node, right: Node) -> Node:
+    """The largest of two or more operands. On a tie, the last gets the gradient."""
+    return ir.maximum(left, right)
+
+
+@operation("ElementMin", associative=True)
+def element_min(left: Node, right: Node) -> Node:
+    """The smallest of two or more operands. On a tie, the last gets the gradient."""
+    return ir.minimum(left, right)
+
+
+maximum, minimum = element_max, element_min
+
+
+@operation("Clip")
+def clip(x: Node, min_value: Node, max_value: Node) -> Node:
+    """`x` within bounds. On a bound, `x` gets the gradient; if they cross, `max_value` wins."""
+    return composites.clip(x, min_value, max_value)
+
+
+@operation("Sum")
+def _sum(*operands: Node) -> Node:
+    return functools.reduce(operator.add, operands)
+
+
+@operation("Mean")
+def _mean(*operands: Node) -> Node:
+    return functools.reduce(operator.add, operands) / len(operands)
+
+
+def sum(*operands: Any, **kw_name: str) -> Function:
+    """The elementwise sum of the operands, or of one list of them."""
+    return _sum(*listed(operands), **kw_name)
+
+
+def mean(*operands: Any, **kw_name: str) -> Function:
+    """The elementwise mean of the operands, or of one list of them."""
+    return _mean(*listed(operands), **kw_name)
+
+
+def listed(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Internal: the operands of a call that takes several, or one list of them."""
+    if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
+        operands = tuple(operands[0])
+    if not operands:
+        raise ValueError("at least one operand is needed.")
+    return operands
+
+
+@operation("Negate")
+def negate(x: Node) -> Node:
+    """-x."""
+    return -x
+
+
+@operation("Abs")
+def abs(x: Node) -> Node:
+    """The absolute value. Its slope at 0 is 0."""
+    return ir.absolute(x)
+
+
+@operation("ElementTimes")
+def square(x: Node) -> Node:
+    """x * x."""
+    return x * x
+
+
+@operation("Sqrt")
+def sqrt(x: Node) -> Node:
+    """The square root, or 0 for a negative number."""
+    return composites.GuardedSqrt()(x)
+
+
+@operation("Exp")
+def exp(x: Node) -> Node:
+    """The exponential."""
+    return ir.exp(x)
+
+
+@operation("Log")
+def log(x: Node) -> Node:
+    """The natural logarithm, or -85.1 for anything below 1e-37."""
+    return composites.GuardedLog()(x)
+
+
+@operation("Floor")
+def floor(arg: Node) -> Node:
+    """The largest integer that is not greater."""
+    return ir.floor(arg)
+
+
+@operation("Negate")
+def ceil(arg: Node) -> Node:
+    """The smallest integer that is not less."""
+    return -ir.floor(-arg)
+
+
+@operation("Floor")
+def round(arg: Node) -> Node:
+    """The nearest integer. Halves go up."""
+    below = ir.floor(arg)
+    return ir.select(arg - below >= 0.5, below + 1, below)
+
+
+def _standard(name: str, meaning: str) -> Any:
+    def definition(x: Node) -> Node:
+        return ir.elementwise(name, x)
+
+    definition.__name__ = definition.__qualname__ = name
+    definition.__doc__ = f"The {meaning}."
+    return operation(name.capitalize())(definition)
+
+
+sin = _standard("sin", "sine")
+cos = _standard("cos", "cosine")
+tan = _standard("tan", "tangent")
+asin = _standard("asin", "inverse sine")
+acos = _standard("acos", "inverse cosine")
+atan = _standard("atan", "inverse tangent")
+sinh = _standard("sinh", "hyperbolic sine")
+cosh = _standard("cosh", "hyperbolic cosine")
+asinh = _standard("asinh", "inverse hyperbolic sine")
+atanh = _standard("atanh", "inverse hyperbolic tangent")

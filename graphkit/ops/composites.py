@@ -1,0 +1,182 @@
+"""Internal: formulas that stay whole in the IR.
+
+Each has a derivative of its own, where that of its expansion would differ from CNTK's or lose
+accuracy, and exporters can recognise it. None of the guards turns NaN into a number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphkit import ir
+from graphkit.ir import Composite, Node
+
+#: Below LOG_FLOOR, the logarithm and its slope stay at these values.
+LOG_FLOOR, LOG_OF_FLOOR, _SLOPE_AT_FLOOR = 1e-37, -85.0999984741211, 9.087821e36
+
+
+class GuardedLog(Composite):
+    """The logarithm, but -85.1 at zero and below."""
+
+    def expand(self, x: Node) -> Node:
+        return ir.select(x < LOG_FLOOR, LOG_OF_FLOOR, ir.log(x))
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [grad / ir.select(x < LOG_FLOOR, 1 / _SLOPE_AT_FLOOR, x)]
+
+
+class GuardedSqrt(Composite):
+    """The square root, but 0 below zero."""
+
+    def expand(self, x: Node) -> Node:
+        return ir.sqrt(ir.maximum(x, 0))
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [grad * 0.5 / out]
+
+
+class GuardedDivide(Composite):
+    """The quotient, but 0 where the divisor is."""
+
+    def expand(self, x: Node, y: Node) -> Node:
+        return x / ir.select(ir.equal(y, 0), float("inf"), y)
+
+    def vjp(self, grad: Node, out: Node, x: Node, y: Node) -> Sequence[Node]:
+        return [self(grad, y), -(self(grad, y) * out)]
+
+
+class GuardedPower(Composite):
+    """The power, but 0 for a negative power of 0. The exponent's slope needs a positive base."""
+
+    def expand(self, x: Node, y: Node) -> Node:
+        return ir.select(ir.equal(x, 0) & (y < 0), 0, ir.power(x, y))
+
+    def vjp(self, grad: Node, out: Node, x: Node, y: Node) -> Sequence[Node]:
+        for_exponent = ir.select(x <= 0, 0, grad * out * ir.log(ir.select(x <= 0, 1, x)))
+        return [grad * y * self(x, ir.select(ir.equal(y, 0), 0, y - 1)), for_exponent]
+
+
+class Relu(Composite):
+    """max(x, 0). Its slope is read off the result, so that the operand need not be kept."""
+
+    def expand(self, x: Node) -> Node:
+        return ir.maximum(x, 0)
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [ir.select(out <= 0, 0, grad)]
+
+
+class Sigmoid(Composite):
+    """1 / (1 + exp(-x))."""
+
+    def expand(self, x: Node) -> Node:
+        return 1 / (1 + ir.exp(-x))
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [grad * (out * (1 - out))]
+
+
+class LogAddExp(Composite):
+    """log(exp(x) + exp(y)), without overflow."""
+
+    def expand(self, x: Node, y: Node) -> Node:
+        return ir.maximum(x, y) + ir.log1p(ir.exp(-ir.absolute(_difference(x, y))))
+
+    def vjp(self, grad: Node, out: Node, x: Node, y: Node) -> Sequence[Node]:
+        return [grad * Sigmoid()(_difference(x, y)), grad * Sigmoid()(-_difference(x, y))]
+
+
+def _difference(x: Node, y: Node) -> Node:
+    """x - y, but 0 for two equal infinities."""
+    is_infinite = ir.equal(ir.absolute(x), float("inf"))
+    return x if ir.is_literal(y, 0) else ir.select(ir.equal(x, y) & is_infinite, 0, x - y)
+
+
+def _shifted(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+    """`x` less its largest element, which keeps exponentials in range, and that element."""
+    largest = ir.reduce("maximum", x, axes)
+    shift = ir.select(ir.equal(ir.absolute(largest), float("inf")), 0, largest)
+    return x - shift, shift
+
+
+class Softmax(Composite):
+    """Exponentials that sum to 1 along `axes`."""
+
+    axes: tuple[int, ...]
+
+    def expand(self, x: Node) -> Node:
+        grown = ir.exp(_shifted(x, self.axes)[0])
+        return grown / ir.reduce_sum(grown, self.axes)
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [out * (grad - ir.reduce_sum(grad * out, self.axes))]
+
+
+class LogSoftmax(Composite):
+    """The logarithm of the softmax along `axes`."""
+
+    axes: tuple[int, ...]
+
+    def expand(self, x: Node) -> Node:
+        shifted = _shifted(x, self.axes)[0]
+        return shifted - ir.log(ir.reduce_sum(ir.exp(shifted), self.axes))
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [grad - ir.exp(out) * ir.reduce_sum(grad, self.axes)]
+
+
+class LogSumExp(Composite):
+    """log(sum(exp(x))) along `axes`, which keep length 1."""
+
+    axes: tuple[int, ...]
+
+    def expand(self, x: Node) -> Node:
+        shifted, shift = _shifted(x, self.axes)
+        return shift + ir.log(ir.reduce_sum(ir.exp(shifted), self.axes))
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [grad * Softmax(self.axes)(x)]
+
+
+class Norm(Composite):
+    """The Euclidean length along `axes`, which keep length 1. Its slope at the origin is 0."""
+
+    axes: tuple[int, ...]
+
+    def expand(self, x: Node) -> Node:
+        return ir.sqrt(ir.reduce_sum(x * x, self.axes))
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [x * GuardedDivide()(grad, out)]
+
+
+class StraightThrough(Composite):
+    """The sign, 0 counting as negative, with the slope that clipping to [-1, 1] would have."""
+
+    def expand(self, x: Node) -> Node:
+        return ir.select(x > 0, 1, ir.select(x <= 0, -1, x))
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
+        return [ir.select(ir.absolute(x) > 1, 0, grad)]
+
+
+def stop_gradient(x: Node) -> Node:
+    """`x`, taken as a constant by derivatives."""
+    return ir.elementwise("stop_gradient", x)
+
+
+def clip(x: Node, low: Node | float, high: Node | float) -> Node:
+    """`x` within bounds. On a bound, `x` gets the gradient; if they cross, `high` wins."""
+    return ir.minimum(high, ir.maximum(low, x))
+
+
+def first_extreme(combine: str, x: Node, axis: int) -> Node:
+    """The int64 position of the first "maximum" or "minimum" along an axis, or of the first NaN."""
+    is_hit = ir.equal(x, ir.reduce(combine, x, [axis])) | ir.is_nan(x)
+    positions = ir.select(is_hit, ir.positions(x.shape, axis, ir.INT64), 2**62)
+    return ir.reduce("minimum", positions, [axis])
+
+
+def keeping_nan(result: Node, source: Node) -> Node:
+    """`result` in the dtype of `source`, and NaN wherever `source` is."""
+    return ir.select(ir.is_nan(source), stop_gradient(source), ir.cast(result, source.dtype))

@@ -1,0 +1,73 @@
+"""The leaves of a graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphkit.graph.arrays import float_dtype, own_dtype
+from graphkit.graph.tensor import BATCH_AXIS
+from graphkit.graph.variables import (
+    DEFAULT_DTYPE,
+    UNKNOWN_SHAPE,
+    Constant,
+    Parameter,
+    Type,
+    Variable,
+    as_dynamic_axes,
+    as_shape,
+    new_placeholder,
+)
+
+__all__ = ["constant", "input", "input_variable", "output_variable", "parameter", "placeholder"]
+
+
+def input_variable(
+    shape: Any,
+    dtype: Any = DEFAULT_DTYPE,
+    needs_gradient: bool = False,
+    is_sparse: bool = False,
+    dynamic_axes: Any = (BATCH_AXIS,),
+    name: str = "",
+) -> Variable:
+    """A variable that is fed with data. `shape` is that of one sample, without the batch axis."""
+    return Variable(shape, dtype, needs_gradient, is_sparse, dynamic_axes, name)
+
+
+input = input_variable
+
+
+def placeholder(shape: Any = None, dynamic_axes: Any = None, name: str = "") -> Variable:
+    """A gap in a graph, to be filled by a call or by `replace_placeholders`."""
+    return new_placeholder(name, _partial_type(shape, None, dynamic_axes))
+
+
+def output_variable(
+    shape: Any, dtype: Any, dynamic_axes: Any, needs_gradient: bool = True, name: str = ""
+) -> Variable:
+    """Describes a result of a `UserFunction`, in its `infer_outputs`."""
+    variable = Variable._of_kind("Output", _partial_type(shape, dtype, dynamic_axes), name)
+    variable._needs_gradient = needs_gradient
+    return variable
+
+
+def _partial_type(shape: Any, dtype: Any, axes: Any) -> Type:
+    is_unknown = shape is None or (isinstance(shape, tuple) and shape == UNKNOWN_SHAPE)
+    return Type(
+        None if is_unknown else as_shape(shape),
+        None if dtype is None else float_dtype(dtype),
+        None if axes is None else as_dynamic_axes(axes),
+    )
+
+
+def parameter(
+    shape: Any = None, init: Any = None, dtype: Any = None, device: Any = None, name: str = ""
+) -> Parameter:
+    """A trainable value. Unlike `Parameter`, this keeps the dtype of a float array."""
+    return Parameter(shape, init, dtype or own_dtype(init), device, name)
+
+
+def constant(
+    value: Any = None, shape: Any = None, dtype: Any = None, device: Any = None, name: str = ""
+) -> Constant:
+    """A value that is not trained. Unlike `Constant`, this keeps the dtype of a float array."""
+    return Constant(value, shape, dtype or own_dtype(value), device, name)

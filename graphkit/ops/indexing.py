@@ -1,0 +1,103 @@
+"""Operations whose positions come from data."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from graphkit import ir
+from graphkit.graph.operation import operation
+from graphkit.graph.tensor import Tensor, share_dynamic_axes
+from graphkit.ir import FLOAT32, FLOAT64, Node, ShapeError, Size
+from graphkit.ops import composites
+
+__all__ = ["eye_like", "gather", "one_hot", "top_k"]
+
+#: float32 holds every integer up to this, and only every second one beyond.
+_EXACT_IN_FLOAT32 = 2**24
+_ROUNDING = ("add", "subtract", "multiply")
+_EXACT = ("negative", "abs", "floor", "maximum", "minimum", "select", "stop_gradient")
+
+
+def to_index(position: Node, bound: Size) -> Node:
+    """Internal: floats as checked positions on an axis of length `bound`."""
+    is_large = not isinstance(bound, int) or bound > _EXACT_IN_FLOAT32
+    return ir.ToIndex(bound)(_widened(position) if is_large else position)
+
+
+def _widened(position: Node) -> Node:
+    """Redo the sums and products that form a float32 index in float64.
+
+    Results below 2**24 are still rounded to float32, so they agree with the same arithmetic done
+    elsewhere in the graph, for instance for interpolation weights.
+    """
+
+    def is_carried(node: Node) -> bool:
+        name = node.op.name if isinstance(node.op, ir.Elementwise) else None
+        is_arithmetic = name in _ROUNDING + _EXACT or isinstance(node.op, (ir.View, ir.Concatenate))
+        return is_arithmetic and node.dtype == FLOAT32
+
+    wide: dict[Node, Node] = {}
+    for node in ir.postorder([position], lambda node: node.inputs if is_carried(node) else ()):
+        if not is_carried(node):
+            wide[node] = ir.cast(node, FLOAT64) if node.dtype.kind == "f" else node
+            continue
+        exact = node.op(*[wide[operand] for operand in node.inputs])
+        if getattr(node.op, "name", None) in _ROUNDING:
+            rounded = ir.cast(ir.cast(exact, FLOAT32), FLOAT64)
+            exact = ir.select(ir.absolute(exact) < _EXACT_IN_FLOAT32, rounded, exact)
+        wide[node] = exact
+    return wide[position]
+
+
+@operation("Gather", right_first="parameters")
+def gather(reference: Tensor, indices: Tensor, axis: Any = None) -> Tensor:
+    """The slices of `reference` at `indices` along `axis`, by default its first.
+
+    That axis is replaced by the axes of the indices. They are truncated, negative ones count from
+    the end, and one out of range is an IndexError. A `reference` with a batch axis is a table for
+    each sample.
+    """
+    along = reference.node_axis(0 if axis is None else axis)
+    axes, batch = share_dynamic_axes(reference, indices)
+    table = ir.assume_shape(reference.node, (*batch[: len(reference.axes)], *reference.shape))
+    positions = ir.assume_shape(indices.node, (*batch[: len(indices.axes)], *indices.shape))
+    shared = len(reference.axes) if indices.axes else 0
+    taken = ir.Gather(along, shared)(table, to_index(positions, table.shape[along]))
+    if indices.axes and not reference.axes:
+        taken = ir.move_axis(taken, along, 0)
+    return Tensor(taken, axes)
+
+
+@operation("OneHotOp")
+def one_hot(x: Tensor, num_classes: int, sparse_output: bool = False, axis: Any = -1) -> Tensor:
+    """A new axis of length `num_classes` at `axis`, with 1 at each index and 0 elsewhere.
+
+    An index that is negative or too large gives all zeros. The result is dense either way.
+    """
+    if operator.index(num_classes) < 1:
+        raise ShapeError(f"needs at least one class, not {num_classes}.")
+    along = x.with_rank(x.rank + 1).node_axis(axis)
+    index = ir.expand_dims(x.node, along)
+    classes = ir.positions(ir.with_axis(index.shape, along, num_classes), along, index.dtype)
+    return x.holding(composites.keeping_nan(ir.equal(ir.floor(index), classes), index))
+
+
+@operation("EyeLikeOp")
+def eye_like(x: Tensor, sparse_output: bool = True) -> Tensor:
+    """Ones on the diagonal of a matrix like `x`, counting a batch axis. It is dense either way."""
+    if x.node.rank != 2:
+        raise ShapeError("needs an operand with exactly two axes, counting any batch axis.")
+    rows, columns = [ir.positions(x.node.shape, axis, ir.INT64) for axis in (0, 1)]
+    return x.holding(ir.equal(rows, columns))
+
+
+@operation("TopK", output_count=2)
+def top_k(x: Tensor, k: int, axis: Any = -1) -> tuple[Tensor, Tensor]:
+    """Two outputs: the `k` largest elements along `axis`, largest first, and their positions."""
+    along, last = x.node_axis(axis), x.node.rank - 1
+    length = x.node.shape[along]
+    if operator.index(k) < 1 or (isinstance(length, int) and k > length):
+        raise ShapeError(f"cannot take {k} elements from an axis of length {length}.")
+    found = ir.move_axis(ir.TopIndices(k)(ir.move_axis(x.node, along, last)), last, along)
+    return x.holding(ir.take_along_axis(x.node, found, along)), x.holding(found)

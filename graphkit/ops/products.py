@@ -1,0 +1,109 @@
+"""Matrix and tensor products."""
+
+from __future__ import annotations
+
+from graphkit import ir
+from graphkit.axis import InferredDimension
+from graphkit.graph.operation import operation
+from graphkit.graph.tensor import Tensor, common_size, share_dynamic_axes
+from graphkit.ir import Shape, ShapeError
+
+__all__ = [
+    "TIMES_NO_INFERRED_INPUT_RANK",
+    "TIMES_REDUCE_SEQUENCE_AXIS_WITHOUT_INFERRED_INPUT_RANK",
+    "times",
+    "times_transpose",
+]
+
+TIMES_NO_INFERRED_INPUT_RANK = -1
+TIMES_REDUCE_SEQUENCE_AXIS_WITHOUT_INFERRED_INPUT_RANK = -2
+
+
+def _settle_times(
+    left: Shape, right: Shape, output_rank: int, infer_input_rank_to_map: int
+) -> tuple[Shape, Shape]:
+    inner, outer = right[: max(len(right) - output_rank, 0)], right[-output_rank:]
+    if infer_input_rank_to_map >= 0 and inner[:1] == (InferredDimension,):
+        missing = len(left) - infer_input_rank_to_map - len(inner)
+        inner = (InferredDimension,) * missing + inner
+    split = len(left) - len(inner)
+    if split < 0 or output_rank < 1:
+        return left, right
+    pairs = list(zip(left[split:], inner, strict=True))
+    return (
+        (*left[:split], *[b if a == InferredDimension else a for a, b in pairs]),
+        (*[a if b == InferredDimension else b for a, b in pairs], *outer),
+    )
+
+
+def contract(left: Tensor, right: Tensor, count: int) -> Tensor:
+    """Internal: sum over the last `count` axes of `left` and the first `count` of `right`."""
+    split = left.rank - count
+    rows, columns = left.shape[:split], right.shape[count:]
+    inner = [
+        common_size(pair) for pair in zip(left.shape[split:], right.shape[:count], strict=False)
+    ]
+    if split < 0 or None in inner:
+        raise ShapeError(
+            f"needs the left shape to end with the first {count} of the right shape's axes.\n"
+            "All but the right operand's last `output_rank` axes are summed over: reshape an "
+            "operand, or leave the length to be inferred with C.InferredDimension."
+        )
+    summed: Shape = tuple(size for size in inner if size is not None)
+    axes, batch = share_dynamic_axes(left, right)
+    a = ir.assume_shape(left.node, (*batch[: len(left.axes)], *rows, *summed))
+    b = ir.assume_shape(right.node, (*batch[: len(right.axes)], *summed, *columns))
+    m, k, n = ir.product(rows), ir.product(summed), ir.product(columns)
+    if not right.axes:  # all samples are rows of one product
+        product = ir.matmul(ir.reshape(a, (ir.product(batch) * m, k)), ir.reshape(b, (k, n)))
+    elif not left.axes:  # all samples are columns of one product, so its gradient is one too
+        flat = ir.reshape(
+            ir.transpose_matrix(ir.reshape(b, (*batch, k, n))), (ir.product(batch) * n, k)
+        )
+        product = ir.matmul(flat, ir.transpose_matrix(ir.reshape(a, (m, k))))
+        product = ir.transpose_matrix(ir.reshape(product, (*batch, n, m)))
+    else:
+        product = ir.matmul(ir.reshape(a, (*batch, m, k)), ir.reshape(b, (*batch, k, n)))
+    return Tensor(ir.reshape(product, (*batch, *rows, *columns)), axes)
+
+
+@operation("Times", settle=_settle_times, right_first="parameters")
+def times(
+    left: Tensor, right: Tensor, output_rank: int = 1, infer_input_rank_to_map: int = -1
+) -> Tensor:
+    """The product that sums over all axes of `right` but its last `output_rank`.
+
+    For matrices this is the matrix product; a vector on the right gives an outer product. With
+    `infer_input_rank_to_map=k`, an inferred `right` grows until k axes of `left` remain.
+    """
+    if infer_input_rank_to_map < TIMES_NO_INFERRED_INPUT_RANK:
+        raise ShapeError("cannot sum over a sequence axis, which the operands do not have.")
+    if not 1 <= output_rank <= max(right.rank, 1):
+        raise ShapeError(
+            f"needs an output_rank from 1 to the right operand's rank, not {output_rank}."
+        )
+    right = right.with_rank(1) if right.rank == 0 else right
+    return contract(left, right, right.rank - output_rank)
+
+
+def _settle_transposed(left: Shape, right: Shape) -> tuple[Shape, Shape]:
+    if not left or not right:
+        return left, right
+    length = right[-1] if left[-1] == InferredDimension else left[-1]
+    return (*left[:-1], length), (
+        *right[:-1],
+        length if right[-1] == InferredDimension else right[-1],
+    )
+
+
+@operation("TransposeTimes", settle=_settle_transposed, right_first="parameters")
+def times_transpose(left: Tensor, right: Tensor) -> Tensor:
+    """The product of `left` and the transpose of `right`. A vector on the right counts as a row."""
+    if right.rank > 2 or 0 in (left.rank, right.rank):
+        raise ShapeError(
+            "needs a vector or a matrix on the right, and at least a vector on the left."
+        )
+    if common_size([left.shape[-1], right.shape[-1]]) is None:
+        raise ShapeError("needs operands whose last axes have the same length.")
+    right = right.with_rank(2)
+    return contract(left, right.holding(ir.transpose_matrix(right.node)), 1)

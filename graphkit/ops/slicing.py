@@ -1,0 +1,107 @@
+"""Ranges of elements: `slice`, and Python's subscripts."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.graph.function import Function
+from graphkit.graph.operands import is_symbolic
+from graphkit.graph.operation import operation
+from graphkit.graph.tensor import Tensor
+from graphkit.ir import Node, ShapeError, Size
+
+__all__ = ["slice"]
+
+_Range = builtins.slice
+
+
+def _take_range(x: Node, axis: int, bounds: _Range) -> Node:
+    """Python's slicing. On a free axis, bounds count as in range until data says otherwise."""
+    length, step = x.shape[axis], 1 if bounds.step is None else operator.index(bounds.step)
+    if step == 0:
+        raise ShapeError("cannot take steps of 0.")
+    if isinstance(length, int):
+        chosen = range(length)[bounds]
+        return ir.narrow(x, axis, chosen.start if chosen else 0, len(chosen), step)
+
+    def position(bound: int | None, default: Size) -> Size:
+        return default if bound is None else bound + length if bound < 0 else bound
+
+    start = position(bounds.start, 0 if step > 0 else length - 1)
+    stop = position(bounds.stop, length if step > 0 else -1)
+    count = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
+    return ir.narrow(x, axis, start, max(count, 0) if isinstance(count, int) else count, step)
+
+
+@operation("Slice")
+def slice(x: Tensor, axis: Any, begin_index: Any, end_index: Any, strides: Any = None) -> Tensor:
+    """The range [begin_index, end_index) along an axis, or lists of those for several axes.
+
+    An end of 0 means "to the end". A negative stride goes through the range backwards.
+    """
+    axes, begins, ends = [
+        v if isinstance(v, tuple) else (v,) for v in (axis, begin_index, end_index)
+    ]
+    steps = (
+        strides if isinstance(strides, tuple) else (1 if strides is None else strides,) * len(axes)
+    )
+    if not len(axes) == len(begins) == len(ends) == len(steps):
+        raise ShapeError("needs as many begins, ends and strides as axes.")
+    node = x.node
+    for along, begin, end, step in zip(axes, begins, ends, steps, strict=True):
+        node = _take_range(node, x.node_axis(along), _Range(begin, end or None))
+        node = _take_range(node, x.node_axis(along), _Range(None, None, step))
+    return x.holding(node)
+
+
+def _take_one(x: Node, axis: int, index: int) -> Node:
+    length = x.shape[axis]
+    if isinstance(length, int) and not -length <= index < length:
+        raise ir.index_error(index, length)
+    return ir.narrow(x, axis, index + length if index < 0 else index, 1)
+
+
+@operation("Slice")
+def _subscript(x: Tensor, items: tuple[Any, ...]) -> Tensor:
+    named = sum(item is not None and item is not ... for item in items)
+    if named > x.rank or items.count(...) > 1:
+        raise ShapeError(
+            f"was given {named} indices for {x.rank} axes, or more than one `...`.\n"
+            "The batch axis takes no index."
+        )
+    if sum(isinstance(item, tuple) for item in items) > 1:
+        raise ShapeError(
+            "can take a list of indices on one axis only.\nIndex twice, or use gather."
+        )
+    node, axis = x.node, len(x.axes)
+    for item in items:
+        if item is None:
+            node = ir.expand_dims(node, axis)
+        elif isinstance(item, _Range):
+            node = _take_range(node, axis, item)
+        elif isinstance(item, tuple):
+            parts = [_take_one(node, axis, operator.index(index)) for index in item]
+            node = ir.concatenate(parts or [ir.narrow(node, axis, 0, 0)], axis)
+        elif item is not ...:
+            node = _take_one(node, axis, operator.index(item))
+        axis += x.rank - named if item is ... else 1
+    return x.holding(node)
+
+
+def subscript(x: Any, key: Any) -> Function:
+    """Internal: `x[key]`. As in CNTK, an integer keeps its axis, with length 1."""
+    items = key if isinstance(key, tuple) else (key,)
+    for item in items:
+        if is_symbolic(item):
+            raise TypeError("a variable cannot be a subscript; use C.gather(table, indices).")
+        is_numeric = not (item is None or item is ... or isinstance(item, _Range))
+        if is_numeric and np.size(item) and np.asarray(item).dtype.kind not in "iu":
+            raise TypeError(
+                f"a subscript is an integer, a slice or a list of integers, not {item!r}."
+            )
+    return _subscript(x, items)

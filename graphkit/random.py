@@ -1,0 +1,143 @@
+"""Operations that draw new random numbers on every run.
+
+A node with a `seed` draws the same series in every process, on every backend and thread count.
+The `_like` forms take the shape, dtype and dynamic axes of `x`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.graph.function import Function
+from graphkit.graph.operation import Context, operation
+from graphkit.graph.tensor import Tensor
+from graphkit.graph.variables import DEFAULT_DTYPE, as_shape, default_dtype
+from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
+from graphkit.ir import Node, ShapeError
+
+__all__ = [
+    "bernoulli",
+    "bernoulli_like",
+    "gumbel",
+    "gumbel_like",
+    "normal",
+    "normal_like",
+    "uniform",
+    "uniform_like",
+]
+
+
+def standard_normal(draw: Callable[[], Node]) -> Node:
+    """Internal: normal numbers from two uniform draws, by the Box-Muller transform."""
+    return ir.sqrt(-2 * ir.log(draw())) * ir.cos(2 * math.pi * draw())
+
+
+def _transformed(distribution: str, draw: Callable[[], Node], first: float, second: float) -> Node:
+    if distribution == "uniform":
+        if not first < second:
+            raise ShapeError(f"needs low < high, but got {first} and {second}.")
+        return first + (second - first) * draw()
+    if distribution == "bernoulli":
+        if not 0 <= first <= 1:
+            raise ShapeError(f"needs a mean from 0 to 1, not {first}.")
+        return draw() < first
+    if second < 0:
+        raise ShapeError(f"needs a scale that is not negative, not {second}.")
+    standard = standard_normal(draw) if distribution == "normal" else -ir.log(-ir.log(draw()))
+    return first + second * standard
+
+
+@operation("RandomDistribution")
+def _random(
+    distribution: str, shape: Any, dtype: np.dtype, numbers: Any, seed: int, *, context: Context
+) -> Tensor:
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"needs a fully known shape, not {shape}.\nUse the `_like` form.")
+    return Tensor(
+        _transformed(distribution, lambda: context.random_uniform(shape, dtype, seed), *numbers)
+    )
+
+
+@operation("RandomDistribution")
+def _random_like(distribution: str, x: Node, numbers: Any, seed: int, *, context: Context) -> Node:
+    return _transformed(
+        distribution, lambda: context.random_uniform(x.shape, x.dtype, seed), *numbers
+    )
+
+
+def uniform(
+    shape: Any,
+    dtype: Any = DEFAULT_DTYPE,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: int = _AUTOMATIC,
+    name: str = "",
+) -> Function:
+    """Uniform numbers between `low` and `high`."""
+    return _random("uniform", as_shape(shape), default_dtype(dtype), (low, high), seed, name)
+
+
+def uniform_like(
+    x: Any, low: float = 0.0, high: float = 1.0, seed: int = _AUTOMATIC, name: str = ""
+) -> Function:
+    """Uniform numbers between `low` and `high`."""
+    return _random_like("uniform", x, (low, high), seed, name)
+
+
+def normal(
+    shape: Any,
+    dtype: Any = DEFAULT_DTYPE,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: int = _AUTOMATIC,
+    name: str = "",
+) -> Function:
+    """Normal numbers with standard deviation `scale`."""
+    return _random("normal", as_shape(shape), default_dtype(dtype), (mean, scale), seed, name)
+
+
+def normal_like(
+    x: Any, mean: float = 0.0, scale: float = 1.0, seed: int = _AUTOMATIC, name: str = ""
+) -> Function:
+    """Normal numbers with standard deviation `scale`."""
+    return _random_like("normal", x, (mean, scale), seed, name)
+
+
+def gumbel(
+    shape: Any,
+    dtype: Any = DEFAULT_DTYPE,
+    loc: float = 0.0,
+    scale: float = 1.0,
+    seed: int = _AUTOMATIC,
+    name: str = "",
+) -> Function:
+    """Gumbel numbers. Added to logits, they make `argmax` a categorical sample."""
+    return _random("gumbel", as_shape(shape), default_dtype(dtype), (loc, scale), seed, name)
+
+
+def gumbel_like(
+    x: Any, loc: float = 0.0, scale: float = 1.0, seed: int = _AUTOMATIC, name: str = ""
+) -> Function:
+    """Gumbel numbers. Added to logits, they make `argmax` a categorical sample."""
+    return _random_like("gumbel", x, (loc, scale), seed, name)
+
+
+def bernoulli(
+    shape: Any,
+    dtype: Any = DEFAULT_DTYPE,
+    mean: float = 0.5,
+    seed: int = _AUTOMATIC,
+    name: str = "",
+) -> Function:
+    """1 with probability `mean`, and otherwise 0."""
+    return _random("bernoulli", as_shape(shape), default_dtype(dtype), (mean, 0), seed, name)
+
+
+def bernoulli_like(x: Any, mean: float = 0.5, seed: int = _AUTOMATIC, name: str = "") -> Function:
+    """1 with probability `mean`, and otherwise 0."""
+    return _random_like("bernoulli", x, (mean, 0), seed, name)

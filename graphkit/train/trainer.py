@@ -1,0 +1,201 @@
+"""`Trainer`: forward pass, backward pass and update as one compiled step."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.device import require_device
+from graphkit.eval.evaluator import Evaluator, criterion_function, refuse_progress_writers, total
+from graphkit.graph.apply import leaves_under
+from graphkit.graph.arrays import NDArrayView
+from graphkit.graph.function import Function
+from graphkit.graph.lowering import Lowering, needed_inputs
+from graphkit.graph.operands import flatten_outputs
+from graphkit.graph.plan import Plan, Plans
+from graphkit.graph.running import as_variables
+from graphkit.graph.variables import Variable
+from graphkit.learners import Learner, UserLearner
+
+
+class Trainer:
+    """Trains the parameters that its learners hold, on the loss summed over a minibatch.
+
+    `criterion` is a loss, a `(loss, metric)` pair, or a function with those two outputs. `model`
+    may be None. Parameters that have no learner stay as they are.
+    """
+
+    def __init__(
+        self, model: Any, criterion: Any, parameter_learners: Any, progress_writers: Any = None
+    ) -> None:
+        refuse_progress_writers(progress_writers)
+        self._model = model
+        self._loss, self._metric = _loss_and_metric(criterion)
+        self._criteria = [x.output for x in (self._loss, self._metric) if x is not None]
+        leaves = leaves_under([*self._criteria, *(() if model is None else as_variables(model))])
+        self._nameable = [leaf for leaf in leaves if leaf.is_input]
+        self._learners = _checked_learners(parameter_learners, leaves)
+        self._compiled = tuple(x for x in self._learners if not isinstance(x, UserLearner))
+        self._in_python = [x for x in self._learners if isinstance(x, UserLearner)]
+        self._evaluator = None if self._metric is None else Evaluator(self._metric)
+        if self._evaluator is not None:
+            self._evaluator._nameable = self._nameable
+        self._plans = Plans()
+        self._lock = threading.RLock()
+        self._totals: Sequence[np.ndarray] = ()
+        self._sample_count = 0
+
+    @property
+    def model(self) -> Any:
+        """The model, as it was given."""
+        return self._model
+
+    @property
+    def loss_function(self) -> Function:
+        """The loss."""
+        return self._loss
+
+    @property
+    def evaluation_function(self) -> Function | None:
+        """The metric, if there is one."""
+        return self._metric
+
+    @property
+    def parameter_learners(self) -> tuple[Learner, ...]:
+        """The learners."""
+        return self._learners
+
+    @property
+    def previous_minibatch_loss_average(self) -> float:
+        """The last minibatch's loss per sample, from before the update."""
+        return self._average(0)
+
+    @property
+    def previous_minibatch_evaluation_average(self) -> float:
+        """The last training minibatch's metric per sample, from before the update."""
+        self._require_metric()
+        return self._average(1)
+
+    @property
+    def previous_minibatch_sample_count(self) -> int:
+        """The number of samples in the last training minibatch."""
+        return self._sample_count
+
+    @property
+    def total_number_of_samples_seen(self) -> int:
+        """The number of samples in all updates so far."""
+        return self._learners[0].total_number_of_samples_seen()
+
+    def _average(self, position: int) -> float:
+        if not self._sample_count:
+            raise RuntimeError("there is no average yet: call train_minibatch with some samples.")
+        return float(self._totals[position]) / self._sample_count
+
+    def _require_metric(self) -> Evaluator:
+        if self._evaluator is None:
+            raise ValueError("this Trainer has no metric; pass criterion=(loss, metric).")
+        return self._evaluator
+
+    def test_minibatch(self, arguments: Any, device: Any = None) -> float:
+        """The metric per sample on a minibatch. Nothing is trained."""
+        return self._require_metric().test_minibatch(arguments, device)
+
+    def train_minibatch(
+        self,
+        arguments: Any,
+        outputs: Any = None,
+        device: Any = None,
+        is_sweep_end: bool | None = None,
+    ) -> Any:
+        """Take one step. Returns whether it did: not at a rate of 0, nor for an empty minibatch.
+
+        With `outputs`, the result is a pair of that and a dict of their values before the update.
+        If the data is wrong or an index is out of range, parameters and learners stay as they were.
+        """
+        if device is not None:
+            require_device(device)
+        wanted = () if outputs is None else as_variables(outputs)
+        plan = self._plan(wanted, self._compiled)
+        if isinstance(arguments, dict) and not arguments and plan.fed:  # a reader has run dry
+            self._sample_count = 0
+            return (False, {}) if wanted else False
+        with self._lock:
+            call, arrays = plan.prepare(arguments)
+            count = call.sample_count
+            active = tuple([x for x in self._compiled if count and x._begin(count)])
+            if active != self._compiled:
+                call, arrays = self._plan(wanted, active).prepare(arguments)
+            results = call(arrays)
+            for learner in active:
+                learner._finish(count, bool(is_sweep_end))
+            first, last = len(self._criteria), len(self._criteria) + len(wanted)
+            self._totals, self._sample_count = results[:first], count
+            updated = bool(active)
+            if self._in_python and count:
+                updated |= self._update_in_python(results[last:], count, bool(is_sweep_end))
+        return (updated, dict(zip(wanted, results[first:last], strict=True))) if wanted else updated
+
+    def _update_in_python(
+        self, gradients: list[np.ndarray], count: int, is_sweep_end: bool
+    ) -> bool:
+        remaining, updated = iter(gradients), False
+        for learner in self._in_python:
+            values = {
+                parameter: array if learner.as_numpy else NDArrayView.from_dense(array, borrow=True)
+                for parameter, array in zip(learner._parameters, remaining, strict=False)
+            }
+            updated |= bool(learner.update(values, count, is_sweep_end))
+            learner._finish(count, is_sweep_end)
+        return updated
+
+    def _plan(self, wanted: tuple[Variable, ...], active: tuple[Learner, ...]) -> Plan:
+        """The step gives the totals, the wanted outputs, then the Python learners' gradients."""
+        if (plan := self._plans.get((wanted, active))) is not None:
+            return plan
+        criteria = self._criteria
+        returned = [x for learner in self._in_python for x in learner._parameters]
+        trained = [x for learner in active for x in learner._parameters] + returned
+
+        def build(lowering: Lowering) -> list[ir.Node]:
+            totals = [total(lowering, criterion) for criterion in reversed(criteria)][::-1]
+            values = [lowering.result(variable) for variable in wanted]
+            nodes = ir.gradients(totals[:1], [lowering.tensor(x).node for x in trained])
+            gradients = dict(zip(trained, nodes, strict=True))
+            for learner in active:
+                learner._lower(lowering, [gradients[x] for x in learner._parameters])
+            return [*totals, *values, *[lowering.result(x, gradients[x]) for x in returned]]
+
+        fed = needed_inputs([*criteria, *wanted])
+        plan = self._plans[wanted, active] = Plan(
+            fed, list(dict.fromkeys(self._nameable + fed)), build
+        )
+        return plan
+
+
+def _loss_and_metric(criterion: Any) -> tuple[Function, Function | None]:
+    parts = list(criterion) if isinstance(criterion, (list, tuple)) else [criterion]
+    if len(parts) == 1 and len(flatten_outputs(parts)) > 1:
+        parts = flatten_outputs(parts)
+    if not 1 <= len(parts) <= 2 or parts[0] is None:
+        raise ValueError("criterion must be a loss, or a pair of a loss and a metric.")
+    loss, metric = (*parts, None)[:2]
+    return criterion_function(loss), None if metric is None else criterion_function(metric)
+
+
+def _checked_learners(given: Any, leaves: list[Variable]) -> tuple[Learner, ...]:
+    learners = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    if not learners or not all(isinstance(learner, Learner) for learner in learners):
+        raise ValueError(f"parameter_learners must be a learner or a list of them, not {given!r}.")
+    unclaimed, known = set(leaves), set(leaves)
+    for parameter in [x for learner in learners for x in learner._parameters]:
+        if parameter not in unclaimed:
+            problem = (
+                "has two learners" if parameter in known else "is not in the model or the criterion"
+            )
+            raise ValueError(f"{parameter!r} {problem}.")
+        unclaimed.remove(parameter)
+    return learners
