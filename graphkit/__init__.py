@@ -5,6 +5,7 @@ __version__ = "0.1.0"
 from graphkit import (
     axis,
     core,
+    debugging,
     device,
     eval,
     initializer,

@@ -86,11 +86,11 @@ def _is_count_and_value(pair: tuple[Any, ...]) -> bool:
 
 
 def _optional_count(count: Any, what: str) -> int | None:
-    if count is not None and not (
-        isinstance(count, numbers.Real) and 0 <= float(count) == int(count)
-    ):
+    if count is None:
+        return None
+    if not (isinstance(count, numbers.Real) and float(count) >= 0 and float(count).is_integer()):
         raise ValueError(f"{what} must be a number of samples, not {count!r}.")
-    return None if count is None else int(count)
+    return int(float(count))
 
 
 def as_schedule(values: Any, minibatch_size: int | None, epoch_size: int | None) -> Schedule:

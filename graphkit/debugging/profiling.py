@@ -1,0 +1,91 @@
+"""Recording which programs run, and how long each of their kernels takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from graphkit.backends.cpu import executable
+from graphkit.compiler import printing
+from graphkit.compiler.schedule import Schedule
+from graphkit.debugging.backend import running_on
+
+
+class KernelTime(NamedTuple):
+    """One step of a program, numbered as in `Profile.listing`, and the time of all its calls."""
+
+    program: int
+    step: int
+    summary: str
+    calls: int
+    seconds: float
+
+
+class Profile:
+    """What ran inside a `profile` block. Printing it gives a table of the kernels' times."""
+
+    def __init__(self) -> None:
+        # By identity: hashing a schedule would take longer than most kernels do.
+        self._programs: dict[int, tuple[Schedule, list[int], list[float]]] = {}
+
+    def _record(self, schedule: Schedule, step: int, seconds: float) -> None:
+        if id(schedule) not in self._programs:
+            count = len(schedule.steps)
+            self._programs[id(schedule)] = schedule, [0] * count, [0.0] * count
+        _, calls, totals = self._programs[id(schedule)]
+        calls[step] += 1
+        totals[step] += seconds
+
+    @property
+    def kernels(self) -> list[KernelTime]:
+        """Each step of each program, in the order in which they run."""
+        return [
+            KernelTime(program, number, printing.summary(step), calls[number], totals[number])
+            for program, (schedule, calls, totals) in enumerate(self._programs.values())
+            for number, step in enumerate(schedule.steps)
+        ]
+
+    def listing(self) -> str:
+        """The fused programs: their buffers and steps, and the body of every loop."""
+        return "\n\n".join(
+            f"program {number}\n{printing.listing(schedule)}"
+            for number, (schedule, _, _) in enumerate(self._programs.values())
+        )
+
+    def __str__(self) -> str:
+        kernels = [kernel for kernel in self.kernels if kernel.calls]
+        total = sum(kernel.seconds for kernel in kernels)
+        rows = [
+            f"{x.program:7}{x.step:6}{x.calls:7}{1e6 * x.seconds / x.calls:11.1f}"
+            f"{x.seconds / total:7.1%}  {x.summary}"
+            for x in kernels
+        ]
+        return "\n".join(["program  step  calls    us/call  share  kernel", *rows])
+
+
+_recording: list[Profile] = []
+
+
+def _observe(schedule: Schedule, step: int, seconds: float) -> None:
+    for report in _recording:
+        report._record(schedule, step, seconds)
+
+
+_TIMED_BACKEND = functools.partial(executable.load, observer=_observe)
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Within a `with` block, run graphs on the CPU kernels one at a time, and time each.
+
+    Results are the same as without it. Timing adds under a microsecond to each kernel.
+    """
+    report = Profile()
+    _recording.append(report)
+    try:
+        with running_on(_TIMED_BACKEND):
+            yield report
+    finally:
+        _recording.remove(report)
