@@ -1,7 +1,5 @@
 """A static computational-graph toolkit with CNTK's API: `import graphkit as C`."""
 
-__version__ = "0.1.0"
-
 from graphkit import (
     axis,
     core,
@@ -32,3 +30,4 @@ from graphkit.metrics import *
 from graphkit.ops import *
 from graphkit.train import *
 from graphkit.variables import *
+from graphkit.version import __version__

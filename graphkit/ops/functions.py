@@ -10,9 +10,14 @@ from graphkit.graph.formats import ModelFormat
 from graphkit.graph.function import Function
 from graphkit.graph.user_function import UserFunction
 
-__all__ = ["BlockFunction", "CloneMethod", "Function", "ModelFormat", "UserFunction"]
+__all__ = ["BlockFunction", "CloneMethod", "Function", "ModelFormat", "UserFunction", "typemap"]
 
 
 def BlockFunction(op_name: str, name: str) -> Callable[[Callable[..., Any]], Function]:
     """A decorator like `@Function`, whose graph looks like a single node of the kind `op_name`."""
     return lambda f: Function(f, make_block=True, op_name=op_name, name=name)
+
+
+def typemap(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f` itself. CNTK needs this decorator to wrap native results, and graphkit has none."""
+    return f

@@ -1,0 +1,142 @@
+"""Internal: an ONNX graph under construction. It owns the names and computes symbolic sizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from graphkit.ir import INT32, INT64, Node, Size
+from graphkit.ir.sizes import evaluate
+
+
+def onnx_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of a value in the file. Several ONNX operators take indices only as int64."""
+    return INT64 if dtype == INT32 else dtype
+
+
+def element_type(dtype: np.dtype) -> int:
+    """ONNX's number for a dtype."""
+    return helper.np_dtype_to_tensor_dtype(onnx_dtype(dtype))
+
+
+class Builder:
+    """Collects nodes and tensors. A value is its name, and no two share one."""
+
+    def __init__(self) -> None:
+        #: The value of each IR node that has been written.
+        self.values: dict[Node, str] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._tensors: dict[str, np.ndarray] = {}
+        self._constants: dict[tuple[Any, ...], str] = {}
+        self._symbols: dict[str, _Length] = {}
+        self._sizes: dict[Size, str] = {}
+        self._taken: set[str] = set()
+        self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+    def name(self, wish: str) -> str:
+        """Reserve `wish`, or if it is taken, `wish` with a number after it."""
+        name = wish
+        while name in self._taken:
+            name = f"{wish}_{next(self._suffixes[wish])}"
+        self._taken.add(name)
+        return name
+
+    def op(self, operator: str, *inputs: Node | str, **attributes: Any) -> str:
+        """The output of a new node."""
+        return self.op_with_outputs(operator, 1, *inputs, **attributes)[0]
+
+    def op_with_outputs(
+        self, operator: str, count: int, *inputs: Node | str, **attributes: Any
+    ) -> list[str]:
+        """The outputs of a new node that has several."""
+        names = [x if isinstance(x, str) else self.values[x] for x in inputs]
+        outputs = [self.name(operator) for _ in range(count)]
+        self._nodes.append(helper.make_node(operator, names, outputs, outputs[0], **attributes))
+        return outputs
+
+    def tensor(self, array: np.ndarray, wish: str) -> str:
+        """A stored value of its own, such as a parameter."""
+        self._tensors[name := self.name(wish)] = array
+        return name
+
+    def constant(self, value: Any, dtype: np.dtype = INT64) -> str:
+        """A small value that an operator needs. Equal ones are stored once."""
+        array = np.asarray(value, onnx_dtype(dtype))
+        key = array.shape, array.dtype, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.tensor(array, "constant")
+        return self._constants[key]
+
+    def define_symbol(self, symbol: str, value: str, axis: int) -> None:
+        """Say that a size symbol is the length of a value's axis."""
+        if symbol not in self._symbols:
+            self._symbols[symbol] = _Length(self, self.op("Shape", value, start=axis, end=axis + 1))
+
+    def sizes(self, sizes: Sequence[Size]) -> str:
+        """Sizes as a vector."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(sizes)
+        for size in sizes:
+            if size not in self._sizes:
+                self._sizes[size] = _Length(self, "").of(evaluate(size, self._symbols))
+        parts = [self._sizes[size] for size in sizes]
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+
+    def size(self, size: Size) -> str:
+        """A size as a scalar."""
+        return (
+            self.constant(size) if isinstance(size, int) else self.op("Squeeze", self.sizes([size]))
+        )
+
+    def finish(self, graph: onnx.GraphProto, outputs: dict[str, str]) -> None:
+        """Put into `graph` what it takes to compute each value under its reserved output name."""
+        computed = {name for node in self._nodes for name in node.output}
+        renamed: dict[str, str] = {}
+        for output, value in outputs.items():
+            if value not in computed or value in renamed:
+                value = self.op("Identity", value)
+            renamed[value] = output
+        needed, kept = set(renamed), []
+        for node in reversed(self._nodes):
+            if not needed.isdisjoint(node.output):
+                needed.update(node.input)
+                node.input[:] = [renamed.get(name, name) for name in node.input]
+                node.output[:] = [renamed.get(name, name) for name in node.output]
+                kept.append(node)
+        graph.node.extend(reversed(kept))
+        for name, array in self._tensors.items():
+            if name in needed:
+                graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+
+
+class _Length:
+    """A one-element int64 vector, with the arithmetic that evaluating a size needs."""
+
+    def __init__(self, builder: Builder, value: str) -> None:
+        self._builder, self._value = builder, value
+
+    def of(self, operand: _Length | int) -> str:
+        return self._builder.constant([operand]) if isinstance(operand, int) else operand._value
+
+    def _apply(self, operator: str, left: _Length | int, right: _Length | int) -> _Length:
+        return _Length(self._builder, self._builder.op(operator, self.of(left), self.of(right)))
+
+    def __add__(self, other: _Length | int) -> _Length:
+        return self._apply("Add", self, other)
+
+    def __mul__(self, other: _Length | int) -> _Length:
+        return self._apply("Mul", self, other)
+
+    def __floordiv__(self, other: _Length | int) -> _Length:
+        return self._apply("Div", self, other)
+
+    def __rfloordiv__(self, other: int) -> _Length:
+        return self._apply("Div", other, self)
+
+    __radd__, __rmul__ = __add__, __mul__

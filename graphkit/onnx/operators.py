@@ -1,0 +1,203 @@
+"""Internal: each IR op as ONNX operators.
+
+First, rewrites express whatever ONNX lacks in ops that it has. Then `write` spells each node. It
+may look past an operand to use one operator for both; what is left unused is dropped later.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.ir import FLOAT32, INT64, Node
+from graphkit.ir.rewrite import Rules
+from graphkit.onnx.builder import Builder, element_type
+from graphkit.ops import composites
+
+_FUNCTIONS = {
+    **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"},
+    **{"maximum": "Max", "minimum": "Min", "power": "Pow", "select": "Where"},
+    "less_equal": "LessOrEqual",
+}
+_REDUCTIONS = {
+    "add": "ReduceSum",
+    "multiply": "ReduceProd",
+    "maximum": "ReduceMax",
+    "minimum": "ReduceMin",
+}
+
+TO_ONNX_OPS = Rules()
+
+
+@TO_ONNX_OPS.on(ir.Composite)
+def _expand_unless_onnx_has_it(node: Node) -> Node | None:
+    op = node.op
+    is_kept = isinstance(op, (composites.Relu, composites.Sigmoid, ir.RandomUniform)) or (
+        isinstance(op, (composites.Softmax, composites.LogSoftmax)) and len(op.axes) == 1
+    )
+    return None if is_kept else op.expand(*node.inputs)
+
+
+@TO_ONNX_OPS.on(ir.Elementwise)
+def _spell_out_missing_functions(node: Node) -> Node | None:
+    name, x = node.op.name, node.inputs[0]
+    if name in ("copy", "stop_gradient"):
+        return x
+    if name == "not_equal":
+        return ~ir.equal(*node.inputs)
+    if name == "expm1":
+        return ir.exp(x) - 1
+    if name == "log1p":  # for small x, put back what rounding took from 1 + x
+        return ir.log(1 + x) + ir.select(ir.absolute(x) < 0.5, (x - (1 + x - 1)) / (1 + x), 0)
+    return None
+
+
+@TO_ONNX_OPS.on(ir.Gather)
+def _gather_right_behind_the_shared_axes(node: Node) -> Node | None:
+    (table, indices), axis, shared = node.inputs, node.op.axis, node.op.shared
+    if shared in (0, axis):
+        return None
+    taken = ir.Gather(shared, shared)(ir.move_axis(table, axis, shared), indices)
+    own, stop = indices.rank, indices.rank + axis - shared
+    order = [*range(shared), *range(own, stop), *range(shared, own), *range(stop, node.rank)]
+    return ir.transpose(taken, order)
+
+
+@functools.singledispatch
+def write(op: Any, graph: Builder, node: Node) -> str:
+    """Add what computes `node`, whose operands are written, and return its value."""
+    raise ValueError(f"{type(op).__name__} cannot be exported to ONNX.")
+
+
+@write.register
+def _literal(op: ir.Literal, graph: Builder, node: Node) -> str:
+    return graph.constant(op.reference(), node.dtype)
+
+
+@write.register
+def _size_value(op: ir.SizeValue, graph: Builder, node: Node) -> str:
+    return graph.size(op.size)
+
+
+@write.register
+def _iota(op: ir.Iota, graph: Builder, node: Node) -> str:
+    counted = graph.op("Range", graph.constant(0), graph.size(op.length), graph.constant(1))
+    return counted if op.dtype == INT64 else graph.op("Cast", counted, to=element_type(op.dtype))
+
+
+@write.register
+def _random(op: ir.RandomUniform, graph: Builder, node: Node) -> str:
+    like, margin = graph.op("ConstantOfShape", graph.sizes(op.shape)), np.finfo(FLOAT32).epsneg
+    bounds = {"low": float(margin), "high": float(1 - margin)}
+    return graph.op("RandomUniformLike", like, dtype=element_type(op.dtype), **bounds)
+
+
+@write.register
+def _elementwise(op: ir.Elementwise, graph: Builder, node: Node) -> str:
+    first = node.inputs[0]
+    is_product = isinstance(first.op, ir.MatMul) and first.rank == 2 and first.shape == node.shape
+    if op.name == "add" and is_product:
+        return graph.op("Gemm", *first.inputs, node.inputs[1])
+    return graph.op(_FUNCTIONS.get(op.name, op.name.capitalize()), *node.inputs)
+
+
+@write.register
+def _activation(op: composites.Relu | composites.Sigmoid, graph: Builder, node: Node) -> str:
+    return graph.op(type(op).__name__, *node.inputs)
+
+
+@write.register
+def _softmax(op: composites.Softmax | composites.LogSoftmax, graph: Builder, node: Node) -> str:
+    return graph.op(type(op).__name__, *node.inputs, axis=op.axes[0])
+
+
+@write.register
+def _cast(op: ir.Cast, graph: Builder, node: Node) -> str:
+    return graph.op("Cast", *node.inputs, to=element_type(op.dtype))
+
+
+@write.register
+def _reduce(op: ir.Reduce, graph: Builder, node: Node) -> str:
+    return graph.op(_REDUCTIONS[op.combine], *node.inputs, graph.constant(op.axes), keepdims=1)
+
+
+@write.register
+def _matmul(op: ir.MatMul, graph: Builder, node: Node) -> str:
+    return graph.op("MatMul", *node.inputs)
+
+
+@write.register
+def _broadcast(op: ir.Broadcast, graph: Builder, node: Node) -> str:
+    return graph.op("Expand", *node.inputs, graph.sizes(op.shape))
+
+
+@write.register
+def _reshape(op: ir.Reshape, graph: Builder, node: Node) -> str:
+    (x,) = node.inputs
+    while isinstance(x.op, ir.Reshape):
+        (x,) = x.inputs
+    lengths = [size if isinstance(size, int) else -1 for size in op.shape]
+    if lengths.count(-1) <= 1 and 0 not in lengths:
+        return graph.op("Reshape", x, graph.constant(lengths))
+    return graph.op("Reshape", x, graph.sizes(op.shape), allowzero=1)
+
+
+@write.register
+def _assume_shape(op: ir.AssumeShape, graph: Builder, node: Node) -> str:
+    return graph.values[node.inputs[0]]
+
+
+@write.register
+def _transpose(op: ir.Transpose, graph: Builder, node: Node) -> str:
+    return graph.op("Transpose", *node.inputs, perm=op.order)
+
+
+@write.register
+def _slice(op: ir.Slice, graph: Builder, node: Node) -> str:
+    (x,) = node.inputs
+    # Going backwards, the end counts from the far end, because -1 would mean the last element.
+    start, end = op.start, op.last + 1 if op.step > 0 else op.last - 1 - x.shape[op.axis]
+    bounds = (0, 0, op.axis, 1) if op.length == 0 else (start, end, op.axis, op.step)
+    return graph.op("Slice", x, *[graph.sizes([bound]) for bound in bounds])
+
+
+@write.register
+def _pad(op: ir.Pad, graph: Builder, node: Node) -> str:
+    widths = [ir.with_axis((0,) * node.rank, op.axis, width) for width in (op.before, op.after)]
+    return graph.op("Pad", *node.inputs, graph.sizes(widths[0] + widths[1]))
+
+
+@write.register
+def _concatenate(op: ir.Concatenate, graph: Builder, node: Node) -> str:
+    return graph.op("Concat", *node.inputs, axis=op.axis)
+
+
+@write.register
+def _to_index(op: ir.ToIndex, graph: Builder, node: Node) -> str:
+    whole, bound = _indices(graph, node), graph.size(op.bound)
+    is_negative = graph.op("Less", whole, graph.constant(0))
+    return graph.op("Where", is_negative, graph.op("Add", whole, bound), whole)
+
+
+def _indices(graph: Builder, node: Node) -> str:
+    """ONNX's gathers count negative indices from the end, and check the range, themselves."""
+    if isinstance(node.op, ir.ToIndex):
+        return graph.op("Cast", *node.inputs, to=element_type(INT64))
+    return graph.values[node]
+
+
+@write.register
+def _gather(op: ir.Gather, graph: Builder, node: Node) -> str:
+    table, indices = node.inputs[0], _indices(graph, node.inputs[1])
+    if not op.shared:
+        return graph.op("Gather", table, indices, axis=op.axis)
+    tuples = graph.op("Unsqueeze", indices, graph.constant([-1]))
+    return graph.op("GatherND", table, tuples, batch_dims=op.shared)
+
+
+@write.register
+def _top_indices(op: ir.TopIndices, graph: Builder, node: Node) -> str:
+    return graph.op_with_outputs("TopK", 2, *node.inputs, graph.sizes([op.count]))[1]
