@@ -16,7 +16,7 @@ import graphkit as C
 
 GAME, OBSERVATIONS, ACTIONS = "CartPole-v1", 4, 2
 GOAL, EVALUATION_EPISODES = 475, 20
-GAMES, STEPS, ROUNDS = 8, 256, 100
+GAMES, STEPS, ROUNDS = 8, 128, 200
 EPOCHS, MINIBATCH = 10, 128
 DISCOUNT, TRACE_DECAY, CLIP = 0.99, 0.95, 0.2
 #: Keeps the values to learn near the size of a fresh network's outputs.
@@ -61,7 +61,10 @@ class Agent:
         entropy = -C.reduce_sum(self.policy * log_probabilities)
         loss = 0.5 * (self.value - target) ** 2 - gain - 0.01 * entropy
 
-        learner = C.adam(loss.parameters, lr=1e-3, momentum=0.9, variance_momentum=0.999)
+        # With IGNORE, the rate applies to the mean gradient, as it does in other toolkits.
+        learner = C.adam(
+            loss.parameters, 3e-4, 0.9, variance_momentum=0.999, minibatch_size=C.learners.IGNORE
+        )
         self.trainer = C.Trainer(self.policy, loss, learner)
 
     def learn(self, rollout: Rollout, rng: np.random.Generator) -> None:
