@@ -41,7 +41,7 @@ class Learner:
         if len(set(self._parameters)) < len(self._parameters):
             raise ValueError("a learner's parameters must not repeat.")
         self._reference_size, self._epoch_size = minibatch_size, epoch_size
-        self._samples = self._sweeps = 0
+        self._samples = self._minibatches = self._sweeps = 0
         self._rate = as_schedule(lr, minibatch_size, epoch_size)
         self._rate_origin = (0, 0)
         self._lock = threading.RLock()
@@ -64,14 +64,25 @@ class Learner:
         """The number of samples in all updates so far."""
         return self._samples
 
+    def total_number_of_minibatches_seen(self) -> int:
+        """The number of updates so far."""
+        return self._minibatches
+
+    def total_number_of_sweeps_seen(self) -> int:
+        """The number of updates so far that ended a sweep of the data."""
+        return self._sweeps
+
     def learning_rate(self) -> float:
         """The schedule's value for the next update."""
         samples, sweeps = self._rate_origin
         return self._rate._at(self._samples - samples, self._sweeps - sweeps)
 
     def reset_learning_rate(self, learning_rate: Any) -> None:
-        """Switch to another rate or schedule, which starts counting now. It compiles nothing."""
-        self._rate = as_schedule(learning_rate, self._reference_size, self._epoch_size)
+        """Switch to another rate or schedule, which starts counting now. It compiles nothing.
+
+        Without a `minibatch_size` of its own, it keeps that of the rate that it replaces.
+        """
+        self._rate = as_schedule(learning_rate, self._rate._reference_size, self._epoch_size)
         self._rate_origin = (self._samples, self._sweeps)
 
     def update(
@@ -116,6 +127,7 @@ class Learner:
 
     def _finish(self, sample_count: int, is_sweep_end: bool) -> None:
         self._samples += sample_count
+        self._minibatches += 1
         self._sweeps += bool(is_sweep_end)
 
 

@@ -142,7 +142,8 @@ class FsAdaGrad(Rule):
             ir.equal(squares, 0), 1, ir.minimum(ir.sqrt(smoothed_count / squares), 10)
         )
         mean = decay * state[0] + gain * g * scale
-        return [rate * mean, mean, squares]
+        # As in CNTK, steps without momentum leave nothing behind for later ones that have it.
+        return [rate * mean, ir.select(decay > 0, mean, state[0]), squares]
 
 
 @dataclass

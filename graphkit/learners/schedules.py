@@ -26,6 +26,8 @@ __all__ = [
 
 #: As a `minibatch_size`: the value applies to a minibatch as a whole, whatever its size.
 IGNORE = 0
+#: As an `epoch_size`, CNTK's `FULL_DATA_SWEEP` is the same as none.
+_FULL_DATA_SWEEP = 2**64 - 1
 
 
 class UnitType(enum.Enum):
@@ -50,6 +52,7 @@ class Schedule:
                 "a schedule is a number, or a list of numbers or of (count, number) pairs, "
                 f"not {values!r}."
             )
+        epoch_size = None if epoch_size == _FULL_DATA_SWEEP else epoch_size
         self.epoch_size = _optional_count(epoch_size, "epoch_size")
         self._reference_size = _optional_count(minibatch_size, "minibatch_size")
         self._values = [float(value) for _, value in pairs]
@@ -61,6 +64,10 @@ class Schedule:
         """The number of samples that a value refers to, or `IGNORE`."""
         return self._reference_size or IGNORE
 
+    @minibatch_size.setter
+    def minibatch_size(self, count: int) -> None:
+        self._reference_size = _optional_count(count, "minibatch_size")
+
     def __getitem__(self, count: int) -> float:
         return self._values[bisect.bisect_right(self._ends, count)]
 
@@ -69,17 +76,12 @@ class Schedule:
             return self._values[0]
         return self[samples if self.epoch_size else sweeps]
 
-    def _referring_to(self, minibatch_size: int | None) -> Schedule:
-        twin = copy.copy(self)
-        twin._reference_size = minibatch_size
-        return twin
-
 
 def _is_count_and_value(pair: tuple[Any, ...]) -> bool:
     return (
         len(pair) == 2
         and isinstance(pair[0], numbers.Integral)
-        and int(pair[0]) > 0
+        and int(pair[0]) >= 0
         and isinstance(pair[1], numbers.Real)
         and not math.isnan(pair[1])
     )
@@ -97,12 +99,10 @@ def as_schedule(values: Any, minibatch_size: int | None, epoch_size: int | None)
     """Internal: a learner's argument as a schedule. One's own sizes beat the learner's."""
     if not isinstance(values, Schedule):
         return Schedule(values, minibatch_size, epoch_size)
-    is_open = values._reference_size is None
-    return (
-        values._referring_to(_optional_count(minibatch_size, "minibatch_size"))
-        if is_open
-        else values
-    )
+    schedule = copy.copy(values)
+    if schedule._reference_size is None:
+        schedule._reference_size = _optional_count(minibatch_size, "minibatch_size")
+    return schedule
 
 
 def learning_parameter_schedule(
@@ -123,7 +123,7 @@ def training_parameter_schedule(
     schedule: Any, unit: UnitType = UnitType.minibatch, epoch_size: int | None = None
 ) -> Schedule:
     """A value for each sample or for each minibatch."""
-    return as_schedule(schedule, 1 if UnitType(unit) is UnitType.sample else None, epoch_size)
+    return as_schedule(schedule, 1 if UnitType(unit) is UnitType.sample else IGNORE, epoch_size)
 
 
 def learning_rate_schedule(lr: Any, unit: UnitType, epoch_size: int | None = None) -> Schedule:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,10 +37,9 @@ class Options(NamedTuple):
 
     @property
     def reference_size(self) -> int | None:
-        """The learner's `minibatch_size`, which the older `use_mean_gradient` also sets."""
-        if self.use_mean_gradient and self.minibatch_size not in (None, IGNORE):
-            raise ValueError("use_mean_gradient=True means minibatch_size=IGNORE; give only one.")
-        return IGNORE if self.use_mean_gradient else self.minibatch_size
+        """The learner's `minibatch_size`, or else what the older `use_mean_gradient` implies."""
+        is_implied = self.use_mean_gradient and self.minibatch_size is None
+        return IGNORE if is_implied else self.minibatch_size
 
     def schedule(self, values: Any) -> Schedule:
         """One of the learner's arguments as a schedule."""
@@ -58,8 +58,10 @@ class StandardLearner(Learner):
         ):
             if not getattr(options, name) >= 0:
                 raise ValueError(f"{name} cannot be {getattr(options, name)!r}.")
-        if options.use_mean_gradient:
-            self._rate = self._rate._referring_to(IGNORE)
+        if options.use_mean_gradient and self._rate.minibatch_size == 1:
+            self._rate.minibatch_size = IGNORE  # the per-sample rate multiplies the mean gradient
+        if options.use_mean_gradient not in (None, self.is_compatible_mode()):
+            warnings.warn("minibatch_size overrules use_mean_gradient.", stacklevel=3)
         self._rule, self._options = rule, options
         self._noise = options.schedule(options.gaussian_noise_injection_std_dev)
         self._noise_stream = (
@@ -69,6 +71,13 @@ class StandardLearner(Learner):
         self._rule_numbers: Sequence[float] = ()
         self._pending: Sequence[float] = ()
         self._numbers = np.array(self._next_numbers(1, 0), np.float64)
+
+    def reset_smoothed_gradients(self) -> None:
+        """Forget the momenta and running averages. The schedules go on where they are."""
+        for arrays in self._state:
+            for array in arrays:
+                array[...] = 0
+        self._updates, self._rule_numbers = 0, ()
 
     @functools.cached_property
     def _state(self) -> list[list[np.ndarray]]:
