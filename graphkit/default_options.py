@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 __all__ = [
     "default_options",
@@ -17,10 +16,8 @@ __all__ = [
     "set_global_option",
 ]
 
-#: Innermost first: the functions that a scope is limited to (or None), and its options.
-_scopes: ContextVar[tuple[tuple[tuple[Any, ...] | None, dict[str, Any]], ...]] = ContextVar(
-    "graphkit_default_options", default=()
-)
+#: The scopes in force, innermost first.
+_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("graphkit_default_options", default=())
 _global_options: dict[str, Any] = {}
 
 
@@ -36,23 +33,27 @@ class default_override_or:
 
 def default_options(**kwargs: Any) -> AbstractContextManager[None]:
     """`with default_options(init=..., dtype=...):` sets defaults for what is created inside."""
-    return _scope(None, kwargs)
+    return _Scope(None, kwargs)
 
 
 def default_options_for(functions: Any, **kwargs: Any) -> AbstractContextManager[None]:
     """Like `default_options`, but only for one layer or a list of them."""
-    return _scope(
+    return _Scope(
         tuple(functions) if isinstance(functions, (list, tuple)) else (functions,), kwargs
     )
 
 
-@contextmanager
-def _scope(functions: tuple[Any, ...] | None, options: dict[str, Any]) -> Iterator[None]:
-    token = _scopes.set(((functions, options), *_scopes.get()))
-    try:
-        yield
-    finally:
-        _scopes.reset(token)
+class _Scope(NamedTuple):
+    """Options for some functions, or for all. A scope can be kept and entered again."""
+
+    functions: tuple[Any, ...] | None
+    options: dict[str, Any]
+
+    def __enter__(self) -> None:
+        _scopes.set((self, *_scopes.get()))
+
+    def __exit__(self, *exception: object) -> None:
+        _scopes.set(_scopes.get()[1:])
 
 
 def is_default_override(value: Any) -> bool:

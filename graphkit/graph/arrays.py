@@ -15,7 +15,9 @@ _FLOATS = (FLOAT32, FLOAT64, FLOAT16)
 
 
 def float_dtype(dtype: Any) -> np.dtype:
-    """One of the three dtypes that variables can have."""
+    """One of the three dtypes that variables can have. As in CNTK, int and "float" are float32."""
+    if dtype is int or (isinstance(dtype, str) and dtype == "float"):
+        return FLOAT32
     if dtype is None or np.dtype(dtype) not in _FLOATS:
         raise ValueError(f"dtype must be np.float32, np.float64 or np.float16, not {dtype!r}.")
     return np.dtype(dtype)
@@ -127,6 +129,10 @@ class NDArrayView(_Wrapper):
         """The same as `from_dense`."""
         return NDArrayView.from_dense(data, device, read_only, borrow)
 
+    def to_ndarray(self) -> np.ndarray:
+        """The same as `asarray`."""
+        return self.asarray()
+
     def as_shape(self, shape: Sequence[int]) -> NDArrayView:
         """A view of the same elements in another shape."""
         return NDArrayView._around(self._array.reshape(shape))
@@ -158,8 +164,20 @@ class Value(_Wrapper):
             raise ValueError("seq_starts needs a sequence axis, which graphkit does not have.")
         self._array = NDArrayView.from_dense(batch, device)._array
 
+    @staticmethod
+    def create(
+        var: Any, data: Any, seq_starts: Any = None, device: Any = None, read_only: bool = False
+    ) -> Value:
+        """A copy of `data` in the dtype of the variable `var`."""
+        array = as_array(data, np.dtype(var.dtype), f"the data for {var!r}")
+        return Value._around(Value(array, seq_starts, device)._array, read_only)
+
     def __len__(self) -> int:
         return len(self._array)
+
+    def as_sequences(self, variable: Any = None) -> list[np.ndarray]:
+        """A copy of each sample. No `variable` has a sequence axis, so it makes no difference."""
+        return list(self.asarray())
 
     @property
     def data(self) -> NDArrayView:

@@ -24,8 +24,9 @@ from graphkit.graph.variables import Constant, Parameter, Variable
 class Function(Operators):
     """A graph with one or more outputs. Operations return one; `@Function` makes one from Python.
 
-    A function with one output also answers for it: `shape`, `dtype` and so on. Other attributes
-    are looked up among the names in the graph, so `model.hidden.W` finds a parameter.
+    A function with one output also answers for it: it has its `shape`, `dtype` and so on, and
+    equals it, so either finds it in a dict of results. Other attributes are looked up among the
+    names in the graph, so `model.hidden.W` finds a parameter.
     """
 
     _root: Apply
@@ -75,6 +76,10 @@ class Function(Operators):
         for output in self._root.outputs:
             if output._owner is self._root:
                 output._name = name
+
+    def set_name(self, name: str) -> None:
+        """The same as assigning to `name`."""
+        self.name = name
 
     @property
     def uid(self) -> str:
@@ -139,11 +144,9 @@ class Function(Operators):
     @property
     def output(self) -> Variable:
         """The only output."""
-        if len(self._root.outputs) != 1:
-            raise ValueError(
-                f"the function has {len(self._root.outputs)} outputs; pick one from its `outputs`."
-            )
-        return self._root.outputs[0]
+        if len(outputs := self.outputs) != 1:
+            raise ValueError(f"the function has {len(outputs)} outputs; pick one of its `outputs`.")
+        return outputs[0]
 
     def _leaves(self, for_arguments: bool) -> list[Variable]:
         if self._is_composite:
@@ -212,6 +215,21 @@ class Function(Operators):
 
     def __bool__(self) -> bool:
         return all(self._root.outputs)
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity is (other._identity if isinstance(other, Function) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
+    def _identity(self) -> Variable | Apply:
+        outputs = self._root.outputs
+        return outputs[0] if len(outputs) == 1 else self._root
+
+    def as_string(self) -> str:
+        """The same as `repr`."""
+        return repr(self)
 
     def __repr__(self) -> str:
         kind = f"Composite({self._root.op_name})" if self._is_composite else self._root.op_name
@@ -323,18 +341,15 @@ class Function(Operators):
         """
         require_device(device)
         target = self.output if grad_root is None else as_variable(grad_root)
-        variables = as_variables(
-            [x for x in self._arguments_of_graph() if x.needs_gradient] if wrt is None else wrt
-        )
+        if wrt is None:
+            wrt = [x for x in running.inputs_under(self.outputs) if x.needs_gradient]
+        variables = as_variables(wrt)
         wanted = () if outputs is None else as_variables(outputs)
         results = running.gradient_plan(self._plans, self._root, target, variables, wanted).run(at)
         gradients = _one_or_dict(variables, results[: len(variables)], as_numpy)
         if not wanted:
             return gradients
         return gradients, _one_or_dict(wanted, results[len(variables) :], as_numpy)
-
-    def _arguments_of_graph(self) -> list[Variable]:
-        return running.inputs_under(self.outputs)
 
     def forward(
         self,
@@ -354,13 +369,18 @@ class Function(Operators):
         return None, _as_dict(wanted, results, as_numpy)
 
     def backward(
-        self, state: Any, root_gradients: Mapping[Any, Any], variables: Any, as_numpy: bool = True
+        self, state: Any, root_gradients: Any, variables: Any, as_numpy: bool = True
     ) -> dict[Variable, Any]:
-        """The gradients for `variables` at the point of a `forward`, given those of its outputs."""
+        """The gradients for `variables` at the point of a `forward`, given those of its outputs.
+
+        `root_gradients` maps kept outputs to arrays. With one output, it may be the array alone.
+        """
         if not isinstance(state, running.BackPropState) or state.root is not self._root:
             raise ValueError(
                 "backward needs a state from this function's forward, with keep_for_backward."
             )
+        if not isinstance(root_gradients, Mapping):
+            root_gradients = {self.output: root_gradients}
         seeds = {as_variable(output): seed for output, seed in root_gradients.items()}
         wrt = as_variables(variables)
         return _as_dict(wrt, running.backward(self._plans, state, seeds, wrt), as_numpy)

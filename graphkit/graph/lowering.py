@@ -73,6 +73,7 @@ class Lowering:
         def pending(item: Variable) -> Sequence[Variable]:
             return () if item in self.tensors else sources_of(item)
 
+        variable._known()  # the first data may have settled lengths that parameters wait for
         for item in ir.postorder([variable], pending):
             if item in self.tensors:
                 continue

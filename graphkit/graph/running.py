@@ -16,11 +16,11 @@ from graphkit.graph.variables import Variable
 
 
 def as_variables(values: Any) -> tuple[Variable, ...]:
-    """One variable or function, or a collection of them, as variables."""
-    variables = tuple(flatten_outputs([values] if is_symbolic(values) else values))
+    """One variable or function, or a collection of them, as distinct variables."""
+    variables = flatten_outputs([values] if is_symbolic(values) else values)
     if wrong := [value for value in variables if not isinstance(value, Variable)]:
         raise TypeError(f"expected variables or functions, but got {wrong[0]!r}.")
-    return variables
+    return tuple(dict.fromkeys(variables))
 
 
 def inputs_under(variables: Sequence[Variable]) -> list[Variable]:

@@ -16,7 +16,7 @@ from graphkit.device import require_device
 from graphkit.graph.arrays import as_array, float_dtype
 from graphkit.graph.operators import Operators
 from graphkit.graph.tensor import BATCH_AXIS
-from graphkit.initializer import Initializer
+from graphkit.initializer import Initializer, resolve_seed
 from graphkit.ir import Shape, ShapeError
 
 if TYPE_CHECKING:
@@ -161,6 +161,10 @@ class Variable(Operators):
         dynamic = "???" if axes is None else "#" * len(axes)
         return f"{self._kind}('{self.name or self.uid}', [{dynamic}], [{lengths}])"
 
+    def as_string(self) -> str:
+        """The same as `repr`."""
+        return repr(self)
+
     @property
     def name(self) -> str:
         """The name that the user gave it, or ''."""
@@ -268,7 +272,8 @@ class Stored(Variable):
         if isinstance(init, Initializer):
             if shape is None:
                 raise ShapeError(f"a {self._kind} needs a shape to draw its values for.")
-            self._init: Any = init
+            # Fixed now, so that a clone made before the shape is known draws the same values.
+            self._init: Any = init._replace(seed=resolve_seed(init.seed))
         else:
             self._init = as_array(init, dtype, what)
             if self._init.ndim or shape is None:

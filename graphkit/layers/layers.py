@@ -46,7 +46,10 @@ def Dense(
     init_bias = get_default_override(Dense, init_bias=init_bias)
     if input_rank is not None and map_rank is not None:
         raise ValueError("Dense takes input_rank or map_rank, not both.")
-    outputs = as_shape(shape)
+    if init is None:
+        raise ValueError("Dense needs an init: an initializer, a number or an array.")
+    if not (outputs := as_shape(shape)):
+        raise ValueError("Dense needs a shape with at least one axis; for one output, pass 1.")
     inputs = (InferredDimension,) * (1 if input_rank is None else input_rank)
     if isinstance(init, Initializer):
         init = initializer_with_rank(init, output_rank=len(outputs))
