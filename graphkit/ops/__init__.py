@@ -15,6 +15,7 @@ from graphkit.ops.logic import *
 from graphkit.ops.normalization import *
 from graphkit.ops.products import *
 from graphkit.ops.reductions import *
+from graphkit.ops.sampling import *
 from graphkit.ops.shapes import *
 from graphkit.ops.slicing import *
 from graphkit.ops.structure import *
