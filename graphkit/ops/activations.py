@@ -7,7 +7,7 @@ from typing import Any
 from graphkit import ir
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor
-from graphkit.ir import Node
+from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
 from graphkit.ops.reductions import reduced_axes
 
@@ -84,6 +84,8 @@ def tanh(x: Node) -> Node:
 @operation("Softplus")
 def softplus(x: Node, steepness: float = 1) -> Node:
     """log(1 + exp(steepness * x)) / steepness."""
+    if steepness == 0:
+        raise ShapeError("needs a steepness other than 0.")
     return composites.LogAddExp()(x * steepness, ir.literal(0, x.dtype)) / steepness
 
 

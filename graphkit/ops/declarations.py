@@ -69,5 +69,9 @@ def parameter(
 def constant(
     value: Any = None, shape: Any = None, dtype: Any = None, device: Any = None, name: str = ""
 ) -> Constant:
-    """A value that is not trained. Unlike `Constant`, this keeps the dtype of a float array."""
+    """A value that is not trained. Unlike `Constant`, this keeps the dtype of a float array.
+
+    With a shape and no value, it holds zeros.
+    """
+    value = 0 if value is None and shape is not None else value
     return Constant(value, shape, dtype or own_dtype(value), device, name)

@@ -38,8 +38,10 @@ CONSTANT_PAD, REFLECT_PAD, SYMMETRIC_PAD = 0, 1, 2
 
 def _boundary(x: Tensor, axis: Any, default: int) -> int:
     """A place between two static axes, counted as Python counts the ends of a slice."""
-    if axis is None or axis == Axis.new_leading_axis():
-        return default if axis is None else 0
+    if axis is None:
+        return default
+    if axis == Axis.new_leading_axis():
+        return x.rank  # here CNTK means "one past the last axis"
     index = static_index(axis)
     if not -x.rank <= index <= x.rank:
         raise ShapeError(f"has no axis {index}.\nGive one from {-x.rank} to {x.rank}.")
@@ -73,22 +75,31 @@ def reshape(x: Tensor, shape: Any, begin_axis: Any = None, end_axis: Any = None)
     return x.reshaped((*x.shape[:begin], *lengths, *x.shape[end:]))
 
 
+def _gap(x: Tensor, axis: Any) -> int:
+    """A place between two static axes, where -1 is the one after the last axis."""
+    index = _index_or_new(x, axis)
+    if not -x.rank - 1 <= index <= x.rank:
+        raise ShapeError(f"has no axis {index}.\nGive one from {-x.rank - 1} to {x.rank}.")
+    return index % (x.rank + 1)
+
+
+def _index_or_new(x: Tensor, axis: Any) -> int:
+    return -x.rank - 1 if axis == Axis.new_leading_axis() else static_index(axis)
+
+
 @operation("Flatten")
 def flatten(x: Tensor, axis: Any = None) -> Tensor:
     """A matrix: the axes before `axis` become its rows, and the rest its columns."""
-    split = _boundary(x, axis, 0)
-    if axis is not None and axis != Axis.new_leading_axis() and static_index(axis) < 0:
-        split += 1  # as in expand_dims, -1 is the place after the last axis
+    split = 0 if axis is None else _gap(x, axis)
     return x.reshaped((ir.product(x.shape[:split]), ir.product(x.shape[split:])))
 
 
 @operation("ExpandDims")
 def expand_dims(x: Tensor, axis: Any) -> Tensor:
     """`x` with a new axis of length 1: after axis `axis`, or for a negative one as in NumPy."""
-    index = -x.rank - 1 if axis == Axis.new_leading_axis() else static_index(axis)
-    if not -x.rank - 1 <= index <= x.rank:
-        raise ShapeError(f"has no axis {index}.\nGive one from {-x.rank - 1} to {x.rank}.")
-    position = min(index + 1, x.rank) if index >= 0 else index + x.rank + 1
+    position = _gap(x, axis)
+    if _index_or_new(x, axis) >= 0:
+        position = min(position + 1, x.rank)
     return x.reshaped((*x.shape[:position], 1, *x.shape[position:]))
 
 
@@ -114,16 +125,21 @@ def transpose(x: Tensor, perm: Any) -> Tensor:
 
 @operation("TransposeAxes")
 def swapaxes(x: Tensor, axis1: Any = 0, axis2: Any = 1) -> Tensor:
-    """`x` with two axes exchanged."""
-    order, first, second = list(range(x.node.rank)), x.node_axis(axis1), x.node_axis(axis2)
+    """`x` with two axes exchanged. An axis further left than `x` has is a new one of length 1."""
+    indices = [_index_or_new(x, axis) for axis in (axis1, axis2)]
+    from_end = [k if k < 0 else x.node_axis(k) - x.node.rank for k in indices]
+    x = x.with_rank(-min(from_end))
+    order, (first, second) = list(range(x.node.rank)), map(x.node_axis, from_end)
     order[first], order[second] = second, first
     return x.holding(ir.transpose(x.node, order))
 
 
 @operation("Splice")
 def _splice(*inputs: Tensor, axis: Any = -1) -> Tensor:
+    if len(inputs) == 1:
+        return inputs[0]
     widest = max(inputs, key=lambda x: x.rank)
-    index = -widest.rank - 1 if axis == Axis.new_leading_axis() else static_index(axis)
+    index = _index_or_new(widest, axis)
     if index >= 0:
         index = widest.node_axis(index) - widest.node.rank if widest.rank or index else -1
     nodes, axes = align(*[x.with_rank(max(widest.rank, -index)) for x in inputs], keep=index)
@@ -136,7 +152,7 @@ def _splice(*inputs: Tensor, axis: Any = -1) -> Tensor:
 def splice(*inputs: Any, **kw_axis_name: Any) -> Function:
     """The inputs joined along `axis`, by default the last. They broadcast along the others.
 
-    An axis further left than any input has stacks them along a new one.
+    An axis further left than any input has stacks them along a new one. A lone input is unchanged.
     """
     if (
         len(inputs) == 1
@@ -156,7 +172,8 @@ def pad(x: Tensor, pattern: Any, mode: int = CONSTANT_PAD, constant_value: float
     They are `constant_value`, or mirror `x`: without its edge for REFLECT_PAD, with it for
     SYMMETRIC_PAD.
     """
-    if len(pattern) != x.rank or any(len(pair) != 2 or min(pair) < 0 for pair in pattern):
+    are_pairs = all(isinstance(pair, tuple) and len(pair) == 2 for pair in pattern)
+    if len(pattern) != x.rank or not are_pairs or any(min(pair) < 0 for pair in pattern):
         raise ShapeError(f"needs a pair of counts, not negative, for each axis, but got {pattern}.")
     if mode not in (CONSTANT_PAD, REFLECT_PAD, SYMMETRIC_PAD):
         raise ShapeError(f"has no mode {mode!r}.\nUse CONSTANT_PAD, REFLECT_PAD or SYMMETRIC_PAD.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,12 @@ def _take_range(x: Node, axis: int, bounds: _Range) -> Node:
     return ir.narrow(x, axis, start, max(count, 0) if isinstance(count, int) else count, step)
 
 
+def _take_then_stride(x: Node, axis: int, bounds: _Range) -> Node:
+    """CNTK's slicing: first the range, then steps through it, backwards if they are negative."""
+    whole_range = _take_range(x, axis, _Range(bounds.start, bounds.stop))
+    return _take_range(whole_range, axis, _Range(None, None, bounds.step))
+
+
 @operation("Slice")
 def slice(x: Tensor, axis: Any, begin_index: Any, end_index: Any, strides: Any = None) -> Tensor:
     """The range [begin_index, end_index) along an axis, or lists of those for several axes.
@@ -54,8 +61,7 @@ def slice(x: Tensor, axis: Any, begin_index: Any, end_index: Any, strides: Any =
         raise ShapeError("needs as many begins, ends and strides as axes.")
     node = x.node
     for along, begin, end, step in zip(axes, begins, ends, steps, strict=True):
-        node = _take_range(node, x.node_axis(along), _Range(begin, end or None))
-        node = _take_range(node, x.node_axis(along), _Range(None, None, step))
+        node = _take_then_stride(node, x.node_axis(along), _Range(begin, end or None, step))
     return x.holding(node)
 
 
@@ -66,6 +72,12 @@ def _take_one(x: Node, axis: int, index: int) -> Node:
     return ir.narrow(x, axis, index + length if index < 0 else index, 1)
 
 
+def _ascends(bounds: _Range, length: Size) -> bool:
+    """Whether both bounds are given, and the start comes before the stop."""
+    positions = range(length if isinstance(length, int) else sys.maxsize)
+    return None not in (bounds.start, bounds.stop) and bool(positions[bounds.start : bounds.stop])
+
+
 @operation("Slice")
 def _subscript(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     named = sum(item is not None and item is not ... for item in items)
@@ -74,16 +86,13 @@ def _subscript(x: Tensor, items: tuple[Any, ...]) -> Tensor:
             f"was given {named} indices for {x.rank} axes, or more than one `...`.\n"
             "The batch axis takes no index."
         )
-    if sum(isinstance(item, tuple) for item in items) > 1:
-        raise ShapeError(
-            "can take a list of indices on one axis only.\nIndex twice, or use gather."
-        )
     node, axis = x.node, len(x.axes)
     for item in items:
         if item is None:
             node = ir.expand_dims(node, axis)
         elif isinstance(item, _Range):
-            node = _take_range(node, axis, item)
+            take = _take_then_stride if _ascends(item, node.shape[axis]) else _take_range
+            node = take(node, axis, item)
         elif isinstance(item, tuple):
             parts = [_take_one(node, axis, operator.index(index)) for index in item]
             node = ir.concatenate(parts or [ir.narrow(node, axis, 0, 0)], axis)
@@ -93,14 +102,22 @@ def _subscript(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     return x.holding(node)
 
 
+def _is_integer_or_list(item: np.ndarray) -> bool:
+    return item.ndim <= 1 and (item.size == 0 or item.dtype.kind in "iu")
+
+
 def subscript(x: Any, key: Any) -> Function:
-    """Internal: `x[key]`. As in CNTK, an integer keeps its axis, with length 1."""
+    """Internal: `x[key]`, as in NumPy but for three habits of CNTK.
+
+    An integer keeps its axis, with length 1. Each list picks along its own axis. `x[1:4:-1]`,
+    which would be empty, is `x[1:4]` backwards.
+    """
     items = key if isinstance(key, tuple) else (key,)
     for item in items:
         if is_symbolic(item):
             raise TypeError("a variable cannot be a subscript; use C.gather(table, indices).")
         is_numeric = not (item is None or item is ... or isinstance(item, _Range))
-        if is_numeric and np.size(item) and np.asarray(item).dtype.kind not in "iu":
+        if is_numeric and not _is_integer_or_list(np.asarray(item)):
             raise TypeError(
                 f"a subscript is an integer, a slice or a list of integers, not {item!r}."
             )

@@ -10,7 +10,7 @@ from scipy import special
 import graphkit as C
 from tests.ops.case import Case, Operand
 
-BATCH = C.Axis.default_batch_axis()
+BATCH, NEW = C.Axis.default_batch_axis(), C.Axis.new_leading_axis()
 SCALAR, VECTOR, MATRIX, CUBE = (), (3,), (2, 3), (2, 3, 4)
 POSITIVE, WITHIN_ONE = Operand(MATRIX, 0.5, 3), Operand(MATRIX, -0.9, 0.9)
 WITH_BATCH, WITHOUT_BATCH = (True,), (False,)
@@ -206,9 +206,11 @@ MARGINS = [(1, 0), (2, 1)]
 SHAPES = [
     row("reshape", lambda x: x.reshape(4, 6), CUBE, shape=(4, -1)),
     row("reshape-range", lambda x: x.reshape(6, 4), CUBE, shape=6, begin_axis=0, end_axis=-1),
+    row("reshape-to_end", lambda x: x.reshape(2, 12), CUBE, shape=12, begin_axis=1, end_axis=NEW),
     row("reshape-to_scalar", np.squeeze, (1, 1), shape=()),
     row("flatten", lambda x: x.reshape(1, 24), CUBE),
     row("flatten-axis", lambda x: x.reshape(6, 4), CUBE, axis=2),
+    row("flatten-negative", lambda x: x.reshape(1, 6), MATRIX, axis=-3),
     row("expand_dims", lambda x: x[:, None], MATRIX, axis=0),
     row("expand_dims-negative", lambda x: x[None], MATRIX, axis=-3),
     row("squeeze", np.squeeze, (1, 3, 1)),
@@ -216,9 +218,11 @@ SHAPES = [
     row("transpose", lambda x: np.einsum("ijk->kij", x), CUBE, perm=(2, 0, 1)),
     row("swapaxes", np.transpose, MATRIX),
     row("swapaxes-axes", np.transpose, CUBE, axis1=-1, axis2=0),
+    row("swapaxes-new_axis", lambda x: x[:, None], VECTOR, axis1=0, axis2=-2),
+    row("splice-alone", np.copy, VECTOR, axis=NEW),
     row("splice", lambda x, y: np.hstack([x, y]), MATRIX, (2, 1)),
     row("splice-broadcast", lambda x, y: np.vstack([x, y.repeat(3)]), MATRIX, shared(), axis=0),
-    row("splice-stack", lambda *x: np.stack(x), VECTOR, VECTOR, axis=C.Axis.new_leading_axis()),
+    row("splice-stack", lambda *x: np.stack(x), VECTOR, VECTOR, axis=NEW),
     row("splice-scalars", lambda *x: np.stack(x), SCALAR, SCALAR, shared()),
     row("pad", lambda x: np.pad(x, MARGINS), MATRIX, pattern=MARGINS),
     row(
@@ -261,6 +265,8 @@ SLICES = [
     subscript("ellipsis", np.s_[..., 1], np.s_[:, 1:2]),
     subscript("list", np.s_[:, [4, 0, -1]]),
     subscript("strides", np.s_[::-1, ::2]),
+    subscript("two_lists", np.s_[[3, 0, 1], [1, 2]], np.ix_([3, 0, 1], [1, 2])),
+    subscript("ascending_bounds_backwards", np.s_[:, 1:-1:-2], np.s_[:, [3, 1]]),
     subscript("new_axis", np.s_[:, None]),
 ]
 
@@ -344,6 +350,7 @@ STRUCTURE = [
         VECTOR,
     ),
     Case("constant", lambda x: x * C.constant([1, 2, 3]), lambda x: x * [1, 2, 3], MATRIX),
+    Case("constant-zeros", lambda x: x + C.constant(shape=2), lambda x: x.repeat(2), SCALAR),
     Case("parameter", lambda x: x + C.parameter(3, 0.5, x.dtype), lambda x: x + 0.5, MATRIX),
 ]
 
