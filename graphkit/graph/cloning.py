@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphkit import ir
@@ -56,12 +56,49 @@ class Cloner:
                 self.clones.setdefault(output, clone)
         return self._nodes[node]
 
+    def root(self, node: Apply) -> Apply:
+        """The clone of a graph's last node, whose outputs may themselves have substitutes."""
+        is_replaced = all(output in self.clones for output in node.outputs)
+        return Combine(self.all(node.outputs), "") if is_replaced else self.node(node)
+
     def _leaf(self, variable: Variable) -> Variable:
         if not isinstance(variable, Stored) or getattr(variable, "_awaits_dtype", False):
             return copy_of(variable)
         if self.method is CloneMethod.share:
             return variable
         return copy_of(variable, Constant._kind if self.method is CloneMethod.freeze else "")
+
+
+def clone_graph(
+    root: Apply, method: CloneMethod, substitutions: Mapping[Variable, Variable]
+) -> tuple[Apply, Cloner]:
+    """The clone of the graph under `root`, and the cloner that knows each variable's clone.
+
+    As in CNTK, a substitute that is built on something that gets copied is cloned too, and joins
+    the copy there. So an actor put into its critic goes on sharing the critic's input.
+    """
+    reached = _down_to(substitutions, root.outputs)
+    copied = {x for x in reached if method is not CloneMethod.share or not isinstance(x, Stored)}
+    copied -= substitutions.keys()
+    joints = {
+        old: [x for x in _down_to(copied, [substitutions[old]]) if x in copied]
+        for old in reached
+        if old in substitutions
+    }
+    gaps = {old: new_placeholder(old.name) for old in joints if joints[old]}
+    cloner = Cloner(method, {**substitutions, **gaps})
+    clone = cloner.root(root)
+    for old in gaps:
+        joined = Cloner(method, {joint: cloner.clones[joint] for joint in joints[old]})
+        (cloner.clones[old],) = joined.all([substitutions[old]])
+    if gaps:
+        replace_placeholders(clone, {gap: cloner.clones[old] for old, gap in gaps.items()})
+    return clone, cloner
+
+
+def _down_to(ends: Container[Variable], variables: Sequence[Variable]) -> list[Variable]:
+    """`variables` and what they are computed from, but nothing behind `ends`."""
+    return ir.postorder(variables, lambda x: () if x in ends or not x._owner else x._owner.inputs)
 
 
 class Block(Apply):
@@ -157,5 +194,5 @@ def _require_no_cycle(root: Apply) -> None:
     earlier: set[Apply | None] = {None}
     for node in applies_under(root.outputs):
         if not all(variable._owner in earlier for variable in node.inputs):
-            raise ValueError("a placeholder cannot be replaced by a value that depends on it.")
+            raise ValueError("a variable cannot be replaced by a value that depends on it.")
         earlier.add(node)

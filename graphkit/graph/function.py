@@ -10,7 +10,7 @@ from graphkit.device import require_device
 from graphkit.graph import running
 from graphkit.graph.apply import Apply, Combine, leaves_under
 from graphkit.graph.arrays import wrap
-from graphkit.graph.cloning import Block, CloneMethod, Cloner, replace_placeholders
+from graphkit.graph.cloning import Block, CloneMethod, Cloner, clone_graph, replace_placeholders
 from graphkit.graph.formats import WRITERS, ModelFormat
 from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
 from graphkit.graph.operators import Operators
@@ -224,7 +224,7 @@ class Function(Operators):
 
     @property
     def _identity(self) -> Variable | Apply:
-        outputs = self._root.outputs
+        outputs = self.outputs
         return outputs[0] if len(outputs) == 1 else self._root
 
     def as_string(self) -> str:
@@ -241,10 +241,12 @@ class Function(Operators):
     # ---- Building on it
 
     def clone(self, method: Any, substitutions: Mapping[Any, Any] | None = None) -> Function:
-        """A copy of the graph, with new inputs unless they are substituted."""
-        cloner = Cloner(CloneMethod(method), _as_substitutions(substitutions or {}))
-        is_replaced = all(output in cloner.clones for output in self._root.outputs)
-        root = Combine(cloner.all(self.outputs), "") if is_replaced else cloner.node(self._root)
+        """A copy of the graph, with new inputs unless they are substituted.
+
+        A substitute that is built on a part that gets copied is cloned too, by the same method.
+        """
+        chosen = _as_substitutions(substitutions or {})
+        root, cloner = clone_graph(self._root, CloneMethod(method), chosen)
         clone = Function._around(root)
         if self._signature is not None:
             clone._set_signature(cloner.all(self._signature))
@@ -292,9 +294,8 @@ class Function(Operators):
             values = self.eval(given)
             return values if len(self.outputs) == 1 else tuple(values[x] for x in self.outputs)
         # Whatever a traced function captured from outside stays as it is.
-        applied = function.clone(CloneMethod.share, {x: x for x in function.arguments} | given)
-        applied._signature = None
-        return applied
+        substitutions = {x: x for x in function.arguments} | _as_substitutions(given)
+        return Function._around(Cloner(CloneMethod.share, substitutions).root(self._root))
 
     def __rshift__(self, other: Callable[..., Any]) -> Any:
         """`f >> g` applies g to the outputs of f."""
