@@ -22,7 +22,7 @@ def export(tmp_path):
 def test_every_op_runs_in_onnxruntime(case, export):
     for batched in case.batched:
         function, feed = case.build(np.float32, batched)
-        session = export(function)
+        session = export(C.combine(function))
         used = {x.name for x in session.get_inputs()}
         (got,) = session.run(None, {x.name: data for x, data in feed.items() if x.name in used})
         wanted = case.expected(feed).astype(np.float32)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
 from graphkit.backends.interface import Callback, Run, RunFactory
+from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.ir.rewrite import EXPAND_COMPOSITES
 from graphkit.ir.sizes import Polynomial, evaluate
 
@@ -17,19 +18,24 @@ def load(program: ir.Program, residents: Sequence[np.ndarray]) -> RunFactory:
     """The reference backend."""
     roots = EXPAND_COMPOSITES.apply(program.roots)
     order = ir.toposort(roots)
+    parts = parts_by_owner(order)
     last_reader = {operand: node for node in order for operand in node.inputs}
     for root in roots:
         last_reader.pop(root, None)
 
     def for_sizes(sizes: Mapping[str, int]) -> Run:
         ops = [node.op.map_attributes(lambda item: _with_sizes(item, sizes)) for node in order]
+        loops = {x: _loop(x, parts[x], sizes) for x in parts if isinstance(x.op, ir.Scan)}
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
             arrays = [*fed, *residents]
             values: dict[ir.Node, Any] = {}
             for node, op in zip(order, ops, strict=True):
                 operands = [values[operand] for operand in node.inputs]
-                values[node] = _apply(op, node, operands, arrays, callbacks)
+                if node in loops:
+                    values[node] = loops[node](operands)
+                else:
+                    values[node] = _apply(op, node, operands, arrays, callbacks)
                 for operand in node.inputs:
                     if last_reader.get(operand) is node:
                         values.pop(operand, None)
@@ -53,12 +59,38 @@ def _apply(
 ) -> Any:
     if isinstance(op, ir.Input):
         return arrays[op.slot]
+    if isinstance(op, ir.Part):
+        return operands[0][node.op]
     if isinstance(op, ir.HostCall):
         # An earlier call is an operand only as a token to wait for.
-        copies = [np.array(True if isinstance(x, list) else x) for x in operands]
-        return list(callbacks[op.callback](*copies))
+        copies = [np.array(True if isinstance(x, dict) else x) for x in operands]
+        return {ir.Result(k): result for k, result in enumerate(callbacks[op.callback](*copies))}
     with np.errstate(all="ignore"):
         return np.asarray(op.reference(*operands), node.dtype)
+
+
+def _loop(
+    scan: ir.Node, parts: list[ir.Node], sizes: Mapping[str, int]
+) -> Callable[[list[np.ndarray]], dict[ir.Op, np.ndarray]]:
+    turn = load(body_of(scan, parts), [])(sizes)
+    steps = range(evaluate(scan.op.length, sizes))[:: -1 if scan.op.is_reversed else 1]
+    first, last = len(scan.op.updates), len(scan.op.updates) + scan.op.sliced
+
+    def run(operands: list[np.ndarray]) -> dict[ir.Op, np.ndarray]:
+        states = [np.array(state) for state in operands[:first]]
+        stacks = {
+            part.op: np.empty(_with_sizes(part.shape, sizes), part.dtype)
+            for part in parts
+            if isinstance(part.op, ir.Stacked)
+        }
+        for step in steps:
+            slices = [operand[step, ...] for operand in operands[first:last]]
+            values = turn([*states, *slices, *operands[last:]], ())
+            for stack, value in zip(stacks.values(), values, strict=True):
+                stack[step] = value
+        return stacks | {ir.Final(number): state for number, state in enumerate(states)}
+
+    return run
 
 
 def _with_sizes(attribute: Any, sizes: Mapping[str, int]) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container
 
 from graphkit import ir
-from graphkit.ir import Node, Shape, Size
-from graphkit.ir.sizes import contiguous_strides, dot
+from graphkit.ir import Node, Shape
 
+PRODUCTS = (ir.MatMul, ir.TensorProduct)
 #: Ops that run as a step of their own, on operands that are in memory.
-OPAQUE = (ir.MatMul, ir.TopIndices, ir.HostCall, ir.Result)
+OPAQUE = (*PRODUCTS, ir.TopIndices, ir.HostCall, ir.Scan, ir.Part)
 #: Ops that a loop nest can write, but whose elements are not ready until the nest has ended.
 COLLECTING = (ir.Reduce, ir.ScatterAdd, ir.Concatenate)
 
@@ -41,14 +41,6 @@ def is_aligned(node: Node, position: int) -> bool:
     if isinstance(op, (ir.Elementwise, ir.Cast, ir.ToIndex, ir.Gather, ir.Broadcast, ir.Reshape)):
         return operand.shape == node.shape or squeezed(operand.shape) == squeezed(node.shape)
     return False
-
-
-def locate(node: Node, index: Shape, stored: Container[Node]) -> tuple[Node, Size]:
-    """For a strided view of a stored node: that node, and the offset of the element at `index`."""
-    while node not in stored and not merges_axes(node):
-        index, node = node.op.source_index(index, node.inputs[0]), node.inputs[0]
-    buffer = node if node in stored else node.inputs[0]
-    return buffer, dot(index, contiguous_strides(node.shape))
 
 
 def inlined(node: Node, stored: Container[Node], limit: int = 2**62) -> list[Node]:

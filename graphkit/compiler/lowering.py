@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphkit import ir
-from graphkit.compiler.access import locate, merges_axes
+from graphkit.compiler.access import merges_axes
 from graphkit.compiler.fusion import Sink
 from graphkit.compiler.nest import (
     Address,
@@ -23,9 +23,11 @@ from graphkit.compiler.nest import (
     Write,
     collapse_loops,
     loop_name,
+    order_loops,
 )
+from graphkit.compiler.strides import Strides
 from graphkit.ir import BOOL, Node, Shape, Size
-from graphkit.ir.sizes import coefficient, contiguous_strides, dot, symbols_of
+from graphkit.ir.sizes import coefficient, dot, symbols_of
 
 _LOOKUP = "lookup"
 
@@ -45,17 +47,20 @@ class _Element(NamedTuple):
     conditions: tuple[_Inside, ...] = ()
 
 
-def lower(sinks: list[Sink], stored: set[Node]) -> tuple[Nest, list[Node], list[Node]]:
+def lower(sinks: list[Sink], strides: Strides) -> tuple[Nest, list[Node], list[Node]]:
     """The nest, the buffers it reads and those it writes. It numbers them in that order."""
-    builder = _Builder(sinks, stored)
+    builder = _Builder(sinks, strides)
     values = [[builder.value(element) for element in _wanted(sink)] for sink in sinks]
     reads, written = list(builder.reads), list(dict.fromkeys(sink.node for sink in sinks))
     writes = [
         write
         for sink, sources in zip(sinks, values, strict=True)
-        for write in _writes(sink, sources, len(reads) + written.index(sink.node))
+        for write in _writes(
+            sink, sources, len(reads) + written.index(sink.node), strides.of(sink.node)
+        )
     ]
-    return collapse_loops(Nest(sinks[0].space, tuple(builder.body), tuple(writes))), reads, written
+    nest = Nest(sinks[0].space, tuple(builder.body), tuple(writes))
+    return collapse_loops(order_loops(nest)), reads, written
 
 
 def _loop_index(shape: Shape) -> Shape:
@@ -75,9 +80,8 @@ def _wanted(sink: Sink) -> list[_Element]:
     return elements
 
 
-def _writes(sink: Sink, values: list[int], buffer: int) -> list[Write]:
+def _writes(sink: Sink, values: list[int], buffer: int, strides: Shape) -> list[Write]:
     node, op = sink.node, sink.node.op
-    strides = contiguous_strides(node.shape)
     if isinstance(op, ir.ScatterAdd):
         writes = []
         for pair in range(0, len(values), 2):
@@ -97,10 +101,10 @@ def _writes(sink: Sink, values: list[int], buffer: int) -> list[Write]:
 class _Builder:
     """Collects instructions, each only once."""
 
-    def __init__(self, sinks: list[Sink], stored: set[Node]) -> None:
+    def __init__(self, sinks: list[Sink], strides: Strides) -> None:
         self.body: dict[Instruction, int] = {}
         self.reads: dict[Node, int] = {}
-        self._stored = stored
+        self._strides = strides
         self._computed_here = {sink.node for sink in sinks if sink.is_pointwise}
         self._counters = {loop_name(loop) for loop in range(len(sinks[0].space))}
         self._values: dict[_Element, int] = {}
@@ -121,7 +125,7 @@ class _Builder:
         return self._operands[element]
 
     def _is_loaded(self, node: Node) -> bool:
-        return node in self._stored and node not in self._computed_here
+        return node in self._strides.stored and node not in self._computed_here
 
     def _operands_of(self, element: _Element) -> list[_Element]:
         node, index, conditions = element
@@ -141,9 +145,11 @@ class _Builder:
     def _emit(self, element: _Element, operands: list[int]) -> int:
         node, index, conditions = element
         op = node.op
-        if self._is_loaded(node) or merges_axes(node):
-            buffer = node if self._is_loaded(node) else node.inputs[0]
-            return self._load(buffer, dot(index, contiguous_strides(node.shape)), conditions)
+        if self._is_loaded(node):
+            return self._load(node, dot(index, self._strides.of(node)), conditions)
+        if merges_axes(node):
+            offset = dot(index, self._strides.of_reshaped(node))
+            return self._load(node.inputs[0], offset, conditions)
         if isinstance(op, ir.Gather):
             return self._gather(element, operands[0])
         if isinstance(op, ir.Pad):
@@ -184,7 +190,7 @@ class _Builder:
         table, indices = node.inputs
         in_table = node.op.split_index(index, indices)[1]
         in_table = ir.with_axis(in_table, node.op.axis, ir.symbol(_LOOKUP))
-        buffer, offset = locate(table, in_table, self._stored)
+        buffer, offset = self._strides.locate(table, in_table)
         stride = coefficient(offset, _LOOKUP)
         address = Address(
             self._buffer(buffer), offset - stride * ir.symbol(_LOOKUP), lookup, stride

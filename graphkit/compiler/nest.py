@@ -134,6 +134,13 @@ class Nest(NamedTuple):
         return found
 
 
+def copy_nest(size: Size, dtype: np.dtype) -> Nest:
+    """The nest that copies one buffer to another."""
+    position = symbol(loop_name(0))
+    write = Write(Address(1, position), 0, None, size)
+    return Nest((size,), (Load(Address(0, position), None, dtype),), (write,))
+
+
 def operands_of(item: Instruction) -> list[int]:
     """The earlier values that an instruction uses."""
     if isinstance(item, Compute):
@@ -142,6 +149,18 @@ def operands_of(item: Instruction) -> list[int]:
         value = item.address.lookup if isinstance(item, Load) else item.value
         return [operand for operand in (value, item.guard) if operand is not None]
     return []
+
+
+def order_loops(nest: Nest) -> Nest:
+    """Move last the loop along which most addresses are consecutive, so that more loops merge."""
+    loops, addresses = list(range(len(nest.extents))), nest.addresses()
+    if len(loops) < 3:
+        return nest
+    best = max(reversed(loops), key=lambda loop: sum(x.step(loop) == 1 for x in addresses))
+    loops.append(loops.pop(best))
+    renamed = {loop_name(old): symbol(loop_name(new)) for new, old in enumerate(loops)}
+    extents = tuple(nest.extents[loop] for loop in loops)
+    return _map_positions(nest, lambda size: evaluate(size, renamed))._replace(extents=extents)
 
 
 def collapse_loops(nest: Nest) -> Nest:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from graphkit import ir
 from graphkit.compiler.nest import Address, Check, Compute, Constant, Index, Load, Nest, loop_name
-from graphkit.compiler.schedule import Product, Schedule, Step
+from graphkit.compiler.schedule import Product, Repeat, Schedule, Step
 from graphkit.ir import Node, Shape
 
 _INFIX = {
@@ -22,6 +22,8 @@ def summary(step: Step) -> str:
     if isinstance(work, Product):
         stack = "" if work.stack == 1 else f"{work.stack} of "
         return f"matmul {stack}{_box((work.rows, work.depth))} @ {_box((work.depth, work.columns))}"
+    if isinstance(work, Repeat):
+        return f"{work.length} turns of {len(work.body.steps)} steps"
     if not isinstance(work, Nest):
         return "user function" if isinstance(work, ir.HostCall) else repr(work)
     costs: Counter[str] = Counter()
@@ -50,6 +52,8 @@ def listing(schedule: Schedule) -> str:
         lines.append(f"  ({', '.join(names[buffer] for buffer in step.reads)}) -> {results}")
         if isinstance(step.work, Nest):
             lines += _nest(step.work, [names[buffer] for buffer in (*step.reads, *step.writes)])
+        elif isinstance(step.work, Repeat):
+            lines += [f"  | {line}".rstrip() for line in listing(step.work.body).splitlines()]
     return "\n".join(lines)
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphkit import ir
-from graphkit.compiler.access import locate
+from graphkit.compiler.access import PRODUCTS
 from graphkit.compiler.fusion import fuse
 from graphkit.compiler.lowering import lower
-from graphkit.compiler.nest import Nest
+from graphkit.compiler.nest import Nest, copy_nest
 from graphkit.compiler.simplify import simplify
 from graphkit.compiler.storage import choose_stored
+from graphkit.compiler.strides import Strides
 from graphkit.ir import Node, Program, Shape, Size
+from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.ir.sizes import coefficient, evaluate
 
 
@@ -34,12 +36,27 @@ class Product(NamedTuple):
     columns: Size
     left: Matrices
     right: Matrices
+    #: If the left rows and depth run over several axes: their lengths and strides, innermost first.
+    left_rows: tuple[tuple[Size, Size], ...] = ()
+    left_depth: tuple[tuple[Size, Size], ...] = ()
+
+
+class Repeat(NamedTuple):
+    """`length` turns of a body. Its inputs and outputs are buffers outside, or slices of them."""
+
+    length: Size
+    is_reversed: bool
+    body: Schedule
+    #: For buffers of the body, the buffer outside that they are.
+    fixed: dict[Node, Node]
+    #: For buffers of the body, the buffer outside whose entry for the current step they are.
+    sliced: dict[Node, Node]
 
 
 class Step(NamedTuple):
     """One piece of work. A buffer is named by the node whose value it holds."""
 
-    work: Nest | Product | ir.TopIndices | ir.HostCall
+    work: Nest | Product | Repeat | ir.TopIndices | ir.HostCall
     reads: tuple[Node, ...]
     writes: tuple[Node, ...]
 
@@ -59,11 +76,21 @@ def build_schedule(program: Program) -> Schedule:
     program = _separate_outputs(simplify(program))
     order = ir.toposort(program.roots)
     stored = choose_stored(program, order)
+    nests = fuse(program, order, stored)
+    strides, parts = Strides(program, order, stored), parts_by_owner(order)
     steps = []
-    for sinks in fuse(program, order, stored):
-        nest, reads, writes = lower(sinks, stored)
+    for sinks in nests:
+        nest, reads, writes = lower(sinks, strides)
         steps.append(Step(nest, tuple(reads), tuple(writes)))
-    steps += [step for node in order if (step := _opaque_step(node, stored))]
+    for node in order:
+        if isinstance(node.op, PRODUCTS):
+            steps.append(_product_step(node, strides))
+        elif isinstance(node.op, ir.Scan):
+            steps += _loop_steps(node, parts[node])
+        elif isinstance(node.op, ir.TopIndices):
+            steps.append(Step(node.op, node.inputs, (node,)))
+        elif isinstance(node.op, ir.HostCall):
+            steps.append(Step(node.op, node.inputs, (node, *ir.results_of(node))))
     outputs = tuple(zip(program.outputs, shapes, strict=True))
     return Schedule(program.inputs, _in_running_order(steps, program), outputs)
 
@@ -82,24 +109,60 @@ def _separate_outputs(program: Program) -> Program:
     return program._replace(outputs=tuple(outputs))
 
 
-def _opaque_step(node: Node, stored: set[Node]) -> Step | None:
+def _product_step(node: Node, strides: Strides) -> Step:
+    (left, *in_left), (right, *in_right) = [_walk(x, strides) for x in node.inputs]
+    stack, depth = ir.product(node.shape[:-2]), node.inputs[1].shape[-2]
+    sizes = stack, node.shape[-2], depth, node.shape[-1]
     if isinstance(node.op, ir.MatMul):
-        (left, in_left), (right, in_right) = [_matrices(x, stored) for x in node.inputs]
-        stack, (rows, depth) = ir.product(node.shape[:-2]), node.inputs[0].shape[-2:]
-        product = Product(stack, rows, depth, node.shape[-1], in_left, in_right)
-        return Step(product, (left, right), (node,))
-    if isinstance(node.op, ir.TopIndices):
-        return Step(node.op, node.inputs, (node,))
-    if isinstance(node.op, ir.HostCall):
-        return Step(node.op, node.inputs, (node, *ir.results_of(node)))
-    return None
+        product = Product(*sizes, _matrices(*in_left), _matrices(*in_right))
+    else:
+        (start, steps), split = in_left, -node.op.summed
+        axes = list(zip(node.inputs[0].shape, steps, strict=True))
+        levels = _levels(axes[1:split]), _levels(axes[split:])
+        product = Product(*sizes, Matrices(start, steps[0], 0, 0), _matrices(*in_right), *levels)
+    return Step(product, (left, right), (node,))
 
 
-def _matrices(node: Node, stored: set[Node]) -> tuple[Node, Matrices]:
-    axes = ("stack", "row", "column")
-    buffer, offset = locate(node, tuple(map(ir.symbol, axes[-node.rank :])), stored)
-    start = evaluate(offset, dict.fromkeys(axes, 0))
-    return buffer, Matrices(start, *[coefficient(offset, axis) for axis in axes])
+def _walk(node: Node, strides: Strides) -> tuple[Node, Any, Any]:
+    """A view's buffer, the offset of its first element, and its stride along each axis."""
+    axes = [f"axis{axis}" for axis in range(node.rank)]
+    buffer, offset = strides.locate(node, tuple(map(ir.symbol, axes)))
+    return buffer, evaluate(offset, dict.fromkeys(axes, 0)), [coefficient(offset, x) for x in axes]
+
+
+def _matrices(start: Size, steps: list[Size]) -> Matrices:
+    return Matrices(start, *[0, *steps][-3:])
+
+
+def _levels(axes: list[tuple[Size, Size]]) -> tuple[tuple[Size, Size], ...]:
+    levels: list[tuple[Size, Size]] = []
+    for length, stride in reversed([axis for axis in axes if axis[0] != 1]):
+        if levels and stride == levels[-1][0] * levels[-1][1]:
+            levels[-1] = length * levels[-1][0], levels[-1][1]
+        else:
+            levels.append((length, stride))
+    return tuple(levels) or ((1, 0),)
+
+
+def _loop_steps(scan: Node, parts: list[Node]) -> list[Step]:
+    """A copy of each state's first value, and the loop, which updates the copies in place."""
+    op, program = scan.op, body_of(scan, parts)
+    body = build_schedule(program)
+    states = {target: ir.Final(target.op.slot)(scan) for target, _ in program.updates}
+    steps = [
+        Step(copy_nest(state.size, state.dtype), (scan.inputs[state.op.state],), (state,))
+        for state in states.values()
+        if state.size != 0
+    ]
+    used = {buffer for step in body.steps for buffer in step.reads}
+    operands = [pair for pair in zip(body.inputs, scan.inputs, strict=True)][len(op.updates) :]
+    sliced = {inner: outer for inner, outer in operands[: op.sliced] if inner in used}
+    fixed = {inner: outer for inner, outer in operands[op.sliced :] if inner in used} | states
+    reads = (*sliced.values(), *fixed.values())
+    stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]
+    sliced |= {buffer: stack for (buffer, _), stack in zip(body.outputs, stacks, strict=True)}
+    repeat = Repeat(op.length, op.is_reversed, body, fixed, sliced)
+    return [*steps, Step(repeat, reads, (*states.values(), *stacks))]
 
 
 def _in_running_order(steps: list[Step], program: Program) -> tuple[Step, ...]:

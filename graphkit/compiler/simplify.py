@@ -33,7 +33,7 @@ def _empty_result_is_constant(node: Node) -> Node | None:
     return None
 
 
-@_rules.on(ir.Reduce, ir.MatMul, ir.ScatterAdd, ir.Pad)
+@_rules.on(ir.Reduce, ir.MatMul, ir.TensorProduct, ir.ScatterAdd, ir.Pad)
 def _nothing_combines_to_the_identity(node: Node) -> Node | None:
     if not any(0 in operand.shape for operand in node.inputs):
         return None

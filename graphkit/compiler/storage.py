@@ -8,6 +8,7 @@ from graphkit import ir
 from graphkit.compiler.access import (
     COLLECTING,
     OPAQUE,
+    PRODUCTS,
     inlined,
     is_aligned,
     is_cheap,
@@ -38,7 +39,7 @@ def choose_stored(program: Program, order: list[Node]) -> set[Node]:
 
 def _needed_in_memory(node: Node) -> list[Node]:
     op = node.op
-    if isinstance(op, ir.MatMul):
+    if isinstance(op, PRODUCTS):
         return [node, *map(_under_views, node.inputs)]
     if isinstance(op, OPAQUE):
         return [node, *node.inputs]
@@ -75,10 +76,15 @@ def _store_what_is_reread(program: Program, order: list[Node], stored: set[Node]
         for position, operand in enumerate(node.inputs):
             if is_aligned(node, position):
                 routes[operand] |= arriving
-            elif isinstance(node.op, ir.View) and not isinstance(node.op, ir.Broadcast):
+            elif isinstance(node.op, ir.View) and not _repeats(node.op):
                 routes[operand] |= {through(node.op, route) for route in arriving}
             else:
                 routes[operand].add(_REPEATED)
+
+
+def _repeats(view: ir.View) -> bool:
+    overlaps = isinstance(view, ir.Windows) and view.taps > view.stride and view.count != 1
+    return overlaps or isinstance(view, ir.Broadcast)
 
 
 def _computes(node: Node) -> bool:

@@ -5,6 +5,8 @@ symbols, and nodes are immutable. This module gathers the names that graphs are 
 """
 
 from graphkit.ir.autodiff import gradients
+from graphkit.ir.convolution import Convolution, FilterGradient, TransposedConvolution
+from graphkit.ir.loops import Final, Loop, Scan, Stacked
 from graphkit.ir.node import (
     BOOL,
     FLOAT16,
@@ -20,6 +22,7 @@ from graphkit.ir.node import (
     postorder,
     toposort,
 )
+from graphkit.ir.pooling import AveragePool, MaxPool
 from graphkit.ir.primitives.elementwise import (
     FUNCTIONS,
     Cast,
@@ -46,7 +49,7 @@ from graphkit.ir.primitives.elementwise import (
     sqrt,
     tanh,
 )
-from graphkit.ir.primitives.external import HostCall, RandomUniform, Result, results_of
+from graphkit.ir.primitives.external import HostCall, Part, RandomUniform, Result, results_of
 from graphkit.ir.primitives.indexing import (
     Gather,
     ScatterAdd,
@@ -58,6 +61,7 @@ from graphkit.ir.primitives.indexing import (
 from graphkit.ir.primitives.reductions import (
     MatMul,
     Reduce,
+    TensorProduct,
     identity_of,
     matmul,
     reduce,
@@ -91,5 +95,6 @@ from graphkit.ir.primitives.views import (
     transpose,
     with_axis,
 )
+from graphkit.ir.primitives.windows import Window, Windows, slide
 from graphkit.ir.program import Program
 from graphkit.ir.sizes import Shape, Size, product, symbol

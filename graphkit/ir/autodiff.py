@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphkit.ir.node import Node, toposort
-from graphkit.ir.primitives.external import Result
+from graphkit.ir.primitives.external import Part
 from graphkit.ir.primitives.reductions import sum_to
 from graphkit.ir.primitives.views import full
 
@@ -31,8 +31,8 @@ def gradients(
     for node in reversed(order):
         if node not in grads or varying.isdisjoint(node.inputs):
             continue
-        if isinstance(node.op, Result):
-            grads.setdefault(node.inputs[0], {})[node.op.index] = grads[node]
+        if isinstance(node.op, Part):
+            grads.setdefault(node.inputs[0], {})[node.op] = grads[node]
             continue
         parts = node.op.vjp(grads[node], node, *node.inputs)
         for operand, part in zip(node.inputs, parts, strict=True):
@@ -45,7 +45,7 @@ def _dependents(order: list[Node], wrt: Sequence[Node]) -> set[Node]:
     """The nodes that vary smoothly with `wrt`. Integers and truth values do not."""
     varying = set(wrt)
     for node in order:
-        smooth = node.dtype.kind == "f" or hasattr(node.op, "results")
+        smooth = node.dtype.kind == "f" or node.op.has_parts
         if smooth and not varying.isdisjoint(node.inputs):
             varying.add(node)
     return varying

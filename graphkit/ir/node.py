@@ -37,6 +37,10 @@ class Op:
     _fields: tuple[str, ...]
     _key: tuple[Any, ...]
 
+    #: Whether it has several results, which `Part` nodes pick out. Its `vjp` then gets a dict from
+    #: those ops to their gradients.
+    has_parts = False
+
     def __init_subclass__(cls) -> None:
         cls._fields = tuple(cls.__annotations__)
 

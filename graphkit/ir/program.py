@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphkit.ir.node import Node, toposort
+from graphkit.ir.loops import Final, Scan, Stacked
+from graphkit.ir.node import Composite, Node, postorder
+from graphkit.ir.primitives.external import Part
+from graphkit.ir.primitives.sources import Input
 from graphkit.ir.sizes import Size
 
 
@@ -38,8 +43,48 @@ class Program(NamedTuple):
         """
         found: set[Size] = set()
         sizes: set[Size] = set()
-        for node in toposort([*self.inputs, *self.roots]):
+        for node in postorder([*self.inputs, *self.roots], _inside):
             found.update(node.op.assumptions(*node.inputs))
             sizes.update(node.shape)
         found.update(size - 1 for size in sizes)
         return {bound for bound in found if not isinstance(bound, int)}
+
+
+def _inside(node: Node) -> tuple[Node, ...]:
+    """The operands, and the nodes that the op itself is made of."""
+    op = node.op
+    if isinstance(op, Composite) and any(_has_free_length(x) for x in (node, *node.inputs)):
+        return (*node.inputs, op.expand(*node.inputs))
+    if isinstance(op, Scan):
+        return (*node.inputs, *op.updates)
+    return (*node.inputs, op.value) if isinstance(op, Stacked) else node.inputs
+
+
+def _has_free_length(node: Node) -> bool:
+    """Composites assume nothing of their first axis, so most need no expanding."""
+    return not all(isinstance(size, int) for size in node.shape[1:])
+
+
+def body_of(scan: Node, parts: Sequence[Node]) -> Program:
+    """One turn of a loop. Its outputs are what the `Stacked` nodes among `parts` ask for."""
+    inputs = scan.op.body_inputs(scan.inputs)
+    outputs = [part.op.value for part in parts if isinstance(part.op, Stacked)]
+    finals = [scan.op.updates[part.op.state] for part in parts if isinstance(part.op, Final)]
+
+    def needs(node: Node) -> Sequence[Node]:
+        is_state = isinstance(node.op, Input) and node.op.slot < len(scan.op.updates)
+        return [scan.op.updates[node.op.slot]] if is_state else node.inputs
+
+    used = {*postorder([*outputs, *finals], needs)}
+    used.update(inputs[part.op.state] for part in parts if isinstance(part.op, Final))
+    updates = [pair for pair in zip(inputs, scan.op.updates, strict=False) if pair[0] in used]
+    return Program(tuple(inputs), tuple(outputs), tuple(updates))
+
+
+def parts_by_owner(order: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each op with several results, those that are among `order`."""
+    found: dict[Node, list[Node]] = defaultdict(list)
+    for node in order:
+        if isinstance(node.op, Part):
+            found[node.inputs[0]].append(node)
+    return found

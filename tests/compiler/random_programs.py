@@ -105,6 +105,48 @@ class RandomProgram:
             other = ir.transpose_matrix(self.new_input((*x.shape[:-2], columns, x.shape[-1])))
         return ir.tanh(ir.matmul(x, other) * 0.2)
 
+    def _windows(self, lengths):
+        windows = []
+        for length in lengths:
+            taps, stride, gap = self.pick([1, 2, 3]), self.pick([1, 1, 2, 3]), self.pick([1, 1, 2])
+            before, span = self.pick(range(taps)), (taps - 1) * gap + 1
+            after = max(self.pick(range(taps)), span - before - length)
+            count = (before + length + after - span) // stride + 1
+            windows.append(ir.Window(count, stride, taps, gap, before, after))
+        return tuple(windows)
+
+    def move_convolve(self, x, axis):
+        if x.rank < 3 or not all(isinstance(size, int) for size in x.shape[1:]):
+            return None
+        groups = self.pick([n for n in (1, 1, 2, x.shape[1]) if x.shape[1] % n == 0])
+        windows, outputs = self._windows(x.shape[2:]), groups * self.pick([1, 3, 20])
+        filters = self.new_input((outputs, x.shape[1] // groups, *[w.taps for w in windows]))
+        return ir.tanh(ir.Convolution(windows, groups)(x, filters) * 0.2)
+
+    def move_pool(self, x, axis):
+        if not all(isinstance(size, int) for size in x.shape[axis:][-2:]):
+            return None
+        windows = self._windows(x.shape[axis:][-2:])
+        if any(window.gap > 1 for window in windows):
+            return ir.AveragePool(windows, True)(x)
+        x = x * self.new_input(x.shape)
+        return self.pick([ir.MaxPool(windows), ir.AveragePool(windows, False)])(x)
+
+    def move_loop(self, x, axis):
+        if x.rank < 2:
+            return None
+        loop = ir.Loop(x.shape[axis], self.pick([False, True]))
+        step = loop.slice(ir.move_axis(x, axis, 0))
+        first, second = loop.state(self.new_input(step.shape)), loop.state(ir.full((), 1, x.dtype))
+        mixed = first * self.new_input(step.shape[-1:])
+        if step.rank == 2:
+            mixed = ir.matmul(first, self.new_input((step.shape[1],) * 2) * 0.1)
+        new = ir.tanh(mixed + step * second)
+        loop.update(first, new)
+        loop.update(second, ir.reshape(ir.reduce_mean(first, range(first.rank)), ()))
+        (states,), finals = loop.finish([new])
+        return self.pick([states, finals[first], states * finals[second]])
+
 
 def assert_backends_agree(seed, batches=(1, 7, 37)):
     program = RandomProgram(seed)

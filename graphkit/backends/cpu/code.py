@@ -147,7 +147,10 @@ class Routine:
 
 
 class Kernel(Routine):
-    """A routine that does one chunk of a step. It returns 0, or 1 for an index out of range."""
+    """A routine that does one chunk of a step.
+
+    It returns 0, or 1 for an index out of range, or minus the number of words to go back by.
+    """
 
     arity = 3
 
@@ -163,10 +166,17 @@ class Kernel(Routine):
 
 
 class Temporary:
-    """A buffer that holds no node's value: it passes partial results between two launches."""
+    """A buffer that holds no node's value: partial results, or the arena of a loop."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+
+
+class Inside(NamedTuple):
+    """The address that is `offset` bytes into a buffer."""
+
+    buffer: Any
+    offset: int
 
 
 class Launch(NamedTuple):
@@ -178,6 +188,11 @@ class Launch(NamedTuple):
     chunks: int
     #: A rough count of processor cycles for all chunks together.
     cycles: int
+
+    def temporaries(self) -> list[Temporary]:
+        """The buffers among its arguments that are not its step's."""
+        buffers = [x.buffer if isinstance(x, Inside) else x for x in self.arguments]
+        return [buffer for buffer in buffers if isinstance(buffer, Temporary)]
 
 
 #: Less work than this is not worth waking another thread for.

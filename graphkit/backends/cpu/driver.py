@@ -18,6 +18,7 @@ from graphkit.backends.cpu.values import Pointer, Value, call
 from graphkit.ir import INT32, INT64
 
 _KERNEL, _CHUNKS, _IS_PARALLEL, _COUNT, _ARGUMENTS = range(5)
+HEADER_WORDS = _ARGUMENTS
 
 #: The words of the pool, those that different threads write on cache lines of their own.
 #: UNCLAIMED packs a range of chunks: its start in the low half, and its end in the high half.
@@ -50,11 +51,13 @@ class Driver(Routine):
                 failed = _run_with_workers(code, pool, record, scratch)
                 serial_chunks.set(failed.select(chunks, 0))
                 (pool + TAKEN).update_atomic("xchg", 0)
+            advance = code.variable(_ARGUMENTS + (record + _COUNT).load())
             with code.loop(0, serial_chunks.get()) as chunk:
                 status = _run_chunk(code, record, chunk, scratch)
-                with code.when(status.differs_from(0)):
+                with code.when(status > 0):
                     code.leave(status)
-            position.set(position.get() + _ARGUMENTS + (record + _COUNT).load())
+                advance.set((status < 0).select(status, advance.get()))
+            position.set(position.get() + advance.get())
         code.leave(0)
 
 

@@ -14,7 +14,8 @@ import numpy as np
 from graphkit import ir
 from graphkit.backends.cpu import threads
 from graphkit.backends.cpu.code import SCRATCH_BYTES
-from graphkit.backends.cpu.layout import Layout, planner_for
+from graphkit.backends.cpu.layout import Layout
+from graphkit.backends.cpu.planning import planner_for
 from graphkit.backends.interface import Callback, Run, RunFactory, aligned_empty
 from graphkit.compiler.schedule import Schedule, Step, build_schedule
 from graphkit.ir import FLOAT64, Node, Program
@@ -181,8 +182,8 @@ class _Binding:
 
     def _point(self, buffer: Node, array: np.ndarray) -> None:
         address = array.ctypes.data
-        for word in self._layout.mentions.get(buffer, ()):
-            self._table[word] = address
+        for word, offset in self._layout.mentions.get(buffer, ()):
+            self._table[word] = address + offset
 
     def _index_error(self) -> IndexError:
         index, bound = self._scratch.view(FLOAT64)[:2]

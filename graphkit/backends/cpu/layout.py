@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkit import ir
 from graphkit.backends.cpu import cache, threads
-from graphkit.backends.cpu.code import PARALLEL_CYCLES, Launch, Temporary
+from graphkit.backends.cpu.code import PARALLEL_CYCLES, Inside, Launch
 from graphkit.backends.cpu.driver import Driver, Worker
-from graphkit.backends.cpu.fused import Fused
-from graphkit.backends.cpu.machine import host
-from graphkit.backends.cpu.matmul import MatMul
-from graphkit.backends.cpu.top import Top
+from graphkit.backends.cpu.planning import Planner, buffers_used, byte_count
 from graphkit.compiler.memory import place_buffers
-from graphkit.compiler.nest import Nest
-from graphkit.compiler.schedule import Product, Schedule, Step
-from graphkit.ir import Node
+from graphkit.compiler.schedule import Schedule
 from graphkit.ir.sizes import evaluate
 
 #: Inputs and outputs up to this size are copied through the arena, which is quicker than finding
@@ -29,24 +22,6 @@ from graphkit.ir.sizes import evaluate
 _MAX_STAGED_BYTES = 2**15
 #: The driver returns to Python after about this much work, so that Ctrl-C is noticed.
 _MAX_SEGMENT_CYCLES = 3 * 10**8
-
-Planner = Callable[[Mapping[str, int]], list[Launch]]
-
-_fused = functools.lru_cache(maxsize=1024)(Fused)
-_matmul = functools.cache(MatMul)
-_top = functools.cache(Top)
-
-
-def planner_for(step: Step) -> Planner:
-    """The function from sizes to a step's launches. Its kernels are the same for all sizes."""
-    work, buffers = step.work, (*step.reads, *step.writes)
-    if isinstance(work, Nest):
-        return functools.partial(_fused(work, host()).launches, buffers)
-    if isinstance(work, Product):
-        return lambda sizes: [_matmul(buffers[0].dtype, host()).launch(work, buffers, sizes)]
-    if isinstance(work, ir.TopIndices):
-        return lambda sizes: [_top(buffers[0].dtype).launch(buffers[0], buffers[1], sizes)]
-    return lambda sizes: []
 
 
 class Segment(NamedTuple):
@@ -77,31 +52,23 @@ class Layout:
         self._addresses = dict(zip(kernels, addresses, strict=True))
         self.is_parallel = False
         self.segments: list[Segment] = []
-        #: For each buffer, the words of the table that hold its address.
-        self.mentions: dict[Any, list[int]] = defaultdict(list)
+        #: For each buffer, the words of the table that point into it, and how far.
+        self.mentions: dict[Any, list[tuple[int, int]]] = defaultdict(list)
         self._words: list[int] = []
         self._write_table(launches, step_by_step)
         self.table = np.array(self._words, np.int64)
-        in_arena = [word for buffer in self.offsets for word in self.mentions[buffer]]
+        in_arena = [word for buffer in self.offsets for word, _ in self.mentions[buffer]]
         self.arena_words = np.array(in_arena, np.intp)
 
     def shape(self, shape: ir.Shape) -> tuple[int, ...]:
         """A shape with numbers for its symbols."""
         return tuple([evaluate(size, self._sizes) for size in shape])
 
-    def _bytes(self, buffer: Node | Temporary) -> int:
-        if isinstance(buffer, Temporary):
-            return buffer.size
-        return math.prod(self.shape(buffer.shape)) * buffer.dtype.itemsize
-
     def _place_buffers(self, launches: list[list[Launch]]) -> None:
         outputs = [buffer for buffer, _ in self.schedule.outputs]
-        uses: list[list[Any]] = [list(self.fed)]
-        for step, group in zip(self.schedule.steps, launches, strict=True):
-            temporaries = [x for item in group for x in item.arguments if isinstance(x, Temporary)]
-            uses.append([*step.reads, *step.writes, *temporaries])
-        uses.append(outputs)
-        sizes = {buffer: self._bytes(buffer) for buffers in uses for buffer in buffers}
+        uses = [list(self.fed), *buffers_used(self.schedule.steps, launches), outputs]
+        used = {buffer for buffers in uses for buffer in buffers}
+        sizes = {buffer: byte_count(buffer, self._sizes) for buffer in used}
         large = [buffer for buffer in (*self.fed, *outputs) if sizes[buffer] > _MAX_STAGED_BYTES]
         for buffer in (*self.residents, *large):
             sizes.pop(buffer, None)
@@ -135,5 +102,6 @@ class Layout:
             if isinstance(argument, int):
                 words.append(argument)
             else:
-                self.mentions[argument].append(len(words))
-                words.append(self.offsets.get(argument, 0))
+                buffer, offset = argument if isinstance(argument, Inside) else (argument, 0)
+                self.mentions[buffer].append((len(words), offset))
+                words.append(self.offsets.get(buffer, 0) + offset)

@@ -3,6 +3,9 @@
 A chunk is a block of the result. It is cut into tiles that fit the vector registers, and a tile
 sums a stretch of the depth at a time, short enough for its operands to stay in the cache. Operands
 whose layout would defeat the cache or the vectors are first copied, "packed", into scratch memory.
+
+The left operand is read one element at a time, so for a convolution it can stay a view of windows:
+the offsets of a block's rows and of a stretch of its depth are then listed in scratch memory.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from graphkit.backends.cpu.machine import Machine
 from graphkit.backends.cpu.threads import thread_count
 from graphkit.backends.cpu.values import Pointer, Value
 from graphkit.compiler.schedule import Product
-from graphkit.ir import Node
+from graphkit.ir import INT64, Node
 from graphkit.ir.sizes import evaluate
 
 _TILE_ROWS = 6
@@ -51,6 +54,8 @@ class _Arguments(NamedTuple):
     block_columns: Any
     packs_left: Any
     packs_right: Any
+    row_levels: Any
+    depth_levels: Any
 
 
 class _Strided(NamedTuple):
@@ -64,8 +69,9 @@ class _Strided(NamedTuple):
 class MatMul(Kernel):
     """A stack of matrix products."""
 
-    def __init__(self, dtype: np.dtype, machine: Machine) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: np.dtype, machine: Machine, is_windowed: bool = False) -> None:
+        super().__init__(dtype, is_windowed)
+        self.is_windowed = is_windowed
         self.dtype, self.lanes = dtype, machine.lanes(dtype)
         #: The vectors in a row of a wide tile. Its totals take three quarters of the registers.
         self.vectors = machine.vector_registers // 8
@@ -73,7 +79,7 @@ class MatMul(Kernel):
     def launch(self, product: Product, buffers: Sequence[Node], sizes: Mapping[str, int]) -> Launch:
         """Choose the blocks. They do not change the order of any sum, so they suit the threads."""
         stack, rows, depth, columns = [evaluate(size, sizes) for size in product[:4]]
-        left, right = [[evaluate(size, sizes) for size in side] for side in product[4:]]
+        left, right = [[evaluate(size, sizes) for size in side] for side in product[4:6]]
         width, stretch_bytes = self.vectors * self.lanes, min(depth, _STRETCH) * self.dtype.itemsize
         cycles = stack * rows * depth * _ceil(columns, self.lanes)
         packs_left = left[2] == 1 and left[3] * stretch_bytes > _NEAREST_CACHE and columns > width
@@ -91,13 +97,18 @@ class MatMul(Kernel):
         is_spread_out = abs(right[2]) > width and abs(right[2]) * stretch_bytes > _NEAREST_CACHE
         packs_right = is_spread_out and rows > 2 * _TILE_ROWS
         blocking = block_rows, block_columns, packs_left, packs_right
-        arguments = [*buffers, rows, depth, columns, *left, *right, *blocking]
+        counts = len(product.left_rows), len(product.left_depth)
+        arguments = [*buffers, rows, depth, columns, *left, *right, *blocking, *counts]
+        levels = [
+            evaluate(n, sizes) for axis in (*product.left_rows, *product.left_depth) for n in axis
+        ]
         chunks = stack * _ceil(rows, block_rows) * _ceil(columns, block_columns)
-        return Launch(self, _Arguments(*arguments), chunks, cycles)
+        return Launch(self, [*arguments, *levels], chunks, cycles)
 
     def write_chunk(self, code: Code, words: Iterator[Value], chunk: Value, scratch: Value) -> None:
         arguments = _Arguments(*[next(words) for _ in _Arguments._fields])
-        _BlockWriter(self, code, arguments, chunk, scratch).write()
+        writer = _WindowedBlockWriter if self.is_windowed else _BlockWriter
+        writer(self, code, arguments, chunk, scratch).write()
 
 
 class _BlockWriter:
@@ -108,7 +119,7 @@ class _BlockWriter:
         self._dtype, self._lanes, self._vectors = kernel.dtype, kernel.lanes, kernel.vectors
         row_blocks, column_blocks = _ceil(a.rows, a.block_rows), _ceil(a.columns, a.block_columns)
         column = chunk % column_blocks * a.block_columns
-        row = chunk // column_blocks % row_blocks * a.block_rows
+        self._first_row = row = chunk // column_blocks % row_blocks * a.block_rows
         layer = chunk // column_blocks // row_blocks
         self._rows = (a.rows - row).at_most(a.block_rows)
         self._columns = (a.columns - column).at_most(a.block_columns)
@@ -123,7 +134,7 @@ class _BlockWriter:
         code, a, width = self._code, self._arguments, self._vectors * self._lanes
         with code.loop(0, a.depth, _STRETCH) as self._done:
             self._stretch = (a.depth - self._done).at_most(_STRETCH)
-            left, tile_stride = self._left_tiles()
+            self._prepare_left()
             column = code.variable(0)
             with code.repeat() as only_while:
                 remaining = self._columns - column.get()
@@ -133,14 +144,14 @@ class _BlockWriter:
                 right = self._right_panel(column.get(), panel_width, remaining)
                 with code.either(is_wide) as (wide, narrow):
                     with wide:
-                        self._panel(left, tile_stride, right, column.get(), None)
+                        self._panel(right, column.get(), None)
                     with narrow:
                         mask = code.ramp(self._lanes) < remaining
-                        self._panel(left, tile_stride, right, column.get(), mask)
+                        self._panel(right, column.get(), mask)
                 column.set(column.get() + panel_width)
 
-    def _left_tiles(self) -> tuple[_Strided, Value]:
-        """The first tile of this stretch, and the distance to the next."""
+    def _prepare_left(self) -> None:
+        """Find the first tile of this stretch, and the distance to the next."""
         code, a = self._code, self._arguments
         source, packs = self._left + self._done * a.left_column, a.packs_left.differs_from(0)
         packed_stride = self._stretch * _PACKED_ROWS + 16  # staggered across the cache's sets
@@ -150,8 +161,14 @@ class _BlockWriter:
             values = (source + (k * a.left_column + tile * _TILE_ROWS)).load(_PACKED_ROWS, mask)
             (self._packed_left + (tile * packed_stride + k * _PACKED_ROWS)).store(values)
         start = packs.select(self._packed_left.address(), source.address()).pointer(self._dtype)
-        tile_stride = packs.select(packed_stride, a.left_row * _TILE_ROWS)
-        return _Strided(start, a.left_row, packs.select(_PACKED_ROWS, a.left_column)), tile_stride
+        self._tile_stride = packs.select(packed_stride, a.left_row * _TILE_ROWS)
+        self._tiles = _Strided(start, a.left_row, packs.select(_PACKED_ROWS, a.left_column))
+
+    def _left_row(self, tile: Value, row: Value) -> Pointer:
+        return self._tiles.start + (tile * self._tile_stride + row * self._tiles.row)
+
+    def _left_column(self, k: Value) -> Value:
+        return k * self._tiles.column
 
     def _right_panel(self, column: Value, width: Value, remaining: Value) -> _Strided:
         """`width` columns of this stretch, with contiguous rows."""
@@ -179,41 +196,40 @@ class _BlockWriter:
         start = packs.select(self._packed_right.address(), source.address()).pointer(self._dtype)
         return _Strided(start, packs.select(width, a.right_row), code.number(1))
 
-    def _panel(
-        self, left: _Strided, tile_stride: Value, right: _Strided, column: Value, mask: Value | None
-    ) -> None:
+    def _panel(self, right: _Strided, column: Value, mask: Value | None) -> None:
         """Every tile down one panel: a wide one, or with `mask` a single vector."""
         code, columns = self._code, self._arguments.columns
         with code.loop(0, _ceil(self._rows, _TILE_ROWS)) as tile:
             rows = (self._rows - tile * _TILE_ROWS).at_most(_TILE_ROWS)
-            start = left.start + tile * tile_stride
             result = self._result + (tile * _TILE_ROWS * columns + column)
             with code.either(rows > 2) as (many, few):
                 with many:
-                    self._tile(left._replace(start=start), right, result, rows, _TILE_ROWS, mask)
+                    # Rows past the end repeat the last one, and are not stored.
+                    starts = [
+                        self._left_row(tile, (rows - 1).at_most(n)) for n in range(_TILE_ROWS)
+                    ]
+                    self._tile(starts, right, result, rows, mask)
                 with few, code.loop(0, rows) as row:
-                    one_row = left._replace(start=start + row * left.row)
-                    self._tile(one_row, right, result + row * columns, code.number(1), 1, mask)
+                    starts = [self._left_row(tile, row)]
+                    self._tile(starts, right, result + row * columns, code.number(1), mask)
 
     def _tile(
         self,
-        left: _Strided,
+        starts: list[Pointer],
         right: _Strided,
         result: Pointer,
         rows: Value,
-        height: int,
         mask: Value | None,
     ) -> None:
         code, lanes = self._code, self._lanes
         offsets = range(0, lanes * (self._vectors if mask is None else 1), lanes)
         zero = code.number(0, self._dtype, lanes)
-        totals = [[code.variable(zero) for _ in offsets] for _ in range(height)]
-        # Rows past the end repeat the last one, and are not stored.
-        starts = [left.start + (rows - 1).at_most(row) * left.row for row in range(height)]
+        totals = [[code.variable(zero) for _ in offsets] for _ in starts]
         with code.loop(0, self._stretch) as k:
             vectors = [(right.start + (k * right.row + offset)).load(lanes) for offset in offsets]
+            column = self._left_column(k)
             for start, row_totals in zip(starts, totals, strict=True):
-                factor = (start + k * left.column).load().spread(lanes)
+                factor = (start + column).load().spread(lanes)
                 for vector, total in zip(vectors, row_totals, strict=True):
                     total.set(factor.intrinsic("fmuladd", vector, total.get()))
         for row, row_totals in enumerate(totals):
@@ -224,6 +240,47 @@ class _BlockWriter:
                         total.set(total.get() + cell.load(lanes, mask))
                 for cell, total in zip(cells, row_totals, strict=True):
                     cell.store(total.get(), mask)
+
+
+class _WindowedBlockWriter(_BlockWriter):
+    """The same, for a left operand whose lengths and strides follow the other arguments."""
+
+    def write(self) -> None:
+        a = self._arguments
+        self._levels = self._code.parameters[0].pointer(INT64) + len(a)
+        self._row_offsets = self._packed_left.address().pointer(INT64)
+        self._column_offsets = self._row_offsets + _MAX_BLOCK_ROWS
+        self._list(self._row_offsets, self._first_row, self._rows, self._levels, a.row_levels)
+        super().write()
+
+    def _prepare_left(self) -> None:
+        levels, count = self._levels + self._arguments.row_levels * 2, self._arguments.depth_levels
+        self._list(self._column_offsets, self._done, self._stretch, levels, count)
+
+    def _list(
+        self, offsets: Pointer, first: Value, count: Value, levels: Pointer, depth: Value
+    ) -> None:
+        """Write the offsets of `count` positions, dividing once for each innermost run."""
+        code, length, stride = self._code, levels.load(), (levels + 1).load()
+        done = code.variable(0)
+        with code.repeat() as only_while:
+            start = done.get()
+            only_while(start < count)
+            offset, position = code.variable(0), code.variable(first + start)
+            with code.loop(0, depth * 2, 2) as level:
+                extent, step = (levels + level).load(), (levels + (level + 1)).load()
+                offset.set(offset.get() + position.get() % extent * step)
+                position.set(position.get() // extent)
+            run = (length - (first + start) % length).at_most(count - start)
+            with code.loop(0, run) as k:
+                (offsets + (start + k)).store(offset.get() + k * stride)
+            done.set(start + run)
+
+    def _left_row(self, tile: Value, row: Value) -> Pointer:
+        return self._left + (self._row_offsets + (tile * _TILE_ROWS + row)).load()
+
+    def _left_column(self, k: Value) -> Value:
+        return (self._column_offsets + k).load()
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

@@ -25,35 +25,37 @@ class HostCall(Op):
     callback: int
     results: tuple[TensorType, ...]
     differentiable: bool
+    has_parts = True
 
     def infer(self, *inputs: Node) -> TensorType:
         return TensorType((), BOOL)
 
-    def vjp(self, grads: dict[int, Node], out: Node, *inputs: Node) -> Sequence[Node | None]:
+    def vjp(self, grads: dict[Op, Node], out: Node, *inputs: Node) -> Sequence[Node | None]:
         if not self.differentiable:
             raise ValueError("the gradient of a UserFunction cannot be differentiated again.")
         seeds = [
-            grads[index] if index in grads else full(result.shape, 0, result.dtype)
+            grads.get(Result(index), full(result.shape, 0, result.dtype))
             for index, result in enumerate(self.results)
         ]
         backward = HostCall(self.callback + 1, tuple(node.type for node in inputs), False)
         return results_of(backward(out, *seeds))
 
 
-class Result(Op):
-    """One result of an op that has several. Such an op's `vjp` gets a dict of gradients."""
+class Part(Op):
+    """One result of an op that has several. Its operand is that op's node."""
+
+
+class Result(Part):
+    """One result of a `HostCall`."""
 
     index: int
 
     def infer(self, call: Node) -> TensorType:
         return call.op.results[self.index]
 
-    def reference(self, results: Sequence[np.ndarray]) -> np.ndarray:
-        return results[self.index]
-
 
 def results_of(call: Node) -> list[Node]:
-    """All results of an op that has several."""
+    """All results of a `HostCall`."""
     return [Result(index)(call) for index in range(len(call.op.results))]
 
 

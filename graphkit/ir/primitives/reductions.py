@@ -72,6 +72,24 @@ class MatMul(Op):
         return [matmul(grad, transpose_matrix(right)), matmul(transpose_matrix(left), grad)]
 
 
+class TensorProduct(Op):
+    """A stack of matrix products whose left rows and depth each run over several axes.
+
+    From (stack, *rows, *depth), of which `summed` axes are the depth, and (stack, k, n) it gives
+    (stack, m, n). Unlike a reshape and a `MatMul`, it needs no copy of a view of windows.
+    """
+
+    summed: int
+
+    def infer(self, left: Node, right: Node) -> TensorType:
+        rows = product(left.shape[1 : -self.summed])
+        return TensorType((left.shape[0], rows, right.shape[-1]), left.dtype)
+
+    def reference(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        rows = math.prod(left.shape[1 : -self.summed])
+        return left.reshape(len(left), rows, right.shape[1]) @ right
+
+
 def matmul(left: Node, right: Node) -> Node:
     """The matrix product over the last two axes."""
     return MatMul()(left, right)

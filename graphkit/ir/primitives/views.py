@@ -159,13 +159,8 @@ class Slice(View):
             return [None]
         if self.step < 0:
             grad, first = flip(grad, axis), self.last
-        span = (self.length - 1) * step + 1
-        if step > 1:
-            # Follow each element with zeros along a new axis, then merge the two axes.
-            spaced = pad(expand_dims(grad, axis + 1), axis + 1, 0, step - 1)
-            merged = reshape(spaced, with_axis(x.shape, axis, self.length * step))
-            grad = narrow(merged, axis, 0, span)
-        return [pad(grad, axis, first, x.shape[axis] - first - span)]
+        grad = spread(grad, axis, step)
+        return [pad(grad, axis, first, x.shape[axis] - first - grad.shape[axis])]
 
     def source_index(self, index: Shape, x: Node) -> Shape:
         return with_axis(index, self.axis, self.start + index[self.axis] * self.step)
@@ -181,6 +176,9 @@ class Pad(View):
     def infer(self, x: Node) -> TensorType:
         length = self.before + x.shape[self.axis] + self.after
         return TensorType(with_axis(x.shape, self.axis, length), x.dtype)
+
+    def assumptions(self, x: Node) -> Iterable[Size]:
+        return self.before, self.after
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.pad(x, with_axis(((0, 0),) * x.ndim, self.axis, (self.before, self.after)))
@@ -289,6 +287,16 @@ def flip(x: Node, axis: int) -> Node:
 def pad(x: Node, axis: int, before: Size, after: Size) -> Node:
     """`x` between zeros along `axis`."""
     return x if before == after == 0 else Pad(axis, before, after)(x)
+
+
+def spread(x: Node, axis: int, step: int) -> Node:
+    """`x` with its elements `step` apart along `axis`, and zeros between them."""
+    if step == 1:
+        return x
+    # Follow each element with zeros along a new axis, then merge the two axes.
+    spaced = pad(expand_dims(x, axis + 1), axis + 1, 0, step - 1)
+    merged = reshape(spaced, with_axis(x.shape, axis, x.shape[axis] * step))
+    return narrow(merged, axis, 0, (x.shape[axis] - 1) * step + 1)
 
 
 def concatenate(parts: Sequence[Node], axis: int) -> Node:

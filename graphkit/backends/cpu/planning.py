@@ -1,0 +1,82 @@
+"""From the steps of a schedule to launches, for known sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from graphkit import ir
+from graphkit.backends.cpu.code import Inside, Launch, Temporary
+from graphkit.backends.cpu.fused import Fused
+from graphkit.backends.cpu.machine import host
+from graphkit.backends.cpu.matmul import MatMul
+from graphkit.backends.cpu.top import Top
+from graphkit.backends.cpu.turn import Moving, repeated
+from graphkit.compiler.memory import place_buffers
+from graphkit.compiler.nest import Nest
+from graphkit.compiler.schedule import Product, Repeat, Step
+from graphkit.ir import Node
+from graphkit.ir.sizes import evaluate
+
+Planner = Callable[[Mapping[str, int]], list[Launch]]
+
+_fused = functools.lru_cache(maxsize=1024)(Fused)
+_matmul = functools.cache(MatMul)
+_top = functools.cache(Top)
+
+
+def planner_for(step: Step) -> Planner:
+    """The function from sizes to a step's launches. Its kernels are the same for all sizes."""
+    work, buffers = step.work, (*step.reads, *step.writes)
+    if isinstance(work, Nest):
+        return functools.partial(_fused(work, host()).launches, buffers)
+    if isinstance(work, Product):
+        kernel = _matmul(buffers[0].dtype, host(), bool(work.left_rows))
+        return lambda sizes: [kernel.launch(work, buffers, sizes)]
+    if isinstance(work, Repeat):
+        return functools.partial(_loop, work, [planner_for(x) for x in work.body.steps])
+    if isinstance(work, ir.TopIndices):
+        return lambda sizes: [_top(buffers[0].dtype).launch(buffers[0], buffers[1], sizes)]
+    return lambda sizes: []
+
+
+def byte_count(buffer: Node | Temporary, sizes: Mapping[str, int]) -> int:
+    """How large a buffer is."""
+    if isinstance(buffer, Temporary):
+        return buffer.size
+    return math.prod([evaluate(size, sizes) for size in buffer.shape]) * buffer.dtype.itemsize
+
+
+def buffers_used(steps: Sequence[Step], launches: Iterable[list[Launch]]) -> list[list[Any]]:
+    """The buffers that each step touches."""
+    return [
+        [*step.reads, *step.writes, *[x for item in group for x in item.temporaries()]]
+        for step, group in zip(steps, launches, strict=True)
+    ]
+
+
+def _loop(work: Repeat, planners: list[Planner], sizes: Mapping[str, int]) -> list[Launch]:
+    """The body's launches, with its buffers in an arena of their own or in those outside."""
+    groups = [planner(sizes) for planner in planners]
+    uses = buffers_used(work.body.steps, groups)
+    outside = work.fixed | work.sliced
+    own = {x: byte_count(x, sizes) for buffers in uses for x in buffers if x not in outside}
+    offsets, arena_bytes = place_buffers(uses, own)
+    arena, length = Temporary(arena_bytes), evaluate(work.length, sizes)
+
+    def placed(argument: Any) -> Any:
+        if isinstance(argument, int):
+            return argument
+        buffer, offset = argument if isinstance(argument, Inside) else (argument, 0)
+        if buffer in work.sliced:
+            stride = byte_count(buffer, sizes)
+            first, stride = ((length - 1) * stride, -stride) if work.is_reversed else (0, stride)
+            return Moving(Inside(work.sliced[buffer], offset + first), stride)
+        if buffer in work.fixed:
+            return Inside(work.fixed[buffer], offset)
+        return Inside(arena, offsets[buffer] + offset)
+
+    body = [x._replace(arguments=[*map(placed, x.arguments)]) for group in groups for x in group]
+    return repeated(body, length)
