@@ -1,0 +1,92 @@
+"""The deserializer of CNTK's binary format. docs/data.md has the layout."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import struct
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from graphkit.files import FileName, user_path
+from graphkit.io.chunks import Chunk, Sequences, offsets, sparse_rows
+from graphkit.io.deserializer import Deserializer
+from graphkit.io.streams import StreamInformation, definitions, refuse_transforms
+
+_MAGIC = int.from_bytes(b"cntk_bin", "big")
+_VERSION = 1
+_STORAGE_FORMATS = ("dense", "sparse")
+_DTYPES = (np.float32, np.float64)
+
+
+class CBFDeserializer(Deserializer):
+    """Reads every stream of a binary file. A `StreamDefs` in `streams` renames some of them."""
+
+    def __init__(self, filename: FileName, streams: Any = None) -> None:
+        wanted = definitions(streams or {})
+        refuse_transforms(wanted)
+        self._path = user_path(filename).absolute()
+        with self._path.open("rb") as file:
+            try:
+                self._read_header(file)
+            except (struct.error, IndexError, OSError, ValueError) as error:
+                raise ValueError(f"{self._path} is not a whole CBF file: {error}") from None
+        stored = {stream.name: stream for stream in self.streams}
+        for name, definition in wanted.items():
+            stream = stored.pop(definition.stream_alias, None)
+            if stream is None or np.prod(definition.get("dim", 0)) not in (0, *stream.sample_shape):
+                raise ValueError(
+                    f"stream {name!r} asks for {definition.stream_alias!r} of shape "
+                    f"{definition.get('dim')}, but {self._path} has {self.streams}."
+                )
+            stream.m_name, stream.m_defines_mb_size = name, definition.defines_mb_size
+
+    def _read_header(self, file: BinaryIO) -> None:
+        if _unpack(file, "<QI") != (_MAGIC, _VERSION):
+            raise ValueError(f"it does not start as version {_VERSION} does.")
+        file.seek(-8, os.SEEK_END)
+        (header,) = _unpack(file, "<q")
+        file.seek(header)
+        magic, self.chunk_count, stream_count = _unpack(file, "<QII")
+        if magic != _MAGIC or not (self.chunk_count and stream_count):
+            raise ValueError("its header is missing or empty.")
+        self.streams = []
+        for number in range(stream_count):
+            storage, length = _unpack(file, "<BI")
+            name, dtype, dim = _unpack(file, f"<{length}sBI")
+            layout = _STORAGE_FORMATS[storage], _DTYPES[dtype], dim
+            self.streams.append(StreamInformation(name.decode(), number, *layout))
+        table = [_unpack(file, "<qII") for _ in range(self.chunk_count)]
+        self._bounds = [begin for begin, _, _ in table] + [header]
+        self._counts = [sequences for _, sequences, _ in table]
+        if not all(0 < begin <= end for begin, end in itertools.pairwise(self._bounds)):
+            raise ValueError("its chunks are out of order.")
+
+    def read(self, index: int) -> Chunk:
+        """Internal: one of the chunks."""
+        from graphkit.io.cbf_parser import split_stream
+
+        begin, end = self._bounds[index : index + 2]
+        words = np.fromfile(self._path, "<u4", (end - begin) // 4, offset=begin)
+        count = at = self._counts[index]  # the chunk opens with a length for each sequence
+        streams = {}
+        for stream in self.streams:
+            dim, width = math.prod(stream.sample_shape), stream.dtype.itemsize // 4
+            at, lengths, values, columns, sizes = split_stream(
+                words, at, count, dim, width, stream.is_sparse
+            )
+            if at < 0 or (columns >= dim).any():
+                raise ValueError(f"{self._path}, chunk {index}: stream {stream.name!r} is damaged.")
+            values = values.view(stream.dtype)
+            if stream.is_sparse:
+                rows = sparse_rows(values, columns, offsets(sizes), dim)
+            else:
+                rows = values.reshape(-1, dim)
+            streams[stream.name] = Sequences(rows, lengths)
+        return Chunk(streams)
+
+
+def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
+    return struct.unpack(layout, file.read(struct.calcsize(layout)))
