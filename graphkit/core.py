@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import NDArrayView, Value, as_array, float_dtype, own_dtype
-from graphkit.graph.feeding import fitted
+from graphkit.graph.arrays import NDArrayView, as_array, float_dtype, own_dtype
 from graphkit.graph.user_function import user_function
+from graphkit.graph.values import Value
 from graphkit.graph.variables import Variable
 
 __all__ = ["NDArrayView", "Value", "asarray", "asvalue", "user_function"]
@@ -22,4 +22,4 @@ def asarray(value: Any, dtype: Any = None) -> np.ndarray:
 
 def asvalue(variable: Variable, data_array: Any) -> Value:
     """Data for `variable` as a `Value`."""
-    return Value(fitted(variable, data_array))
+    return Value.create(variable, data_array)

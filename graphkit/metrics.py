@@ -9,7 +9,10 @@ from graphkit import ir
 from graphkit.graph.operation import operation, settle_by_broadcasting
 from graphkit.graph.tensor import Tensor
 from graphkit.ir import ShapeError
-from graphkit.losses_and_metrics import (
+from graphkit.ops import composites
+from graphkit.ops.activations import one_at_maximum
+from graphkit.ops.reductions import reduced_axes
+from graphkit.ops.scoring import (
     LAST_AXIS,
     Queries,
     count,
@@ -17,9 +20,6 @@ from graphkit.losses_and_metrics import (
     scores_and_targets,
     without_axes,
 )
-from graphkit.ops import composites
-from graphkit.ops.activations import one_at_maximum
-from graphkit.ops.reductions import reduced_axes
 
 __all__ = ["classification_error", "ndcg_at_1"]
 
@@ -69,7 +69,7 @@ def _misses_among_top(scores: Tensor, target: Tensor, top: int) -> Tensor:
     is_earlier = ir.positions(score.shape, along, ir.INT64) < label
     rank = count((score > own) | (ir.equal(score, own) & is_earlier), along, like=score)
     misses = composites.keeping_nan(rank >= top, ir.reduce("maximum", score, [along]))
-    return Tensor(ir.reshape(ir.reduce_sum(misses, range(along)), ()))
+    return Tensor(ir.reshape(ir.reduce_sum(scores.holding(misses).masked(0), range(along)), ()))
 
 
 @operation("NDCG")

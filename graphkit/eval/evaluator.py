@@ -25,8 +25,8 @@ def total(lowering: Lowering, criterion: Variable) -> ir.Node:
     """Internal: the sum over elements and samples. The criterion's samples are the ones counted."""
     tensor = lowering.tensor(criterion)
     if tensor.axes:
-        lowering.sample_count = ir.product(tensor.dynamic_shape)
-    return ir.reshape(ir.reduce_sum(tensor.node, range(tensor.node.rank)), ())
+        lowering.sample_count = tensor.sample_count if tensor.is_sequence else tensor.node.shape[0]
+    return ir.reshape(ir.reduce_sum(tensor.masked(0), range(tensor.node.rank)), ())
 
 
 def refuse_progress_writers(progress_writers: Any) -> None:

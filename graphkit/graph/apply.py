@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from graphkit import ir
+from graphkit.axis import Axis
+from graphkit.graph.cycles import components
 from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import UNKNOWN, Type, Variable, serial_numbers
+from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable, serial_numbers
 
 if TYPE_CHECKING:
     from graphkit.graph.cloning import Cloner
@@ -26,6 +28,8 @@ class Apply:
 
     op_name: str
     gives_truth_values = False
+    #: By how many steps it delays its first input: 1 for `past_value`, -1 for `future_value`.
+    delay = 0
     #: Set by the module that defines `Function`, which imports this one.
     make_handle: Callable[[Apply], Function]
 
@@ -69,6 +73,10 @@ class Apply:
         self.inputs = list(inputs)
         self.forget_types()
 
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Change one of the few options that need not be fixed."""
+        raise ValueError(f"{self.label} has no attribute {name!r} that can be changed.")
+
     def forget_types(self) -> None:
         """Have the outputs' types inferred again."""
         self._inferred_at = -1
@@ -76,6 +84,13 @@ class Apply:
     def output_types(self) -> Sequence[Type]:
         """Infer the outputs' types from those of the inputs, which are up to date."""
         raise NotImplementedError
+
+    def guess_types(self, like: Type) -> Sequence[Type]:
+        """`output_types` on a cycle, where the inputs' are guesses or unknown. It settles nothing.
+
+        `like` has the dtype and dynamic axes of the cycle.
+        """
+        return self.output_types()
 
     def lower(self, lowering: Lowering, output: Variable) -> None:
         """Record the tensor of `output`, and perhaps of its siblings. Its sources have theirs."""
@@ -88,8 +103,11 @@ class Apply:
     def refresh(self) -> None:
         """Bring the outputs' types up to date, and before them those they depend on."""
         while self._is_stale():  # inferring can settle a parameter that earlier nodes wait for
-            for node in ir.postorder([self], Apply._stale_dependencies):
-                node._infer()
+            for group in components([self], Apply._stale_dependencies):
+                if len(group) > 1:
+                    _infer_cycle(group)
+                else:
+                    group[0]._infer()
 
     def _is_stale(self) -> bool:
         return self._inferred_at is not None and self._inferred_at != Variable._edits
@@ -103,12 +121,18 @@ class Apply:
         edits = Variable._edits
         with self.explaining_errors():
             types = self.output_types()
+        self._take_types(types)
+        self._inferred_at = None if all(type.is_settled for type in types) else edits
+
+    def _take_types(self, types: Sequence[Type]) -> bool:
+        """Returns whether anything changed."""
+        before = [(output._type, output._needs_gradient) for output in self.outputs]
         for output, type in zip(self.outputs, types, strict=True):
             sources = [source._resolved() for source in self.sources(output)]
             output._type = type
             output._needs_gradient = any(source._needs_gradient for source in sources)
             output._is_from_constants = bool(sources) and all(x._is_from_constants for x in sources)
-        self._inferred_at = None if all(type.is_settled for type in types) else edits
+        return before != [(output._type, output._needs_gradient) for output in self.outputs]
 
     @contextmanager
     def explaining_errors(self, operands: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -123,6 +147,39 @@ class Apply:
             raise ir.ShapeError("\n  ".join([*lines, cure] if cure else lines)) from None
 
 
+def _infer_cycle(nodes: list[Apply]) -> None:
+    """Guess types round the cycle until they stay the same, then infer and check them."""
+    members = set(nodes)
+    operands = [(node, x._resolved()) for node in nodes for x in node.inputs]
+    outside = [(node, x) for node, x in operands if x._owner not in members]
+    sequences = [x._type for node, x in outside if len(x._type.axes or ()) > 1 and not node.delay]
+    is_ready = all(x._type.is_settled or isinstance(x, Stored) for _, x in outside)
+    for node in nodes:
+        node._inferred_at = None  # so that asking for a type does not start all this again
+        for output in node.outputs:
+            # What a delay had before the cycle was closed is the best first guess.
+            output._type = Type(output._type.shape if node.delay else None, None, None)
+    try:
+        if is_ready and sequences:
+            for _ in range(len(nodes) + 2):
+                if not [x for x in nodes if x._take_types(x.guess_types(sequences[0]))]:
+                    break
+            for node in [*nodes, *nodes]:  # the first round may settle parameters
+                with node.explaining_errors():
+                    has_changed = node._take_types(node.output_types())
+                    if has_changed and node.delay and node.outputs[0]._type.is_settled:
+                        raise ir.ShapeError(
+                            "is in a loop whose state changes shape with each step."
+                        )
+    except Exception:
+        for node in nodes:
+            node.forget_types()
+        raise
+    is_settled = all(output._type.is_settled for node in nodes for output in node.outputs)
+    for node in nodes:
+        node._inferred_at = None if is_settled else Variable._edits
+
+
 def _describe(variable: Variable, shape: ir.Shape) -> str:
     variable = variable._resolved()
     owner = variable._owner
@@ -133,9 +190,13 @@ def _describe(variable: Variable, shape: ir.Shape) -> str:
     else:
         subject = f"an unnamed {variable._kind.lower()}"
     lengths = tuple(length if isinstance(length, int) else -3 for length in shape)
-    return (
-        f"{subject} is {'[batch] ' * variable.has_batch_axis()}{lengths}, {variable._type.dtype}."
-    )
+    axes = variable._type.axes or ()
+    names = [
+        "batch",
+        *["sequence" if x == Axis.default_dynamic_axis() else x.name for x in axes[1:]],
+    ]
+    dynamic = f"[{', '.join(names)}] " if axes else ""
+    return f"{subject} is {dynamic}{lengths}, {variable._type.dtype}."
 
 
 def _user_line() -> str:
@@ -150,6 +211,12 @@ def sources_of(variable: Variable) -> Sequence[Variable]:
     if variable._binding is not None:
         return [variable._binding]
     return () if variable._owner is None else variable._owner.sources(variable)
+
+
+def undelayed_sources(variable: Variable) -> Sequence[Variable]:
+    """What a variable needs of the current step."""
+    sources = sources_of(variable)
+    return sources[1:] if variable._owner is not None and variable._owner.delay else sources
 
 
 def applies_under(variables: Iterable[Variable]) -> list[Apply]:

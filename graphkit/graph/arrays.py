@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphkit.device import DeviceDescriptor, cpu, require_device
+from graphkit.graph.operators import Operators
 from graphkit.ir import FLOAT16, FLOAT32, FLOAT64
 
 _FLOATS = (FLOAT32, FLOAT64, FLOAT16)
@@ -23,18 +25,23 @@ def float_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
+def is_sparse(data: Any) -> bool:
+    """Whether it is one of SciPy's sparse matrices. Importing SciPy to ask would take long."""
+    return not isinstance(data, Operators) and hasattr(data, "tocsr")
+
+
 def own_dtype(data: Any) -> np.dtype | None:
     """The dtype of a float array. Lists, numbers and other arrays have none of their own."""
-    is_array = isinstance(data, (np.ndarray, NDArrayView, Value))
+    is_array = isinstance(data, (np.ndarray, Wrapper)) or is_sparse(data)
     return np.dtype(data.dtype) if is_array and data.dtype in _FLOATS else None
 
 
 def as_array(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
     """Numbers, in any of the forms that users have them, as an array. It may be `data` itself."""
     if type(data) is not np.ndarray:
-        if isinstance(data, (NDArrayView, Value)):
+        if isinstance(data, Wrapper):
             data = data._array
-        elif hasattr(data, "toarray"):  # SciPy's sparse matrices
+        elif is_sparse(data):
             data = data.toarray()
         try:
             data = np.asarray(data)
@@ -51,27 +58,32 @@ def as_array(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
         return data.astype(dtype)
 
 
-class _Wrapper:
+class Wrapper:
     """What `NDArrayView` and `Value` share."""
 
-    _array: np.ndarray
+    #: An array, or a CSR matrix.
+    _data: Any
+
+    @property
+    def _array(self) -> np.ndarray:
+        return self._data.toarray() if self.is_sparse else self._data
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._array, dtype)
 
     def asarray(self) -> np.ndarray:
-        """A copy of the data."""
+        """A dense copy of the data."""
         return self._array.copy()
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape, with any batch axis."""
-        return self._array.shape
+        return self._data.shape
 
     @property
     def dtype(self) -> type:
         """The type of the elements."""
-        return self._array.dtype.type
+        return self._data.dtype.type
 
     @property
     def device(self) -> DeviceDescriptor:
@@ -80,32 +92,57 @@ class _Wrapper:
 
     @property
     def is_sparse(self) -> bool:
-        """False: data is held dense."""
-        return False
+        """Whether only the nonzeros are held."""
+        return is_sparse(self._data)
 
     @property
     def is_read_only(self) -> bool:
         """Whether writing to it is refused."""
-        return not self._array.flags.writeable
+        return self.is_sparse or not self._data.flags.writeable
 
     def deep_clone(self) -> Any:
         """A copy that shares no memory."""
-        return self._around(self._array.copy())
-
-    @classmethod
-    def _around(cls, array: np.ndarray, read_only: bool = False) -> Any:
-        wrapper = cls.__new__(cls)
-        wrapper._array = array.view()
-        wrapper._array.flags.writeable &= not read_only
-        return wrapper
+        twin = copy.copy(self)
+        twin._data = self._data.copy()
+        return twin
 
 
-class NDArrayView(_Wrapper):
+class NDArrayView(Wrapper):
     """An array on a device, at first filled with zeros."""
 
     def __init__(self, shape: Any, data_type: Any, device: DeviceDescriptor | None = None) -> None:
         require_device(device)
-        self._array = np.zeros(shape, float_dtype(data_type))
+        self._data = np.zeros(shape, float_dtype(data_type))
+
+    @staticmethod
+    def _around(data: Any, read_only: bool = False) -> NDArrayView:
+        view = NDArrayView.__new__(NDArrayView)
+        view._data = data if is_sparse(data) else data.view()
+        if read_only and not view.is_sparse:
+            view._data.flags.writeable = False
+        return view
+
+    @staticmethod
+    def from_csr(
+        csr_array: Any,
+        device: DeviceDescriptor | None = None,
+        read_only: bool = False,
+        borrow: bool = False,
+        shape: Any = None,
+    ) -> NDArrayView:
+        """A read-only view of a copy of a SciPy matrix, or with `borrow` of the matrix itself.
+
+        With `shape`, its rows are those of an array of that shape, whose first axis is kept.
+        """
+        require_device(device)
+        if not is_sparse(csr_array):
+            raise TypeError(
+                f"from_csr takes a SciPy sparse matrix, not {type(csr_array).__name__}."
+            )
+        matrix = csr_array if shape is None else csr_array.reshape(shape[0], math.prod(shape[1:]))
+        return NDArrayView._around(
+            matrix.tocsr().astype(own_dtype(matrix) or FLOAT32, copy=not borrow)
+        )
 
     @staticmethod
     def from_dense(
@@ -126,8 +163,10 @@ class NDArrayView(_Wrapper):
         read_only: bool = False,
         borrow: bool = False,
     ) -> NDArrayView:
-        """The same as `from_dense`."""
-        return NDArrayView.from_dense(data, device, read_only, borrow)
+        """`from_dense` or `from_csr`, whichever suits `data`."""
+        data = data._data if isinstance(data, NDArrayView) else data
+        make = NDArrayView.from_csr if is_sparse(data) else NDArrayView.from_dense
+        return make(data, device, read_only, borrow)
 
     def to_ndarray(self) -> np.ndarray:
         """The same as `asarray`."""
@@ -142,7 +181,9 @@ class NDArrayView(_Wrapper):
         array = as_array(source, self._array.dtype, "the source")
         if array.shape != self.shape:
             raise ValueError(f"cannot copy an array of shape {array.shape} into {self.shape}.")
-        self._array[...] = array
+        if self.is_read_only:
+            raise ValueError("the view is read-only.")
+        self._data[...] = array
 
     def slice_view(
         self, start_offset: Sequence[int], extent: Sequence[int], read_only: bool = True
@@ -154,42 +195,3 @@ class NDArrayView(_Wrapper):
         if part.size != math.prod(extent):
             raise ValueError(f"{tuple(extent)} from {tuple(start_offset)} is outside {self.shape}.")
         return NDArrayView._around(part.reshape(extent), read_only)
-
-
-class Value(_Wrapper):
-    """A minibatch. `eval` takes one as data, and returns one with `as_numpy=False`."""
-
-    def __init__(self, batch: Any, seq_starts: Any = None, device: Any = None) -> None:
-        if seq_starts is not None:
-            raise ValueError("seq_starts needs a sequence axis, which graphkit does not have.")
-        self._array = NDArrayView.from_dense(batch, device)._array
-
-    @staticmethod
-    def create(
-        var: Any, data: Any, seq_starts: Any = None, device: Any = None, read_only: bool = False
-    ) -> Value:
-        """A copy of `data` in the dtype of the variable `var`."""
-        array = as_array(data, np.dtype(var.dtype), f"the data for {var!r}")
-        return Value._around(Value(array, seq_starts, device)._array, read_only)
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    def as_sequences(self, variable: Any = None) -> list[np.ndarray]:
-        """A copy of each sample. No `variable` has a sequence axis, so it makes no difference."""
-        return list(self.asarray())
-
-    @property
-    def data(self) -> NDArrayView:
-        """The elements."""
-        return NDArrayView._around(self._array)
-
-    @property
-    def is_valid(self) -> bool:
-        """True: a value is never taken back."""
-        return True
-
-
-def wrap(array: np.ndarray, as_numpy: bool) -> Any:
-    """A result in the form that the user asked for."""
-    return array if as_numpy else Value._around(array)

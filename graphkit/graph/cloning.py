@@ -7,7 +7,14 @@ from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphkit import ir
-from graphkit.graph.apply import Apply, Combine, applies_under, leaves_under
+from graphkit.graph.apply import (
+    Apply,
+    Combine,
+    applies_under,
+    leaves_under,
+    sources_of,
+    undelayed_sources,
+)
 from graphkit.graph.variables import Constant, Stored, Type, Variable, copy_of, new_placeholder
 
 if TYPE_CHECKING:
@@ -39,8 +46,7 @@ class Cloner:
         def uncopied(items: Sequence[Variable]) -> list[Apply]:
             return [x._owner for x in items if x not in self.clones and x._owner is not None]
 
-        for node in ir.postorder(uncopied(variables), lambda node: uncopied(node.inputs)):
-            self.node(node)
+        self._copy_all(ir.postorder(uncopied(variables), lambda node: uncopied(node.inputs)))
         for variable in variables:
             if variable not in self.clones:
                 self.clones[variable] = self._leaf(variable)
@@ -48,13 +54,31 @@ class Cloner:
 
     def node(self, node: Apply) -> Apply:
         """The clone of a node."""
-        if node not in self._nodes:
+        self.all(node.inputs)
+        self._copy_all([node])
+        return self._nodes[node]
+
+    def _copy_all(self, order: list[Apply]) -> None:
+        """On a cycle, an input that has no clone yet gets a placeholder until it has."""
+        gaps: dict[Variable, Variable] = {}
+        copies = []
+        for node in [node for node in order if node not in self._nodes]:
+            for variable in node.inputs:
+                if variable not in self.clones and variable._owner is not None:
+                    gaps[variable] = self.clones[variable] = new_placeholder()
             copy = self._nodes[node] = node.copy(self)
             copy.origin, copy.custom_attributes = node.origin, dict(node.custom_attributes)
-            copy.refresh()
+            copies.append(copy)
             for output, clone in zip(node.outputs, copy.outputs, strict=True):
-                self.clones.setdefault(output, clone)
-        return self._nodes[node]
+                if output in gaps or output not in self.clones:
+                    self.clones[output] = clone
+        if gaps:
+            filled = {gap: self.clones[variable] for variable, gap in gaps.items()}
+            for copy in copies:
+                copy.replace_inputs([filled.get(variable, variable) for variable in copy.inputs])
+            Variable._edits += 1
+        for copy in copies:
+            copy.refresh()
 
     def root(self, node: Apply) -> Apply:
         """The clone of a graph's last node, whose outputs may themselves have substitutes."""
@@ -183,16 +207,19 @@ def replace_placeholders(root: Apply, substitutions: Mapping[Variable, Variable]
 
     rewire([[substitutions.get(variable, variable) for variable in inputs] for inputs in before])
     try:
-        _require_no_cycle(root)
+        _require_delays_on_cycles(root)
         root.refresh()
     except Exception:
         rewire(before)
         raise
 
 
-def _require_no_cycle(root: Apply) -> None:
-    earlier: set[Apply | None] = {None}
-    for node in applies_under(root.outputs):
-        if not all(variable._owner in earlier for variable in node.inputs):
-            raise ValueError("a variable cannot be replaced by a value that depends on it.")
-        earlier.add(node)
+def _require_delays_on_cycles(root: Apply) -> None:
+    earlier: set[Variable] = set()
+    for variable in ir.postorder(ir.postorder(root.outputs, sources_of), undelayed_sources):
+        if not earlier.issuperset(undelayed_sources(variable)):
+            raise ValueError(
+                "a variable cannot be replaced by a value that depends on it, unless that goes "
+                "through past_value or future_value."
+            )
+        earlier.add(variable)

@@ -1,26 +1,35 @@
-"""Checking the user's data against the inputs of a graph."""
+"""The user's data as the arrays that a program takes.
+
+Each variable has one array, and after those come the extra ones: the indices of sparse variables,
+then the lengths on each sequence axis. Sequences are padded by repeating their last step.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphkit.axis import InferredDimension
-from graphkit.graph.arrays import as_array
-from graphkit.graph.lowering import symbolic_shapes
+from graphkit import ir
+from graphkit.axis import Axis, FreeDimension, InferredDimension
+from graphkit.graph.arrays import as_array, is_sparse
 from graphkit.graph.operands import as_variable, is_symbolic
 from graphkit.graph.tensor import BATCH
+from graphkit.graph.values import Value, split_starts
 from graphkit.graph.variables import Variable
-from graphkit.ir import ShapeError
+from graphkit.ir import INT64, ShapeError, TensorType
 
 
 def match_keys(
     arguments: Any, needed: Sequence[Variable], known: Sequence[Variable]
 ) -> tuple[Mapping[Any, Any], list[Any]]:
     """The data as a mapping, and its key for each needed input. Names are looked up in `known`."""
-    if arguments is None:
+    data, starts = split_starts(arguments)
+    if isinstance(data, Mapping) and starts is not None:
+        arguments = {key: (item, starts) for key, item in data.items()}
+    elif arguments is None:
         arguments = {}
     elif not isinstance(arguments, Mapping):
         candidates = needed if len(needed) == 1 else known
@@ -57,18 +66,118 @@ def _variable_for(key: Any, known: Sequence[Variable]) -> Variable:
 def settle_from_data(variable: Variable, data: Any) -> None:
     """Give an input's inferred lengths those of its first data."""
     if InferredDimension in variable.shape:
-        actual = fitted(variable, data).shape[len(variable.dynamic_axes) :]
+        actual = _dense(variable, _rows(variable, data)[0]).shape[variable.has_batch_axis() :]
         pairs = zip(variable._known().shape or (), actual, strict=True)
         variable._settle(tuple(new if old == InferredDimension else old for old, new in pairs))
 
 
-def fitted(variable: Variable, data: Any) -> np.ndarray:
-    """`data` with the variable's dtype, and its shape behind any batch axis."""
+class Feed:
+    """The arrays for `variables`. Symbols are numbered by position, so that like graphs match."""
+
+    def __init__(self, variables: Sequence[Variable], keeps_sparse: bool = True) -> None:
+        self.variables = list(variables)
+        self.sparse = [x for x in variables if keeps_sparse and _stays_sparse(x)]
+        self.axes = list(
+            dict.fromkeys(x.dynamic_axes[1] for x in variables if x.has_sequence_axis())
+        )
+        self.types = [
+            TensorType(self._shape(k, x), np.dtype(x.dtype)) for k, x in enumerate(variables)
+        ]
+        self.types += [
+            TensorType(self.types[self.variables.index(x)].shape, INT64) for x in self.sparse
+        ]
+        self.types += [TensorType((ir.symbol(BATCH),), INT64) for _ in self.axes]
+        self._is_plain = [not (x.has_sequence_axis() or x in self.sparse) for x in variables]
+        self._places = [
+            (str(length), slot, axis)
+            for slot, (shape, _) in enumerate(self.types[: len(variables)])
+            for axis, length in enumerate(shape)
+            if not isinstance(length, int)
+        ]
+
+    def _shape(self, slot: int, variable: Variable) -> ir.Shape:
+        names = [
+            BATCH if x.is_batch_axis else f"steps{self.axes.index(x)}"
+            for x in variable.dynamic_axes
+        ]
+        static = [
+            ir.symbol(f"free{slot}_{axis}") if length == FreeDimension else length
+            for axis, length in enumerate(variable.shape)
+        ]
+        if variable in self.sparse:
+            static[-1] = ir.symbol(f"nonzeros{slot}")
+        return (*map(ir.symbol, names), *static)
+
+    def arrays(self, given: Sequence[Any]) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """The arrays for the variables' data, and which sequences continue, if any do."""
+        main, indices, continues = [], [], None
+        lengths: dict[Axis, tuple[Variable, np.ndarray]] = {}
+        for variable, data, is_plain in zip(self.variables, given, self._is_plain, strict=True):
+            if is_plain and type(data) is np.ndarray:
+                main.append(_dense(variable, data))
+                continue
+            rows, own, starts = _rows(variable, data)
+            parts = (
+                _nonzeros(variable, rows) if variable in self.sparse else [_dense(variable, rows)]
+            )
+            if own is not None:
+                first, agreed = lengths.setdefault(variable.dynamic_axes[1], (variable, own))
+                _require_same_lengths(first, agreed, variable, own)
+                parts = [padded(part, own, own.max(initial=1)) for part in parts]
+                if starts is not None and not starts.all():
+                    continues = ~starts
+            main.append(parts[0])
+            indices += parts[1:]
+        return [*main, *indices, *[own for _, own in lengths.values()]], continues
+
+    def sizes(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
+        """The value of each size symbol."""
+        sizes: dict[str, int] = {}
+        for name, slot, axis in self._places:
+            if sizes.setdefault(name, arrays[slot].shape[axis]) != arrays[slot].shape[axis]:
+                pairs = zip(self.variables, arrays, strict=False)
+                counts = [f"{x!r} has {len(array)}" for x, array in pairs if x.has_batch_axis()]
+                raise ShapeError(
+                    f"all inputs need the same number of samples: {', '.join(counts)}."
+                )
+        return sizes
+
+
+def _stays_sparse(variable: Variable) -> bool:
+    has_rows = bool(variable.shape) and min(variable.shape) > 0 and variable.has_batch_axis()
+    return variable.is_sparse and has_rows and not variable.needs_gradient
+
+
+def _rows(variable: Variable, data: Any) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
+    """All samples or steps, the lengths if the variable has sequences, and their starts."""
+    value = Value._for(variable, data)
+    rows, lengths, shape = value._data, value._lengths, variable.shape
+    if lengths is not None and not variable.has_sequence_axis():
+        if (lengths != 1).any():
+            raise ShapeError(
+                f"the data for {variable!r} has sequences of up to {lengths.max()} steps. "
+                "Declare it with C.sequence.input_variable."
+            )
+        lengths = None
+    if lengths is not None and not lengths.all():
+        raise ShapeError(f"sequence {lengths.argmin()} of the data for {variable!r} is empty.")
+    is_flat = rows.ndim == 2 and rows.shape[1] == math.prod(shape) and min(shape, default=0) >= 0
+    if is_flat and value._lengths is not None and not is_sparse(rows):  # as readers give them
+        rows = rows.reshape(len(rows), *shape)
+    elif value._lengths is not None and not len(value._lengths):
+        rows = np.zeros((0, *[max(length, 1) for length in shape]))
+    return rows, lengths, value._starts
+
+
+def _dense(variable: Variable, data: Any) -> np.ndarray:
+    """`data` with the variable's dtype, and its shape behind one axis of samples or steps."""
     dtype, shape = variable._type.dtype, variable.shape
     assert dtype is not None
     array = data
     if type(data) is not np.ndarray or data.dtype != dtype:
         array = as_array(data, dtype, f"the data for {variable!r}")
+        if is_sparse(data) and len(shape) > 1 and array.shape[1] == math.prod(shape):
+            array = array.reshape(len(array), *shape)
     split = max(array.ndim - len(shape), 0)
     leading, sample = array.shape[:split], array.shape[split:]
     fits = sample == shape or (
@@ -78,35 +187,53 @@ def fitted(variable: Variable, data: Any) -> np.ndarray:
     # A lone sample gains a batch axis, and axes of length 1 after the batch axis are dropped.
     batch = (leading or (1,))[:1] if variable._type.axes else ()
     if not fits or any(length != 1 for length in leading[len(batch) :]):
-        wanted = ", ".join(["samples"] * len(batch) + ["any" if n < 0 else str(n) for n in shape])
-        raise ShapeError(
-            f"the data for {variable!r} has shape {array.shape}, where ({wanted}) is needed."
-        )
+        raise _wrong_shape(variable, array.shape)
     return array if leading == batch else array.reshape(batch + sample)
 
 
-class SizeReader:
-    """Reads the value of each size symbol off the shapes of the data."""
+def _wrong_shape(variable: Variable, found: tuple[int, ...]) -> ShapeError:
+    rows = ["steps" if variable.has_sequence_axis() else "samples"] * variable.has_batch_axis()
+    wanted = ", ".join(rows + ["any" if n < 0 else str(n) for n in variable.shape])
+    return ShapeError(f"the data for {variable!r} has shape {found}, where ({wanted}) is needed.")
 
-    def __init__(self, fed: Sequence[Variable]) -> None:
-        self._fed = fed
-        self._places = [
-            (str(length), slot, axis)
-            for slot, shape in enumerate(symbolic_shapes(fed))
-            for axis, length in enumerate(shape)
-            if not isinstance(length, int)
-        ]
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        for name, slot, axis in self._places:
-            if sizes.setdefault(name, arrays[slot].shape[axis]) != arrays[slot].shape[axis]:
-                counts = [
-                    f"{self._fed[slot]!r} has {len(arrays[slot])}"
-                    for name, slot, _ in self._places
-                    if name == BATCH
-                ]
-                raise ShapeError(
-                    f"all inputs need the same number of samples: {', '.join(counts)}."
-                )
-        return sizes
+def _nonzeros(variable: Variable, rows: Any) -> list[np.ndarray]:
+    """The values and the indices of each row's nonzeros, filled up with zeros to equal counts."""
+    *between, width = variable.shape
+    if is_sparse(rows):
+        if (
+            rows.ndim != 2
+            or rows.shape[1] not in (width, math.prod(variable.shape))
+            or (math.prod(rows.shape) % math.prod(variable.shape))
+        ):
+            raise _wrong_shape(variable, rows.shape)
+        matrix = (rows if rows.shape[1] == width else rows.reshape(-1, width)).tocsr()
+        counts, stored = np.diff(matrix.indptr), slice(matrix.indptr[-1])
+        columns, found = matrix.indices[stored], matrix.data[stored]
+        if len(columns) and not 0 <= columns.min() <= columns.max() < width:
+            raise ir.index_error(columns.min() if columns.min() < 0 else columns.max(), width)
+    else:
+        flat = _dense(variable, rows).reshape(-1, width)
+        places, columns = np.nonzero(flat)
+        counts, found = np.bincount(places, minlength=len(flat)), flat[places, columns]
+    is_used = np.arange(counts.max(initial=1)) < counts[:, None]
+    values, indices = np.zeros(is_used.shape, variable.dtype), np.zeros(is_used.shape, INT64)
+    values[is_used], indices[is_used] = found, columns
+    return [part.reshape(-1, *between, is_used.shape[1]) for part in (values, indices)]
+
+
+def padded(rows: np.ndarray, lengths: np.ndarray, longest: int) -> np.ndarray:
+    """The steps of all sequences, as an array with a row for each sequence."""
+    if len(rows) == len(lengths) * longest:
+        return rows.reshape(len(lengths), longest, *rows.shape[1:])
+    ends = np.cumsum(lengths)[:, None]
+    return rows[np.minimum(ends - lengths[:, None] + np.arange(longest), ends - 1)]
+
+
+def _require_same_lengths(first: Variable, a: np.ndarray, second: Variable, b: np.ndarray) -> None:
+    if len(a) == len(b) and (a != b).any():
+        k = (a != b).argmax()
+        raise ShapeError(
+            f"sequence {k} has {a[k]} steps in {first!r} and {b[k]} in {second!r}, but they share "
+            "an axis. Give one its own, with sequence_axis=C.Axis('name')."
+        )

@@ -9,19 +9,20 @@ from typing import Any
 from graphkit.device import require_device
 from graphkit.graph import running
 from graphkit.graph.apply import Apply, Combine, leaves_under
-from graphkit.graph.arrays import wrap
 from graphkit.graph.cloning import Block, CloneMethod, Cloner, clone_graph, replace_placeholders
+from graphkit.graph.fitting import Fitting
 from graphkit.graph.formats import WRITERS, ModelFormat
 from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
 from graphkit.graph.operators import Operators
 from graphkit.graph.plan import Plans
 from graphkit.graph.running import as_variables
 from graphkit.graph.search import walk
-from graphkit.graph.tracing import declared_input, match_arguments, trace
+from graphkit.graph.tracing import declared_input, match_arguments, rooted, trace
+from graphkit.graph.values import wrap
 from graphkit.graph.variables import Constant, Parameter, Variable
 
 
-class Function(Operators):
+class Function(Operators, Fitting):
     """A graph with one or more outputs. Operations return one; `@Function` makes one from Python.
 
     A function with one output also answers for it: it has its `shape`, `dtype` and so on, and
@@ -59,6 +60,15 @@ class Function(Operators):
     def _around(root: Apply, is_composite: bool = True) -> Function:
         function = Function.__new__(Function)
         function._hold(root, is_composite)
+        return function
+
+    @staticmethod
+    def _of(
+        result: Any, arguments: list[Variable], block_names: tuple[str, str] | None = None
+    ) -> Function:
+        """What tracing would give for a Python function from these placeholders to `result`."""
+        function = Function._around(rooted(result, arguments, block_names))
+        function._signature = arguments
         return function
 
     # ---- The graph
@@ -130,6 +140,10 @@ class Function(Operators):
     def attributes(self) -> dict[str, Any]:
         """A copy of the root operation's options."""
         return dict(self._root.attributes)
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Change a node's "dropoutRate" or "rngSeed". It compiles nothing."""
+        self._root.set_attribute(name, value)
 
     @property
     def custom_attributes(self) -> dict[str, Any]:
@@ -322,7 +336,7 @@ class Function(Operators):
         require_device(device)
         wanted = self.outputs if outputs is None else as_variables(outputs)
         plan = running.values_plan(self._plans, self._root, wanted)
-        if outputs is None and len(wanted) == 1:
+        if outputs is None and len(wanted) == 1 and not wanted[0].has_sequence_axis():
             self._plans[None] = plan  # the shortest path, for policies that act on one sample
         return _one_or_dict(wanted, plan.run(arguments), as_numpy)
 

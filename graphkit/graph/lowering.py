@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.axis import FreeDimension
-from graphkit.graph.apply import sources_of
+from graphkit.graph.apply import Apply, sources_of
+from graphkit.graph.cycles import components
+from graphkit.graph.feeding import Feed
 from graphkit.graph.operands import working_dtype
-from graphkit.graph.tensor import BATCH, Tensor
+from graphkit.graph.recurrence import lower_cycle
+from graphkit.graph.tensor import BATCH_AXIS, Steps, Tensor
 from graphkit.graph.variables import Stored, Variable
-from graphkit.ir import Node, Program, Size
+from graphkit.ir import INT64, Node, Program, Size
 
 #: A Python function that a program calls. Its first argument is a dict that lasts for one run.
 HostFunction = Callable[..., Sequence[np.ndarray]]
+
+#: Spreads the seeds of a loop's turns far apart.
+_SEED_STEP = 0x2545F4914F6CDD1D
 
 
 def needed_inputs(variables: Iterable[Variable]) -> list[Variable]:
@@ -30,18 +35,14 @@ def needed_inputs(variables: Iterable[Variable]) -> list[Variable]:
     return [leaf for leaf in leaves if leaf.is_input]
 
 
-def symbolic_shapes(fed: Sequence[Variable]) -> list[ir.Shape]:
-    """The shape of each input's data. Symbols are named by position, so like graphs match."""
-    return [
-        (
-            *[ir.symbol(BATCH) for _ in variable.dynamic_axes],
-            *[
-                ir.symbol(f"free{slot}_{axis}") if length == FreeDimension else length
-                for axis, length in enumerate(variable.shape)
-            ],
-        )
-        for slot, variable in enumerate(fed)
-    ]
+class Question(NamedTuple):
+    """An integer that is computed from the data before the program itself runs."""
+
+    value: Node
+    #: The size symbol that it gives a value to, or else None.
+    symbol: str | None = None
+    #: The error if it is not 0, or else None.
+    complaint: str | None = None
 
 
 class Lowering:
@@ -50,22 +51,47 @@ class Lowering:
     With `sizes`, the program is built for those lengths in place of symbols.
     """
 
-    def __init__(self, fed: Sequence[Variable], sizes: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, feed: Feed, sizes: Mapping[str, int] | None = None, is_training: bool = False
+    ) -> None:
+        self.is_training = is_training
         self.tensors: dict[Variable, Tensor] = {}
         #: The arrays that the program uses in place. Their slots follow those of the fed inputs.
         self.residents: list[np.ndarray] = []
         self.host_functions: list[HostFunction] = []
+        self.questions: list[Question] = []
+        #: The number of samples in a minibatch: a size, or a node if it depends on the data.
+        self.sample_count: Size | Node = 1
+        #: The current step, while the body of a loop is being lowered.
+        self.step: Node | None = None
+        #: For each `past_value`, the steps that a later minibatch may continue from.
+        self.carried: dict[Apply, Node] = {}
+        #: For each that is continued: the inputs that say which sequences are, and with what.
+        self.resumed: dict[Apply, tuple[Variable, Variable]] = {}
+        #: One tensor on each sequence axis. All others on it have its lengths and its padding.
+        self.sequences: dict[str, Tensor] = {}
+        self._sizes = sizes or {}
         self._inputs: list[Node] = []
         self._by_array: dict[int, Node] = {}
         self._updates: dict[Node, Node] = {}
-        #: The number of samples in a minibatch.
-        self.sample_count: Size = 1
-        for variable, shape in zip(fed, symbolic_shapes(fed), strict=True):
-            shape = tuple(ir.sizes.evaluate(length, sizes or {}) for length in shape)
-            node = self._new_input(shape, np.dtype(variable.dtype))
-            self.tensors[variable] = Tensor(_for_arithmetic(node), variable.dynamic_axes)
-            if variable.has_batch_axis():
-                self.sample_count = shape[0]
+        self._take_inputs(feed)
+
+    def _take_inputs(self, feed: Feed) -> None:
+        for shape, dtype in feed.types:
+            self._new_input(tuple(ir.sizes.evaluate(size, self._sizes) for size in shape), dtype)
+        extra = iter(self._inputs[len(feed.variables) :])
+        indices = {variable: next(extra) for variable in feed.sparse}
+        steps = {axis: Steps(axis.name, next(extra)) for axis in feed.axes}
+        for variable, node in zip(feed.variables, self._inputs, strict=False):
+            node = _for_arithmetic(node)
+            if variable in indices:
+                node = ir.Sparse(variable.shape[-1])(indices[variable], node)
+            tensor = Tensor(node, tuple(steps.get(axis, axis) for axis in variable.dynamic_axes))
+            self.tensors[variable] = tensor
+            if tensor.is_sequence:
+                self.sequences[tensor.axes[1].name] = tensor
+            if tensor.axes:
+                self.sample_count = node.shape[0]
 
     def tensor(self, variable: Variable) -> Tensor:
         """The value of a variable, lowering whatever it needs."""
@@ -74,22 +100,31 @@ class Lowering:
             return () if item in self.tensors else sources_of(item)
 
         variable._known()  # the first data may have settled lengths that parameters wait for
-        for item in ir.postorder([variable], pending):
-            if item in self.tensors:
-                continue
-            if item._owner is not None:
-                item._owner.lower(self, item)
-            elif item._binding is not None:
-                self.tensors[item] = self.tensors[item._binding]
+        for group in components([variable], pending):
+            if len(group) > 1:
+                lower_cycle(self, group)
             else:
-                assert isinstance(item, Stored)
-                self.tensors[item] = Tensor(self.read(item._storage()))
+                self.lower_one(group[0])
         return self.tensors[variable]
 
-    def result(self, variable: Variable, node: Node | None = None) -> Node:
+    def lower_one(self, variable: Variable) -> None:
+        """Record the tensor of a variable whose sources have theirs."""
+        if variable in self.tensors:
+            return
+        if variable._owner is not None:
+            variable._owner.lower(self, variable)
+        elif variable._binding is not None:
+            self.tensors[variable] = self.tensors[variable._binding]
+        else:
+            assert isinstance(variable, Stored)
+            self.tensors[variable] = Tensor(self.read(variable._storage()))
+
+    def result(self, variable: Variable, node: Node | None = None) -> Tensor:
         """The variable's value, or a node such as its gradient, in the variable's dtype."""
-        node = self.tensor(variable).node if node is None else node
-        return ir.cast(node, np.dtype(variable.dtype))
+        tensor = self.tensor(variable)
+        return tensor.holding(
+            ir.cast(tensor.node if node is None else node, np.dtype(variable.dtype))
+        )
 
     def read(self, array: np.ndarray) -> Node:
         """The value that a resident array has when a run starts."""
@@ -113,8 +148,34 @@ class Lowering:
         """Fresh numbers in (0, 1) on every run. `stream` comes from `new_random_stream`."""
         state = self.latest(stream)
         seed, draws = [ir.reshape(ir.narrow(state, 0, position, 1), ()) for position in (0, 1)]
-        self.write(stream, state + ir.Iota(2, ir.INT64)())
+        self.write(stream, state + ir.Iota(2, INT64)())
+        seed = seed if self.step is None else seed + self.step * _SEED_STEP
         return ir.RandomUniform(shape, dtype)(seed, draws)
+
+    def longest(self, lengths: Node) -> Size:
+        """The largest of some lengths as a size. Whatever they need is computed twice."""
+        name = f"measured{len(self.questions)}"
+        largest = ir.reduce("maximum", lengths, range(lengths.rank))
+        self.questions.append(Question(ir.maximum(largest, 1), symbol=name))
+        return self._sizes.get(name, ir.symbol(name))
+
+    def require(self, holds: Node, complaint: str) -> None:
+        """Have a call raise ValueError, before it changes anything, unless all of `holds` do."""
+        failures = ir.reduce_sum(ir.cast(~holds, INT64), range(holds.rank))
+        self.questions.append(Question(failures, complaint=complaint))
+
+    def sequence(self, node: Node, steps: Steps, origin: str) -> Tensor:
+        """A tensor on an axis that is not fed. If others are on it, their lengths must agree."""
+        tensor = Tensor(node, (BATCH_AXIS, steps))
+        return self.matching(tensor, self.sequences.setdefault(steps.name, tensor), origin)
+
+    def matching(self, x: Tensor, like: Tensor, origin: str) -> Tensor:
+        """The sequences of `x` on the axis of `like`."""
+        own, wanted = x.whole_steps.lengths, like.whole_steps.lengths
+        if own is not wanted:
+            same = ir.equal(ir.assume_shape(own, wanted.shape), wanted)
+            self.require(same, f"{origin} needs sequences of equal lengths.")
+        return like.holding(x.padded_to(like.node.shape[1]).node)
 
     def add_host_functions(self, *functions: HostFunction) -> int:
         """The position of the first of them among the program's callbacks."""

@@ -16,21 +16,24 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.axis import InferredDimension
+from graphkit.axis import Axis, InferredDimension
 from graphkit.graph.apply import Apply
 from graphkit.graph.cloning import Cloner
+from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, new_random_stream
 from graphkit.graph.operands import as_operands, common_dtype, working_dtype
-from graphkit.graph.tensor import BATCH, BATCH_AXIS, Tensor, align
+from graphkit.graph.tensor import BATCH, BATCH_AXIS, Steps, Tensor, align
 from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, Shape, ShapeError
+from graphkit.ir.sizes import estimate
 
 #: From the operands' shapes, some with inferred lengths, and the attributes, to better shapes.
 Settle = Callable[..., Sequence[Shape]]
@@ -50,6 +53,10 @@ class Operation(NamedTuple):
     gives_truth_values: bool
     #: Whether CNTK visits the second operand first: never, for "parameters", or "always".
     right_first: str
+    #: For a delay, which way its `offset` points.
+    delay_sign: int
+    #: From the operands' shapes, some None, and the attributes, to the likely shape of the result.
+    guess: Callable[..., Shape | None] | None
 
     def __deepcopy__(self, memo: Any) -> Operation:
         return self
@@ -61,6 +68,33 @@ class Context(NamedTuple):
     lowering: Lowering
     node: Primitive
 
+    @property
+    def is_training(self) -> bool:
+        """Whether a gradient is being computed, which switches on dropout and batch statistics."""
+        return self.lowering.is_training
+
+    @property
+    def origin(self) -> str:
+        """The operation and the user's line, for messages."""
+        return f"{self.node.label} ({self.node.origin})"
+
+    def require(self, holds: Node, problem: str) -> None:
+        """Have a call raise ValueError unless all of `holds` do. It is computed beforehand."""
+        self.lowering.require(holds, f"{self.origin} {problem}")
+
+    def sequence(self, node: Node, steps: Steps) -> Tensor:
+        """A result on a sequence axis that this operation makes."""
+        return self.lowering.sequence(node, steps, self.origin)
+
+    def setting(self, attribute: str, dtype: np.dtype) -> Node:
+        """A numeric attribute as a scalar that `set_attribute` can change without compiling."""
+        first = np.array(self.node.attributes[attribute], np.float64)
+        return ir.cast(self.lowering.read(self.node.settings.setdefault(attribute, first)), dtype)
+
+    def latest_operand(self, position: int) -> Node:
+        """A parameter's or constant's value after what this run has written to it so far."""
+        return self.lowering.latest(self._storage(position))
+
     def random_uniform(self, shape: Shape, dtype: np.dtype, seed: int | None) -> Node:
         """Fresh numbers strictly between 0 and 1 on every run."""
         if self.node.random_stream is None:
@@ -69,10 +103,15 @@ class Context(NamedTuple):
 
     def overwrite_operand(self, position: int, value: Node) -> None:
         """Have the run end by giving a parameter or constant a new value."""
+        if self.lowering.step is not None:
+            raise ShapeError("cannot change a parameter or constant from inside a recurrence.")
+        self.lowering.write(self._storage(position), value)
+
+    def _storage(self, position: int) -> np.ndarray:
         target = self.node.inputs[position]._resolved()
         if not isinstance(target, Stored):
             raise ShapeError("can write only to a Parameter or a Constant.")
-        self.lowering.write(target._storage(), value)
+        return target._storage()
 
 
 class Primitive(Apply):
@@ -88,7 +127,9 @@ class Primitive(Apply):
         super().__init__(inputs, name, operation.output_count)
         self.operation, self.attributes = operation, attributes
         self.op_name, self.gives_truth_values = operation.op_name, operation.gives_truth_values
+        self.delay = operation.delay_sign and operation.delay_sign * attributes["offset"]
         self.random_stream: np.ndarray | None = None
+        self.settings: dict[str, np.ndarray] = {}
 
     @property
     def label(self) -> str:
@@ -99,23 +140,55 @@ class Primitive(Apply):
         is_swapped = rule == "always" or (rule == "parameters" and not for_arguments)
         return self.inputs[::-1] if is_swapped else self.inputs
 
+    def set_attribute(self, name: str, value: Any) -> None:
+        if name == "rngSeed" and "seed" in self.attributes:
+            self.attributes["seed"] = seed = resolve_seed(value)
+            if self.random_stream is not None:
+                self.random_stream[:] = new_random_stream(seed)
+        elif name == "dropoutRate" and "dropout_rate" in self.attributes:
+            if not 0 <= value < 1:
+                raise ValueError(f"a dropout rate is from 0 to below 1, not {value}.")
+            self.attributes["dropout_rate"] = value
+            self.settings.setdefault("dropout_rate", np.zeros(()))[...] = value
+        else:
+            super().set_attribute(name, value)
+
     def output_types(self) -> Sequence[Type]:
         dtype = common_dtype(self.inputs)
         self._settle_operands()
         types = [variable._resolved()._type for variable in self.inputs]
-        unknown = [UNKNOWN] * len(self.outputs)
-        if not all(type.has_shape for type in types):
-            return unknown
-        is_final = all(type.is_settled for type in types)
         try:
-            stand_ins = [_stand_in(slot, type, dtype) for slot, type in enumerate(types)]
-            results = self._run(stand_ins, Lowering([]) if self.operation.takes_context else None)
+            return self._types_from(types, dtype)
         except ShapeError:
-            if is_final:
+            if all(type.is_settled for type in types):
                 raise
-            return unknown  # it may have been the guess at a placeholder's dynamic axes
-        dtype = self.attributes.get("dtype") or dtype
-        return [Type(result.shape, dtype, result.axes if is_final else None) for result in results]
+            # It may have been the guess at a placeholder's dynamic axes.
+            return [UNKNOWN] * len(self.outputs)
+
+    def guess_types(self, like: Type) -> Sequence[Type]:
+        types = [variable._resolved()._type for variable in self.inputs]
+        shapes = [type.shape for type in types]
+        with suppress(ShapeError):
+            found = self._types_from(types, common_dtype(self.inputs))
+            if found[0].is_settled:
+                return found
+        shape = None
+        known = [type.shape or () for type in types if type.has_shape]
+        if self.operation.guess is not None:
+            shape = self.operation.guess(*shapes, **self.attributes)
+        elif self.delay and self.outputs[0]._type.has_shape:
+            shape = self.outputs[0]._type.shape
+        elif known and (self.delay or self.operation.is_elementwise):
+            shape = max(known, key=lambda shape: (len(shape), estimate(ir.product(shape))))
+        return [UNKNOWN if shape is None else like._replace(shape=shape)] * len(self.outputs)
+
+    def _types_from(self, types: list[Type], dtype: np.dtype | None) -> Sequence[Type]:
+        if not all(type.has_shape for type in types):
+            return [UNKNOWN] * len(self.outputs)
+        stand_ins = [_stand_in(slot, type, dtype) for slot, type in enumerate(types)]
+        results = self._run(stand_ins, Lowering(Feed([])) if self.operation.takes_context else None)
+        dtype, is_final = self.attributes.get("dtype") or dtype, all(x.is_settled for x in types)
+        return [Type(x.shape, dtype, _declared(x.axes) if is_final else None) for x in results]
 
     def _settle_operands(self) -> None:
         leaves = [variable._resolved() for variable in self.inputs]
@@ -163,13 +236,23 @@ class Primitive(Apply):
         return [result] if isinstance(result, Tensor) else result
 
     def copy(self, cloner: Cloner) -> Apply:
-        return Primitive(self.operation, cloner.all(self.inputs), dict(self.attributes), self.name)
+        twin = Primitive(self.operation, cloner.all(self.inputs), dict(self.attributes), self.name)
+        if self.delay and self.outputs[0]._type.is_settled:
+            twin.outputs[0]._type = UNKNOWN._replace(shape=self.outputs[0]._type.shape)
+        return twin
 
 
 def _stand_in(slot: int, type: Type, dtype: np.dtype | None) -> Tensor:
     axes = (BATCH_AXIS,) if type.axes is None else type.axes
-    shape = (*[ir.symbol(BATCH) for _ in axes], *(type.shape or ()))
-    return Tensor(ir.Input(slot, shape, working_dtype(dtype or FLOAT32))(), axes)
+    dynamic = (ir.symbol(BATCH), ir.symbol("steps"))[: len(axes)]
+    if len(axes) > 1:
+        axes = (BATCH_AXIS, Steps(axes[1].name, ir.Input(slot, dynamic[:1], ir.INT64)()))
+    node = ir.Input(slot, (*dynamic, *(type.shape or ())), working_dtype(dtype or FLOAT32))()
+    return Tensor(node, axes)
+
+
+def _declared(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    return (axes[0], Axis(axes[1].name)) if len(axes) > 1 else axes
 
 
 def settle_by_broadcasting(*shapes: Shape, **attributes: Any) -> list[Shape]:
@@ -196,6 +279,8 @@ def operation(
     gives_truth_values: bool = False,
     right_first: str = "never",
     associative: bool = False,
+    delay_sign: int = 0,
+    guess: Callable[..., Shape | None] | None = None,
 ) -> Callable[[Callable[..., Any]], Callable[..., Function]]:
     """Make the public function for a definition. `op_name` is CNTK's name for the node.
 
@@ -219,6 +304,8 @@ def operation(
             output_count,
             gives_truth_values,
             right_first,
+            delay_sign,
+            guess,
         )
         kind = (
             inspect.Parameter.KEYWORD_ONLY

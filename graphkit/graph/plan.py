@@ -2,95 +2,31 @@
 
 from __future__ import annotations
 
-import functools
-import threading
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from graphkit import backends, ir
-from graphkit.graph.feeding import SizeReader, fitted, match_keys, settle_from_data
+from graphkit.axis import FreeDimension
+from graphkit.graph.apply import Apply
+from graphkit.graph.feeding import Feed, match_keys, settle_from_data
+from graphkit.graph.lowered import Call, Lowered
 from graphkit.graph.lowering import Lowering
+from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import Variable
-from graphkit.ir.sizes import estimate, evaluate
 
-#: Builds the output nodes, and records any updates, in a lowering.
-Build = Callable[[Lowering], Sequence[ir.Node]]
+#: Builds the results, and records any updates, in a lowering.
+Build = Callable[[Lowering], Sequence[ir.Node | Tensor]]
 
-#: Without inputs, an expression this small is done in NumPy sooner than a kernel is compiled.
-_TRIVIAL_ELEMENTS, _TRIVIAL_NODES = 2**12, 64
 _MAX_REMEMBERED = 256
-
-
-class Call(NamedTuple):
-    """A plan made ready for data of certain shapes."""
-
-    run: backends.Run
-    sample_count: int
-    #: Gives the callbacks for `run`, all sharing one dict; None if the program has none.
-    callbacks: Callable[[dict[Any, Any]], Sequence[backends.Callback]] | None
-    #: The arrays that the program uses in place.
-    residents: Sequence[np.ndarray]
-
-    def __call__(self, arrays: Sequence[np.ndarray], memory: Any = None) -> list[np.ndarray]:
-        """Run it. User functions leave their state in the dict `memory`, or find it there."""
-        if self.callbacks is None:
-            return self.run(arrays, ())
-        return self.run(arrays, self.callbacks({} if memory is None else memory))
-
-
-class _Lowered:
-    """A plan's program, for symbolic sizes or for given ones."""
-
-    def __init__(self, plan: Plan, sizes: Mapping[str, int] | None) -> None:
-        lowering = Lowering(plan.fed, sizes)
-        self.program = lowering.program(plan.build(lowering))
-        self.assumptions = self.program.assumptions()
-        self._residents, self._functions = lowering.residents, lowering.host_functions
-        self._sample_count, self._is_detached = lowering.sample_count, plan.is_detached
-        self._has_inputs = bool(plan.fed)
-        self._loaded: dict[backends.Backend, backends.RunFactory] = {}
-        self._writing = threading.RLock()
-        if plan.is_detached:
-            self.program = self.program._replace(updates=())
-
-    def call(self, sizes: Mapping[str, int]) -> Call:
-        backend = backends.chosen or backends.named("reference" if self._is_trivial else "cpu")
-        if backend not in self._loaded:
-            self._loaded[backend] = backend(
-                self.program, [] if self._is_detached else self._residents
-            )
-        run = self._loaded[backend](sizes)
-        if self.program.updates:
-            run = functools.partial(_one_at_a_time, self._writing, run)
-        callbacks = functools.partial(_bind_all, self._functions) if self._functions else None
-        return Call(run, evaluate(self._sample_count, sizes), callbacks, self._residents)
-
-    @functools.cached_property
-    def _is_trivial(self) -> bool:
-        if self._has_inputs:
-            return False
-        nodes = ir.toposort(self.program.roots)
-        return len(nodes) <= _TRIVIAL_NODES and all(
-            estimate(x.size) <= _TRIVIAL_ELEMENTS for x in nodes
-        )
-
-
-def _one_at_a_time(lock: Any, run: backends.Run, *arguments: Any) -> list[np.ndarray]:
-    with lock:
-        return run(*arguments)
-
-
-def _bind_all(functions: Sequence[Any], memory: dict[Any, Any]) -> list[backends.Callback]:
-    return [functools.partial(function, memory) for function in functions]
 
 
 class Plan:
     """Takes the user's data for `fed`, and runs what `build` describes.
 
-    `known` are the inputs that the user may name. A plan that `is_detached` writes nothing, and is
-    fed its residents too, after the data.
+    `known` are the inputs that the user may name. For `is_detached`, see `Lowered`.
     """
 
     def __init__(
@@ -98,18 +34,22 @@ class Plan:
         fed: Sequence[Variable],
         known: Sequence[Variable],
         build: Build,
+        is_training: bool = False,
         is_detached: bool = False,
     ) -> None:
-        self.fed, self.build, self.is_detached = list(fed), build, is_detached
-        self._known = list(known)
-        self._read_sizes = SizeReader(fed)
-        self._general: _Lowered | None = None
+        self.fed, self._known, self._build = list(fed), list(known), build
+        self._is_training, self._is_detached = is_training, is_detached
+        #: For each `past_value`, the last steps of the last minibatch.
+        self.carried: dict[Apply, np.ndarray] = {}
+        self._feed: Feed | None = None
+        self._general: Lowered | None = None
+        self._resuming: Plan | None = None
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._ready: dict[tuple[Any, ...], tuple[Call, list[Any]]] = {}
 
-    def run(self, arguments: Any) -> list[np.ndarray]:
-        """The outputs for the user's data."""
+    def run(self, arguments: Any) -> list[Any]:
+        """The results for the user's data."""
         call, arrays = self.prepare(arguments)
         return call(arrays)
 
@@ -125,35 +65,101 @@ class Plan:
             pass
         else:
             return call, list(map(arguments.__getitem__, keys))
-        arguments, keys = self._match(arguments)
+        arguments, keys = self.match(arguments)
         given = [arguments[key] for key in keys]
-        if self._general is None:
+        if self._feed is None:
             for variable, data in zip(self.fed, given, strict=True):
                 settle_from_data(variable, data)
-        arrays = list(map(fitted, self.fed, given))
-        call = self._call_for(arrays)
-        if isinstance(signature, tuple) and all(a is b for a, b in zip(arrays, given, strict=True)):
-            _remember(self._ready, signature, (call, keys))
-        return call, arrays
+            self._feed = Feed(self.fed)
+        arrays, continues = self._feed.arrays(given)
+        if continues is not None:
+            return self._resume(given, continues)
+        return self._finish(self._feed, arrays, signature, given, keys)
 
-    def _match(self, arguments: Any) -> tuple[Mapping[Any, Any], list[Any]]:
+    def _finish(
+        self,
+        feed: Feed,
+        arrays: list[np.ndarray],
+        signature: Any,
+        given: list[Any],
+        keys: list[Any],
+    ) -> tuple[Call, list[np.ndarray]]:
+        sizes = feed.sizes(arrays)
+        general = self._general = self._general or self._lower(feed, None)
+        count = None
+        for number, stage in enumerate(general.stages[:-1]):
+            answers = self._call(feed, number, sizes)(arrays)
+            for question, answer in zip(stage.questions, answers, strict=True):
+                if question.symbol:
+                    sizes[question.symbol] = answer.item()
+                elif question.complaint is None:
+                    count = answer.item()
+                elif answer.item():
+                    raise ValueError(question.complaint)
+        call = self._call(feed, len(general.stages) - 1, sizes)
+        is_direct = len(general.stages) == 1 and len(arrays) == len(given)
+        if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
+            _remember(self._ready, signature, (call, keys))
+        return call if count is None else call._replace(sample_count=count), arrays
+
+    def match(self, arguments: Any) -> tuple[Mapping[Any, Any], list[Any]]:
+        """The data as a mapping, and its key for each of `fed`."""
         if type(arguments) is dict and (keys := self._keys.get(tuple(arguments))) is not None:
             return arguments, keys
         arguments, keys = match_keys(arguments, self.fed, self._known)
         _remember(self._keys, tuple(arguments), keys)
         return arguments, keys
 
-    def _call_for(self, arrays: list[np.ndarray]) -> Call:
-        key = (backends.chosen, *[array.shape for array in arrays])
+    def _lower(self, feed: Feed, sizes: Mapping[str, int] | None) -> Lowered:
+        lowering = Lowering(feed, sizes, self._is_training)
+        return Lowered(lowering, self._build(lowering), self._is_detached, self.carried)
+
+    def _call(self, feed: Feed, stage: int, sizes: dict[str, int]) -> Call:
+        key = (backends.chosen, stage, *sizes.values())
         if (call := self._calls.get(key)) is None:
-            sizes = self._read_sizes(arrays)
-            lowered = self._general = self._general or _Lowered(self, None)
-            if any(evaluate(bound, sizes) < 0 for bound in lowered.assumptions):
+            lowered = self._general
+            assert lowered is not None
+            if not lowered.stages[stage].holds_for(sizes):
                 # With numbers for its symbols, each op either copes or explains what is wrong.
-                lowered = _Lowered(self, sizes)
-            call = lowered.call(sizes)
+                lowered = self._lower(feed, sizes)
+            call = lowered.call(stage, dict(sizes))
             _remember(self._calls, key, call)
         return call
+
+    def _resume(self, given: list[Any], continues: np.ndarray) -> tuple[Call, list[np.ndarray]]:
+        """Prepare a twin of this plan, which is also fed what the last minibatch left."""
+        assert self._feed is not None
+        delays = (self._general or self._lower(self._feed, None)).delays
+        last = continues.nonzero()[0][-1]
+        if any(delay not in self.carried or len(self.carried[delay]) <= last for delay in delays):
+            raise ValueError(
+                f"sequence {last} is marked as continued, but there is no earlier one."
+            )
+        if self._resuming is None:
+            self._resuming = self._resuming_twin(delays)
+        twin, rows = self._resuming, np.minimum(np.arange(len(continues)), last)
+        given = [*given, continues, *[self.carried[delay][rows] for delay in delays]]
+        assert twin._feed is not None
+        return twin._finish(twin._feed, twin._feed.arrays(given)[0], None, given, [])
+
+    def _resuming_twin(self, delays: list[Apply]) -> Plan:
+        flags = Variable((), np.float32)
+        earlier = {
+            delay: Variable(
+                (FreeDimension,) * (self.carried[delay].ndim - 1), self.carried[delay].dtype
+            )
+            for delay in delays
+        }
+        build = self._build
+
+        def build_resumed(lowering: Lowering) -> Sequence[ir.Node | Tensor]:
+            lowering.resumed = {delay: (flags, steps) for delay, steps in earlier.items()}
+            return build(lowering)
+
+        fed = [*self.fed, flags, *earlier.values()]
+        twin = Plan(fed, [], build_resumed, self._is_training, self._is_detached)
+        twin._feed, twin.carried = Feed(fed), self.carried
+        return twin
 
 
 class Plans(dict[Any, Plan]):

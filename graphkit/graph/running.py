@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit import ir
+from graphkit.axis import Axis
 from graphkit.graph.apply import Apply, leaves_under
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import flatten_outputs, is_symbolic
 from graphkit.graph.plan import Plan, Plans
+from graphkit.graph.tensor import Tensor
+from graphkit.graph.values import Value
 from graphkit.graph.variables import Variable
 
 
@@ -28,17 +31,19 @@ def inputs_under(variables: Sequence[Variable]) -> list[Variable]:
     return [leaf for leaf in leaves_under(variables) if leaf.is_input]
 
 
-def values_plan(plans: Plans, root: Apply, outputs: tuple[Variable, ...]) -> Plan:
+def values_plan(
+    plans: Plans, root: Apply, outputs: tuple[Variable, ...], is_training: bool = False
+) -> Plan:
     """The plan that computes `outputs`."""
-    if outputs not in plans:
+    key = ("values", outputs, is_training)
+    if key not in plans:
 
-        def build(lowering: Lowering) -> list[ir.Node]:
+        def build(lowering: Lowering) -> list[Tensor]:
             return [lowering.result(output) for output in outputs]
 
-        plans[outputs] = Plan(
-            needed_inputs(outputs), inputs_under([*root.outputs, *outputs]), build
-        )
-    return plans[outputs]
+        known = inputs_under([*root.outputs, *outputs])
+        plans[key] = Plan(needed_inputs(outputs), known, build, is_training)
+    return plans[key]
 
 
 def gradient_plan(
@@ -53,11 +58,11 @@ def gradient_plan(
     if key not in plans:
         _require_differentiable(root, wrt)
 
-        def build(lowering: Lowering) -> list[ir.Node]:
+        def build(lowering: Lowering) -> list[Tensor]:
             return _gradients(lowering, [target], wrt, None) + list(map(lowering.result, outputs))
 
         fed = needed_inputs([target, *wrt, *outputs])
-        plans[key] = Plan(fed, inputs_under([*root.outputs, *outputs]), build)
+        plans[key] = Plan(fed, inputs_under([*root.outputs, *outputs]), build, is_training=True)
     return plans[key]
 
 
@@ -82,8 +87,8 @@ def _gradients(
     targets: Sequence[Variable],
     wrt: Sequence[Variable],
     seeds: list[ir.Node] | None,
-) -> list[ir.Node]:
-    nodes = [lowering.tensor(target).node for target in targets]
+) -> list[Tensor]:
+    nodes = [lowering.tensor(target).masked(0) for target in targets]
     found = ir.gradients(nodes, [lowering.tensor(variable).node for variable in wrt], seeds)
     return [lowering.result(variable, node) for variable, node in zip(wrt, found, strict=True)]
 
@@ -93,12 +98,15 @@ class BackPropState(NamedTuple):
 
     root: Apply
     kept: tuple[Variable, ...]
-    data: dict[Variable, np.ndarray]
+    data: dict[Variable, Value]
+    #: What the minibatch before it left for sequences that continue.
+    carried: dict[Apply, np.ndarray]
     #: Each resident array with a copy of its value at the time, by the array's id.
     residents: dict[int, tuple[np.ndarray, np.ndarray]]
     #: What the user functions returned.
     memory: dict[Any, Any]
-    shapes: dict[Variable, tuple[int, ...]]
+    #: Each output's shape and lengths.
+    extents: dict[Variable, tuple[Any, ...]]
 
 
 def forward(
@@ -107,22 +115,29 @@ def forward(
     arguments: Any,
     outputs: tuple[Variable, ...],
     kept: tuple[Variable, ...],
-) -> tuple[BackPropState, list[np.ndarray]]:
+) -> tuple[BackPropState, list[Any]]:
     """Compute `outputs`, and keep what it takes to differentiate `kept` at this point."""
-    plan = values_plan(plans, root, (*outputs, *[x for x in kept if x not in outputs]))
+    computed = (*outputs, *[x for x in kept if x not in outputs])
+    plan = values_plan(plans, root, computed, is_training=True)
     call, arrays = plan.prepare(arguments)
-    data = {variable: array.copy() for variable, array in zip(plan.fed, arrays, strict=True)}
+    arguments, keys = plan.match(arguments)
+    data = {x: Value.create(x, arguments[key]) for x, key in zip(plan.fed, keys, strict=True)}
     residents = {id(array): (array, array.copy()) for array in call.residents}
-    memory: dict[Any, Any] = {}
+    carried, memory = dict(plan.carried), dict[Any, Any]()
     results = call(arrays, memory)
-    computed = zip((*outputs, *[x for x in kept if x not in outputs]), results, strict=True)
-    shapes = {variable: result.shape for variable, result in computed}
-    return BackPropState(root, kept, data, residents, memory, shapes), results[: len(outputs)]
+    extents = dict(zip(computed, map(_extent, results), strict=True))
+    state = BackPropState(root, kept, data, carried, residents, memory, extents)
+    return state, results[: len(outputs)]
+
+
+def _extent(result: np.ndarray | Value) -> tuple[Any, ...]:
+    lengths = result._lengths if isinstance(result, Value) else None
+    return result.shape, None if lengths is None else lengths.tolist()
 
 
 def backward(
     plans: Plans, state: BackPropState, seeds: Mapping[Variable, Any], wrt: tuple[Variable, ...]
-) -> list[np.ndarray]:
+) -> list[Any]:
     """The gradients for `wrt`, given those of the outputs that `forward` kept."""
     targets = tuple(seeds)
     if not targets or any(target not in state.kept for target in targets):
@@ -133,12 +148,14 @@ def backward(
         plans[key] = _backward_plan(targets, wrt)
     plan = plans[key]
     seed_inputs = plan.fed[-len(targets) :]
+    plan.carried.update(state.carried)
     call, arrays = plan.prepare(state.data | dict(zip(seed_inputs, seeds.values(), strict=True)))
-    for target, seed in zip(targets, arrays[-len(targets) :], strict=True):
-        if seed.shape != state.shapes[target]:
+    for target, seed in zip(targets, arrays[len(plan.fed) - len(targets) :], strict=False):
+        shape, lengths = state.extents[target]
+        if seed.shape != shape or lengths != _extent(Value._for(target, seeds[target]))[1]:
             raise ir.ShapeError(
                 f"the gradient for {target!r} has shape {seed.shape}, but its value had shape "
-                f"{state.shapes[target]}."
+                f"{shape}{'' if lengths is None else f' and lengths {lengths}'}."
             )
     residents = [state.residents.get(id(array), (array, array))[1] for array in call.residents]
     return call([*arrays, *residents], state.memory)
@@ -146,17 +163,25 @@ def backward(
 
 def _backward_plan(targets: tuple[Variable, ...], wrt: tuple[Variable, ...]) -> Plan:
     seeds = [
-        Variable(
-            x.shape, x.dtype, dynamic_axes=x.dynamic_axes, name=f"gradient of {x.name or x.uid}"
-        )
+        Variable(x.shape, x.dtype, dynamic_axes=_own_axes(x), name=f"gradient of {x.name or x.uid}")
         for x in targets
     ]
 
-    def build(lowering: Lowering) -> list[ir.Node]:
-        nodes = [
-            ir.assume_shape(lowering.tensor(seed).node, lowering.tensor(target).node.shape)
-            for seed, target in zip(seeds, targets, strict=True)
-        ]
+    def build(lowering: Lowering) -> list[Tensor]:
+        nodes = []
+        for variable, target in zip(seeds, targets, strict=True):
+            seed, shape = lowering.tensor(variable), lowering.tensor(target).node.shape
+            nodes.append(
+                ir.assume_shape(
+                    (seed.padded_to(shape[1]) if seed.is_sequence else seed).node, shape
+                )
+            )
         return _gradients(lowering, targets, wrt, nodes)
 
-    return Plan([*needed_inputs([*targets, *wrt]), *seeds], [], build, is_detached=True)
+    fed = [*needed_inputs([*targets, *wrt]), *seeds]
+    return Plan(fed, [], build, is_training=True, is_detached=True)
+
+
+def _own_axes(variable: Variable) -> tuple[Axis, ...]:
+    axes = variable.dynamic_axes
+    return (axes[0], Axis.new_unique_dynamic_axis("gradient")) if len(axes) > 1 else axes

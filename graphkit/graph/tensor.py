@@ -1,4 +1,9 @@
-"""What an operation works on: an IR node whose first axes are dynamic."""
+"""What an operation works on: an IR node whose first axes are dynamic.
+
+Sequences are padded to one length, and the padding repeats each sequence's last step. So whatever
+is computed step by step meets no number on the padding that it does not also meet on a real step:
+no NaN, and no bad index. Only operations across steps mask it, which gives it a gradient of 0.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +18,25 @@ from graphkit.ir import Node, Shape, ShapeError, Size
 BATCH_AXIS = Axis.default_batch_axis()
 #: The symbol for the number of samples.
 BATCH = "batch"
+
+
+class Steps(Axis):
+    """A sequence axis in a lowering. It equals the user's axis, and knows the sequences' lengths.
+
+    It `is_tight` if the longest sequence has no padding. In a loop's body, tensors have only the
+    `current` step on it.
+    """
+
+    def __init__(
+        self, name: str, lengths: Node, is_tight: bool = True, current: Node | None = None
+    ) -> None:
+        super().__init__(name)
+        self.lengths, self.is_tight, self.current = lengths, is_tight, current
+
+    @property
+    def column(self) -> Node:
+        """The lengths, in a shape that broadcasts against (batch, steps)."""
+        return ir.expand_dims(self.lengths, 1)
 
 
 class Tensor(NamedTuple):
@@ -41,6 +65,54 @@ class Tensor(NamedTuple):
         """The node's axes that are static."""
         return range(len(self.axes), self.node.rank)
 
+    @property
+    def is_sequence(self) -> bool:
+        """Whether it has a sequence axis, which is then the node's axis 1."""
+        return len(self.axes) > 1
+
+    @property
+    def steps(self) -> Steps:
+        """The sequence axis."""
+        if not (self.is_sequence and isinstance(self.axes[1], Steps)):
+            raise ShapeError("needs a sequence.\nDeclare its input with C.sequence.input_variable.")
+        return self.axes[1]
+
+    @property
+    def whole_steps(self) -> Steps:
+        """The sequence axis, for an operation that needs all steps at once."""
+        if self.steps.current is not None:
+            raise ShapeError("needs a whole sequence, so it cannot be part of a recurrence.")
+        return self.steps
+
+    @property
+    def positions(self) -> Node:
+        """The int64 number of each step, in a shape that broadcasts against (batch, steps)."""
+        current = self.steps.current
+        return ir.Iota(self.node.shape[1], ir.INT64)() if current is None else current
+
+    @property
+    def sample_count(self) -> Node:
+        """How many samples there are, each step counting as one, as an int64 scalar."""
+        if self.is_sequence:
+            return ir.reshape(ir.reduce_sum(self.whole_steps.lengths, [0]), ())
+        return ir.size_value(ir.product(self.dynamic_shape), ir.INT64)
+
+    def masked(self, fill: float) -> Node:
+        """The node with `fill` on any padding."""
+        if not self.is_sequence:
+            return self.node
+        is_real = per_step(self.positions < self.whole_steps.column, self.node)
+        return ir.select(is_real, self.node, fill)
+
+    def repadded(self, length: Size | None = None) -> Tensor:
+        """The sequences with their padding made to repeat the last step, up to `length` in all."""
+        steps = ir.Iota(self.node.shape[1] if length is None else length, ir.INT64)()
+        return self.holding(take_steps(self.node, ir.minimum(steps, self.whole_steps.column - 1)))
+
+    def padded_to(self, length: Size) -> Tensor:
+        """The same sequences with another amount of padding."""
+        return self if length == self.node.shape[1] else self.repadded(length)
+
     def holding(self, node: Node) -> Tensor:
         """Another node with the same dynamic axes."""
         return Tensor(node, self.axes)
@@ -64,8 +136,23 @@ class Tensor(NamedTuple):
         return len(self.axes) + index % self.rank
 
 
+def per_step(values: Node, like: Node) -> Node:
+    """Values for each sample or step, with axes of length 1 for the other axes of `like`."""
+    return ir.reshape(values, values.shape + (1,) * (like.rank - values.rank))
+
+
+def take_steps(sequences: Node, positions: Node) -> Node:
+    """Of each sequence, the steps at its row of `positions`, which are in range."""
+    if isinstance(sequences.op, ir.Sparse):
+        return sequences.op(*[take_steps(part, positions) for part in sequences.inputs])
+    positions = ir.assume_shape(positions, (sequences.shape[0], *positions.shape[1:]))
+    return ir.Gather(1, 1)(sequences, positions)
+
+
 def static_index(axis: Any) -> int:
     """A static axis, given as an integer or an `Axis`, as an integer."""
+    if isinstance(axis, Axis) and axis._index is None:
+        raise ShapeError(f"cannot work along {axis!r}.\nGive a static axis.")
     return axis.static_axis_index() if isinstance(axis, Axis) else operator.index(axis)
 
 
@@ -77,17 +164,19 @@ def common_size(sizes: Sequence[Size]) -> Size | None:
 
 def share_dynamic_axes(*tensors: Tensor) -> tuple[tuple[Axis, ...], Shape]:
     """The dynamic axes of a result of these operands, and their lengths."""
-    dynamic = [tensor for tensor in tensors if tensor.axes]
-    if not dynamic:
-        return (), ()
-    if any(tensor.axes != dynamic[0].axes for tensor in dynamic):
-        raise ShapeError("needs operands with the same dynamic axes.")
+    axes = max([tensor.axes for tensor in tensors], key=len)
+    if any(tensor.axes != axes[: len(tensor.axes)] for tensor in tensors):
+        raise ShapeError(
+            "needs operands on one sequence axis.\nReduce one with C.sequence.last or the like, or "
+            "if their lengths are equal, say so with C.reconcile_dynamic_axes."
+        )
     lengths = []
-    for sizes in zip(*[tensor.dynamic_shape for tensor in dynamic], strict=True):
+    for axis in range(len(axes)):
+        sizes = [tensor.node.shape[axis] for tensor in tensors if len(tensor.axes) > axis]
         if (length := common_size(sizes)) is None:
-            raise ShapeError(f"needs batches of one size, but they have {list(sizes)} samples.")
+            raise ShapeError(f"needs batches of one size, but they have {sizes} samples.")
         lengths.append(length)
-    return dynamic[0].axes, tuple(lengths)
+    return axes, tuple(lengths)
 
 
 def align(*tensors: Tensor, keep: int | None = None) -> tuple[list[Node], tuple[Axis, ...]]:
@@ -115,7 +204,8 @@ def align(*tensors: Tensor, keep: int | None = None) -> tuple[list[Node], tuple[
         shape = [
             1 if n == 1 else common.get(k, n) for k, n in enumerate(tensor.shape, -tensor.rank)
         ]
-        nodes.append(ir.assume_shape(tensor.node, (*lengths[: len(tensor.axes)], *shape)))
+        node = ir.assume_shape(tensor.node, (*lengths[: len(tensor.axes)], *shape))
+        nodes.append(ir.expand_dims(node, 1) if 0 < len(tensor.axes) < len(axes) else node)
     return nodes, axes
 
 

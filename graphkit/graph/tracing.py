@@ -32,7 +32,12 @@ def trace(
         for x in inspect.signature(function).parameters.values()
         if x.kind in positional and x.default is x.empty
     ]
-    root = _root_of(function(*arguments))
+    return rooted(function(*arguments), arguments, block_names), arguments
+
+
+def rooted(result: Any, arguments: list[Variable], block_names: tuple[str, str] | None) -> Apply:
+    """The graph of `result` as a function of `arguments`, perhaps as a block with these names."""
+    root = _root_of(result)
     used = [leaf for leaf in leaves_under(root.outputs) if not isinstance(leaf, Stored)]
     captured = [leaf for leaf in used if leaf not in arguments]
     if block_names is not None:
@@ -40,7 +45,7 @@ def trace(
     elif [leaf for leaf in used if leaf in arguments] != arguments:
         root = _in_order(root, arguments, captured)
     root.refresh()
-    return root, arguments
+    return root
 
 
 def _is_type(annotation: Any) -> bool:

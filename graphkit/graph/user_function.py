@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.axis import FreeDimension
+from graphkit.axis import Axis, FreeDimension
 from graphkit.device import cpu
 from graphkit.graph.apply import Apply
-from graphkit.graph.arrays import as_array, wrap
+from graphkit.graph.arrays import as_array
 from graphkit.graph.cloning import Cloner
+from graphkit.graph.feeding import padded
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.operands import as_operands, working_dtype
 from graphkit.graph.tensor import Tensor
+from graphkit.graph.values import Value, wrap
 from graphkit.graph.variables import UNKNOWN, Type, Variable
 from graphkit.ir import ShapeError, TensorType
 
@@ -34,6 +36,8 @@ class UserFunction(Function):
     - With one input, `backward(state, root_gradients)` returns its gradient. With several,
       `backward(state, root_gradients, variables)` fills the dict `variables`. `root_gradients` is
       an array, or a dict for several outputs.
+
+    Sequences come and go as lists of arrays.
     """
 
     def __init__(
@@ -118,38 +122,48 @@ class _UserCall(Apply):
         return user_function(self._user.clone(cloner.all(self.inputs)))._root
 
     def lower(self, lowering: Lowering, output: Variable) -> None:
-        operands = [lowering.tensors[variable] for variable in self.inputs]
-        nodes = [lowering.result(variable) for variable in self.inputs]
+        operands = [lowering.result(variable) for variable in self.inputs]
         with self.explaining_errors(operands):
-            types = tuple(self._result_type(variable, operands) for variable in self.outputs)
-        forward = functools.partial(self._forward, [node.shape for node in nodes], types)
+            if lowering.step is not None:
+                raise ShapeError("is Python code, which cannot run inside a compiled recurrence.")
+            models = [self._model_for(variable, operands) for variable in self.outputs]
+        lengths = {x.axes[1]: x.steps.lengths for x in operands if x.is_sequence}
+        nodes = [*[operand.node for operand in operands], *lengths.values()]
+        types = tuple(model.node.type for model in models)
+        forward = functools.partial(self._forward, [x.shape for x in nodes], types, list(lengths))
         position = lowering.add_host_functions(forward, self._backward)
         results = ir.results_of(ir.HostCall(position, types, True)(*nodes))
-        for variable, node in zip(self.outputs, results, strict=True):
-            node = ir.cast(node, working_dtype(node.dtype))
-            lowering.tensors[variable] = Tensor(node, variable.dynamic_axes)
+        for variable, model, node in zip(self.outputs, models, results, strict=True):
+            lowering.tensors[variable] = model.holding(ir.cast(node, working_dtype(node.dtype)))
 
-    def _result_type(self, output: Variable, operands: list[Tensor]) -> TensorType:
-        """The batch, and any free length, are those of the first operand that has them too."""
-        pairs = list(zip(self.inputs, operands, strict=True))
-        batches = [tensor.dynamic_shape for _, tensor in pairs if tensor.axes]
-        alike = [tensor.shape for variable, tensor in pairs if variable.shape == output.shape]
-        if (output.dynamic_axes and not batches) or (FreeDimension in output.shape and not alike):
+    def _model_for(self, output: Variable, operands: list[Tensor]) -> Tensor:
+        """The dynamic axes, and any free length, are those of the first operand that has them."""
+        count = len(output.dynamic_axes)
+        dynamic = [tensor for tensor in operands if tensor.axes[:count] == output.dynamic_axes]
+        alike = [
+            y.shape for x, y in zip(self.inputs, operands, strict=True) if x.shape == output.shape
+        ]
+        if (count and not dynamic) or (FreeDimension in output.shape and not alike):
             raise ShapeError(
-                "declares an output with a batch axis or free shape that no input has."
+                "declares an output with a dynamic axis or free shape that no input has."
             )
-        batch = batches[0] if output.dynamic_axes else ()
-        return TensorType((*batch, *(alike[0] if alike else output.shape)), np.dtype(output.dtype))
+        axes, lengths = (
+            (dynamic[0].axes[:count], dynamic[0].node.shape[:count]) if count else ((), ())
+        )
+        shape = (*lengths, *(alike[0] if alike else output.shape))
+        return Tensor(ir.full(shape, 0, np.dtype(output.dtype)), axes)
 
     def _forward(
         self,
         shapes: list[ir.Shape],
         types: Sequence[TensorType],
+        axes: list[Axis],
         memory: dict[Any, Any],
         *arrays: np.ndarray,
     ) -> Sequence[np.ndarray]:
         if self not in memory:  # `backward` replays a pass without running the user's code again
-            given = tuple(wrap(array, self._user.as_numpy) for array in arrays)
+            lengths = dict(zip(axes, arrays[len(self.inputs) :], strict=True))
+            given = tuple(self._for_user(self.inputs, arrays, lengths))
             arguments, retained = given[0] if len(given) == 1 else given, set(self.outputs)
             if len(self.outputs) == 1:
                 state, result = self._user.forward(arguments, cpu(), retained)
@@ -157,21 +171,21 @@ class _UserCall(Apply):
             else:
                 filled = dict.fromkeys(self.outputs)
                 state = self._user.forward(arguments, filled, cpu(), retained)
-            lengths = {
+            sizes = {
                 symbolic: actual
                 for shape, array in zip(shapes, arrays, strict=True)
                 for symbolic, actual in zip(shape, array.shape, strict=True)
             }
             results = [
-                self._checked(filled[output], [lengths.get(n, n) for n in shape], dtype, "forward")
-                for output, (shape, dtype) in zip(self.outputs, types, strict=True)
+                self._checked(x, filled[x], [sizes.get(n, n) for n in shape], lengths, "forward")
+                for x, (shape, _) in zip(self.outputs, types, strict=True)
             ]
-            memory[self] = state, results, [(array.shape, array.dtype) for array in arrays]
+            memory[self] = state, results, [array.shape for array in arrays], lengths
         return memory[self][1]
 
     def _backward(self, memory: dict[Any, Any], token: Any, *seeds: np.ndarray) -> list[np.ndarray]:
-        state, _, input_types = memory[self]
-        given = [wrap(seed, self._user.as_numpy) for seed in seeds]
+        state, _, shapes, lengths = memory[self]
+        given = self._for_user(self.outputs, seeds, lengths)
         roots = given[0] if len(given) == 1 else dict(zip(self.outputs, given, strict=True))
         if len(self.inputs) == 1:
             filled = {self.inputs[0]: self._user.backward(state, roots)}
@@ -179,18 +193,49 @@ class _UserCall(Apply):
             filled = {variable: None for variable in self.inputs if variable.needs_gradient}
             self._user.backward(state, roots, filled)
         # A variable that is passed twice has one entry, which counts once.
-        return [
-            np.zeros(shape, dtype)
+        gradients = [
+            np.zeros(shape, variable.dtype)
             if (gradient := filled.pop(variable, None)) is None
-            else self._checked(gradient, shape, dtype, "backward")
-            for variable, (shape, dtype) in zip(self.inputs, input_types, strict=True)
+            else self._checked(variable, gradient, shape, lengths, "backward")
+            for variable, shape in zip(self.inputs, shapes, strict=False)
         ]
+        return [*gradients, *map(np.zeros_like, lengths.values())]
+
+    def _for_user(
+        self, variables: Sequence[Variable], arrays: Sequence[np.ndarray], lengths: dict[Axis, Any]
+    ) -> list[Any]:
+        values = [
+            Value._from_padded(array, lengths[x.dynamic_axes[1]])
+            if x.has_sequence_axis()
+            else array
+            for x, array in zip(variables, arrays, strict=False)
+        ]
+        return [wrap(value, self._user.as_numpy) for value in values]
 
     def _checked(
-        self, result: Any, shape: Sequence[Any], dtype: np.dtype, method: str
+        self,
+        variable: Variable,
+        result: Any,
+        shape: Sequence[Any],
+        lengths: dict[Axis, Any],
+        method: str,
     ) -> np.ndarray:
-        what = f"the result of {self.label}.{method}"
-        array = as_array(result, dtype, what)
-        if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
-            raise ShapeError(f"{what} has shape {array.shape}, where {tuple(shape)} is needed.")
-        return array.reshape(shape).copy()
+        what, dtype = f"the result of {self.label}.{method}", np.dtype(variable.dtype)
+        if not variable.has_sequence_axis():
+            return _in_shape(as_array(result, dtype, what), shape, what).copy()
+        value, wanted = Value._for(variable, result), lengths[variable.dynamic_axes[1]]
+        if not np.array_equal(value._lengths, wanted):  # type: ignore[arg-type]
+            raise ShapeError(f"{what} has lengths {value._lengths}, where {wanted} are needed.")
+        rows = _in_shape(as_array(value._data, dtype, what), (wanted.sum(), *shape[2:]), what)
+        array = padded(rows, wanted, shape[1]).copy()
+        if method == "backward":
+            array[np.arange(shape[1]) >= wanted[:, None]] = 0
+        return array
+
+
+def _in_shape(array: np.ndarray, shape: Sequence[int], what: str) -> np.ndarray:
+    if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ShapeError(
+            f"{what} has shape {array.shape}, where {tuple(map(int, shape))} is needed."
+        )
+    return array.reshape(shape)

@@ -55,7 +55,7 @@ UNKNOWN = Type(None, None, None)
 def as_shape(shape: Any) -> tuple[int, ...]:
     """A user's shape, which may be a single number, as a tuple."""
     try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        lengths = tuple(map(_whole, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise TypeError(f"a shape is an integer or a tuple of integers, not {shape!r}.") from None
     if any(length < 0 and length not in (InferredDimension, FreeDimension) for length in lengths):
@@ -63,14 +63,21 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     return lengths
 
 
+def _whole(length: Any) -> int:
+    is_whole_float = isinstance(length, (float, np.floating)) and float(length).is_integer()
+    return int(length) if is_whole_float else operator.index(length)
+
+
 def as_dynamic_axes(axes: Any) -> tuple[Axis, ...] | None:
     """A user's dynamic axes as a tuple, or None for unknown ones."""
     found = (axes,) if isinstance(axes, Axis) else tuple(axes)
     if found == Axis.unknown_dynamic_axes():
         return None
-    if found not in ((), (BATCH_AXIS,)):
+    is_sequence = len(found) == 2 and isinstance(found[1], Axis) and found[1].is_sequence_axis
+    if found[:1] not in ((), (BATCH_AXIS,)) or (len(found) > 1 and not is_sequence):
         raise ValueError(
-            f"the dynamic axes {list(found)} are not supported: use [] or the batch axis alone."
+            f"the dynamic axes {list(found)} are not supported: use none, the batch axis, or the "
+            "batch axis and then one sequence axis."
         )
     return found
 
@@ -158,7 +165,8 @@ class Variable(Operators):
         shape, _, axes = self._known()
         marks = {InferredDimension: "?", FreeDimension: "*"}
         lengths = "???" if shape is None else " x ".join(marks.get(n, str(n)) for n in self.shape)
-        dynamic = "???" if axes is None else "#" * len(axes)
+        short = {BATCH_AXIS: "#", Axis.default_dynamic_axis(): "*"}
+        dynamic = "???" if axes is None else ", ".join(short.get(x, x.name) for x in axes)
         return f"{self._kind}('{self.name or self.uid}', [{dynamic}], [{lengths}])"
 
     def as_string(self) -> str:
@@ -244,7 +252,7 @@ class Variable(Operators):
 
     def has_sequence_axis(self) -> bool:
         """Whether it has a value for each step of a sequence."""
-        return any(axis.is_sequence_axis for axis in self.dynamic_axes)
+        return len(self.dynamic_axes) > 1
 
     def as_parameter(self) -> Parameter:
         """The variable itself, if it is a parameter."""

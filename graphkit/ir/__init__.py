@@ -98,3 +98,4 @@ from graphkit.ir.primitives.views import (
 from graphkit.ir.primitives.windows import Window, Windows, slide
 from graphkit.ir.program import Program
 from graphkit.ir.sizes import Shape, Size, product, symbol
+from graphkit.ir.sparse import Sparse

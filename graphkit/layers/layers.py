@@ -12,13 +12,7 @@ from graphkit.default_options import default_override_or, get_default_override
 from graphkit.graph.function import Function
 from graphkit.graph.variables import Parameter, as_shape
 from graphkit.initializer import Initializer, glorot_uniform, initializer_with_rank
-
-
-@Function
-def identity(keep: Any) -> Any:
-    """The function that returns its argument."""
-    return keep
-
+from graphkit.layers.blocks import identity
 
 _ACTIVATION: Any = default_override_or(identity)
 _INIT: Any = default_override_or(glorot_uniform())

@@ -11,9 +11,9 @@ from graphkit.graph.function import Function
 from graphkit.graph.operation import operation, settle_by_broadcasting
 from graphkit.graph.tensor import Tensor, broadcast_together
 from graphkit.ir import Node, ShapeError
-from graphkit.losses_and_metrics import scores_and_targets, without_axes
 from graphkit.ops import composites
 from graphkit.ops.reductions import reduced_axes
+from graphkit.ops.scoring import scores_and_targets, without_axes
 
 __all__ = [
     "binary_cross_entropy",
@@ -68,8 +68,9 @@ def weighted_binary_cross_entropy(output: Tensor, target: Tensor, weight: Tensor
 
     The gradient is CNTK's. CNTK divides the value alone by the mean weight, and this does not.
     """
-    p, t, w = [x.node for x in broadcast_together(output, target, weight)]
-    losses = -w * _LogLikelihood()(t * p + (1 - t) * (1 - p))
+    operands = broadcast_together(output, target, weight)
+    p, t, w = [x.node for x in operands]
+    losses = operands[0].holding(-w * _LogLikelihood()(t * p + (1 - t) * (1 - p))).masked(0)
     return Tensor(ir.reshape(ir.reduce_sum(losses, range(losses.rank)), ()))
 
 

@@ -8,8 +8,8 @@ from graphkit import ir
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor
 from graphkit.ir import Composite, Node
-from graphkit.losses_and_metrics import Queries, ranking_columns
 from graphkit.ops import composites
+from graphkit.ops.scoring import Queries, ranking_columns
 
 __all__ = ["lambda_rank"]
 

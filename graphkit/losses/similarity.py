@@ -45,6 +45,8 @@ def cosine_distance_with_negative_samples(
     if min(operator.index(shift), operator.index(num_negative_samples)) < 0:
         raise ShapeError("needs a shift and a number of negative samples that are not negative.")
     x, y = _as_vectors(x, y)
+    if x.is_sequence:
+        raise ShapeError("needs operands without a sequence axis.")
     samples, width = ir.product(x.dynamic_shape), num_negative_samples + 1
     own, column = [ir.positions((samples, width), axis, FLOAT64) for axis in (0, 1)]
     ahead = own + ir.select(column > 0, column + (shift - 1), 0)

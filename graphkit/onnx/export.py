@@ -11,6 +11,7 @@ from onnx import helper
 from graphkit import ir
 from graphkit.files import FileName, replacing
 from graphkit.graph.apply import sources_of
+from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.variables import Stored, Variable
@@ -51,8 +52,10 @@ def to_model(function: Function) -> onnx.ModelProto:
     _refuse_side_effects(variables)
     needed = needed_inputs(outputs)
     fed = list(dict.fromkeys([*[x for x in function.signature if x in needed], *needed]))
-    lowering = Lowering(fed)
-    program = lowering.program(TO_ONNX_OPS.apply([lowering.result(x) for x in outputs]))
+    if sequences := [x for x in variables if x.has_sequence_axis()]:
+        raise ValueError(f"{sequences[0]!r} cannot be exported: it has a sequence axis.")
+    lowering = Lowering(Feed(fed, keeps_sparse=False))
+    program = lowering.program(TO_ONNX_OPS.apply([lowering.result(x).node for x in outputs]))
 
     graph = Builder()
     names = _interface_names(graph, [*fed, *outputs], len(fed))

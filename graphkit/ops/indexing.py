@@ -62,10 +62,10 @@ def gather(reference: Tensor, indices: Tensor, axis: Any = None) -> Tensor:
     axes, batch = share_dynamic_axes(reference, indices)
     table = ir.assume_shape(reference.node, (*batch[: len(reference.axes)], *reference.shape))
     positions = ir.assume_shape(indices.node, (*batch[: len(indices.axes)], *indices.shape))
-    shared = len(reference.axes) if indices.axes else 0
+    shared = min(len(reference.axes), len(indices.axes))
     taken = ir.Gather(along, shared)(table, to_index(positions, table.shape[along]))
-    if indices.axes and not reference.axes:
-        taken = ir.move_axis(taken, along, 0)
+    for extra in range(len(indices.axes) - shared):  # dynamic axes that only the indices have
+        taken = ir.move_axis(taken, along + extra, shared + extra)
     return Tensor(taken, axes)
 
 
@@ -73,14 +73,19 @@ def gather(reference: Tensor, indices: Tensor, axis: Any = None) -> Tensor:
 def one_hot(x: Tensor, num_classes: int, sparse_output: bool = False, axis: Any = -1) -> Tensor:
     """A new axis of length `num_classes` at `axis`, with 1 at each index and 0 elsewhere.
 
-    An index that is negative or too large gives all zeros. The result is dense either way.
+    An index that is negative or too large gives all zeros. Whatever `sparse_output` says, a
+    product with the result looks rows up, and `eval` returns it dense.
     """
     if operator.index(num_classes) < 1:
         raise ShapeError(f"needs at least one class, not {num_classes}.")
     along = x.with_rank(x.rank + 1).node_axis(axis)
-    index = ir.expand_dims(x.node, along)
-    classes = ir.positions(ir.with_axis(index.shape, along, num_classes), along, index.dtype)
-    return x.holding(composites.keeping_nan(ir.equal(ir.floor(index), classes), index))
+    index = ir.expand_dims(x.node, x.node.rank)
+    is_class = (index >= 0) & (index < num_classes)
+    positions = ir.cast(
+        ir.select(is_class, index, 0), ir.INT32 if num_classes < 2**31 else ir.INT64
+    )
+    rows = ir.Sparse(num_classes)(positions, composites.keeping_nan(is_class, index))
+    return x.holding(ir.move_axis(rows, x.node.rank, along))
 
 
 @operation("EyeLikeOp")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphkit import ir
 from graphkit.axis import InferredDimension
 from graphkit.graph.operation import operation
-from graphkit.graph.tensor import Tensor, common_size, share_dynamic_axes
-from graphkit.ir import Shape, ShapeError
+from graphkit.graph.tensor import Tensor, common_size, per_step, share_dynamic_axes
+from graphkit.ir import Node, Shape, ShapeError
+from graphkit.ops.reductions import reduced
 
 __all__ = [
     "TIMES_NO_INFERRED_INPUT_RANK",
@@ -53,37 +56,57 @@ def contract(left: Tensor, right: Tensor, count: int) -> Tensor:
     axes, batch = share_dynamic_axes(left, right)
     a = ir.assume_shape(left.node, (*batch[: len(left.axes)], *rows, *summed))
     b = ir.assume_shape(right.node, (*batch[: len(right.axes)], *summed, *columns))
+    if count == 1 and isinstance(a.op, ir.Sparse) and not right.axes:
+        return Tensor(_looked_up(a, b), axes)
+    # A dynamic axis that only one side has joins its rows or columns, for one large product.
+    shared = min(len(left.axes), len(right.axes))
+    stack, own = batch[:shared], batch[shared:]
     m, k, n = ir.product(rows), ir.product(summed), ir.product(columns)
-    if not right.axes:  # all samples are rows of one product
-        product = ir.matmul(ir.reshape(a, (ir.product(batch) * m, k)), ir.reshape(b, (k, n)))
-    elif not left.axes:  # all samples are columns of one product, so its gradient is one too
-        flat = ir.reshape(
-            ir.transpose_matrix(ir.reshape(b, (*batch, k, n))), (ir.product(batch) * n, k)
+    if len(right.axes) == shared:
+        product = ir.matmul(
+            ir.reshape(a, (*stack, ir.product(own) * m, k)), ir.reshape(b, (*stack, k, n))
         )
-        product = ir.matmul(flat, ir.transpose_matrix(ir.reshape(a, (m, k))))
-        product = ir.transpose_matrix(ir.reshape(product, (*batch, n, m)))
     else:
-        product = ir.matmul(ir.reshape(a, (*batch, m, k)), ir.reshape(b, (*batch, k, n)))
+        flat = ir.transpose_matrix(ir.reshape(b, (*batch, k, n)))
+        flat = ir.reshape(flat, (*stack, ir.product(own) * n, k))
+        product = ir.matmul(flat, ir.transpose_matrix(ir.reshape(a, (*stack, m, k))))
+        product = ir.transpose_matrix(ir.reshape(product, (*batch, n, m)))
     return Tensor(ir.reshape(product, (*batch, *rows, *columns)), axes)
 
 
-@operation("Times", settle=_settle_times, right_first="parameters")
+def _looked_up(sparse: Node, table: Node) -> Node:
+    """The product of sparse rows and a table: a weighted sum of the table's rows."""
+    indices, values = sparse.inputs
+    weights, last = per_step(values, found := ir.Gather(0, 0)(table, indices)), indices.rank - 1
+    total = ir.reduce_sum(ir.select(ir.equal(weights, 0), 0, found * weights), [last])
+    return ir.reshape(total, (*indices.shape[:last], *table.shape[1:]))
+
+
+def _guess_times(left: Any, right: Any, output_rank: int, infer_input_rank_to_map: int) -> Any:
+    return (
+        None if right is None or InferredDimension in right[-output_rank:] else right[-output_rank:]
+    )
+
+
+@operation("Times", settle=_settle_times, guess=_guess_times, right_first="parameters")
 def times(
     left: Tensor, right: Tensor, output_rank: int = 1, infer_input_rank_to_map: int = -1
 ) -> Tensor:
     """The product that sums over all axes of `right` but its last `output_rank`.
 
     For matrices this is the matrix product; a vector on the right gives an outer product. With
-    `infer_input_rank_to_map=k`, an inferred `right` grows until k axes of `left` remain.
+    `infer_input_rank_to_map=k`, an inferred `right` grows until k axes of `left` remain. With
+    -2, the product is also summed over the sequence axis.
     """
-    if infer_input_rank_to_map < TIMES_NO_INFERRED_INPUT_RANK:
-        raise ShapeError("cannot sum over a sequence axis, which the operands do not have.")
     if not 1 <= output_rank <= max(right.rank, 1):
         raise ShapeError(
             f"needs an output_rank from 1 to the right operand's rank, not {output_rank}."
         )
     right = right.with_rank(1) if right.rank == 0 else right
-    return contract(left, right, right.rank - output_rank)
+    product = contract(left, right, right.rank - output_rank)
+    if infer_input_rank_to_map < TIMES_NO_INFERRED_INPUT_RANK:
+        return reduced(ir.reduce_sum, 0, product, product.whole_steps)
+    return product
 
 
 def _settle_transposed(left: Shape, right: Shape) -> tuple[Shape, Shape]:

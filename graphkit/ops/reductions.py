@@ -1,19 +1,20 @@
 """Reductions.
 
-`axis` is a static axis, the batch axis, a list of those, `Axis.all_static_axes()` or
+`axis` is a static axis, a dynamic axis, a list of those, `Axis.all_static_axes()` or
 `Axis.all_axes()`. Reduced static axes keep length 1 unless `keepdims` is false. Without an axis,
 and for the two "all" axes, the result has shape ().
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.graph.operation import operation
-from graphkit.graph.tensor import Tensor
+from graphkit.graph.tensor import Tensor, per_step
 from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
 
@@ -34,7 +35,7 @@ __all__ = [
 _EVERYTHING = (None, Axis.all_static_axes(), Axis.all_axes())
 
 
-def reduced_axes(x: Tensor, axis: Any) -> tuple[int, ...]:
+def reduced_axes(x: Tensor, axis: Any, masks_padding: bool = False) -> tuple[int, ...]:
     """Internal: the axes of the node that a user's `axis` stands for."""
     found: set[int] = set()
     if axis == ():
@@ -48,74 +49,99 @@ def reduced_axes(x: Tensor, axis: Any) -> tuple[int, ...]:
             found.add(x.axes.index(item))
         else:
             found.add(x.node_axis(item))
+    if x.is_sequence and found & {0, 1} and not (masks_padding and 1 in found):
+        raise ShapeError("cannot work along that dynamic axis of a sequence.\nSee C.sequence.")
     return tuple(sorted(found))
 
 
-def _reduce(
-    fold: Callable[[Node, tuple[int, ...]], Node], x: Tensor, axis: Any, keepdims: bool
+def reduced(
+    fold: Callable[[Node, tuple[int, ...]], Node],
+    neutral: float | None,
+    x: Tensor,
+    axis: Any,
+    keepdims: bool = True,
 ) -> Tensor:
-    axes = reduced_axes(x, axis)
+    """Internal: `fold` along a user's `axis`. Padding counts as `neutral`, if there is one."""
+    axes = reduced_axes(x, axis, masks_padding=neutral is not None)
     keeps = keepdims and not any(
         item in _EVERYTHING for item in (axis if isinstance(axis, tuple) else [axis])
     )
-    node = fold(x.node, axes)
+    node = fold(
+        x.masked(neutral) if neutral is not None and x.is_sequence and 1 in axes else x.node, axes
+    )
     shape = [n for k, n in enumerate(node.shape) if k not in axes or (keeps and k in x.static_axes)]
     remaining = [dynamic for k, dynamic in enumerate(x.axes) if k not in axes]
     return Tensor(ir.reshape(node, tuple(shape)), tuple(remaining))
 
 
+def largest(node: Node, axes: tuple[int, ...]) -> Node:
+    """Internal: the fold of `reduce_max`."""
+    return ir.reduce("maximum", node, axes)
+
+
 @operation("ReduceElements")
 def reduce_sum(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The sum."""
-    return _reduce(ir.reduce_sum, x, axis, keepdims)
+    return reduced(ir.reduce_sum, 0, x, axis, keepdims)
 
 
 @operation("ReduceElements")
 def reduce_mean(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The mean."""
-    return _reduce(ir.reduce_mean, x, axis, keepdims)
+
+    def mean(node: Node, axes: tuple[int, ...]) -> Node:
+        if not (x.is_sequence and 1 in axes):
+            return ir.reduce_mean(node, axes)
+        steps = x.sample_count if 0 in axes else per_step(x.steps.lengths, node)
+        return ir.reduce_mean(ir.reduce_sum(node, axes[: 1 + (0 in axes)]), axes) / ir.cast(
+            steps, node.dtype
+        )
+
+    return reduced(mean, 0, x, axis, keepdims)
 
 
 @operation("ReduceElements")
 def reduce_prod(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The product."""
-    return _reduce(lambda node, axes: ir.reduce("multiply", node, axes), x, axis, keepdims)
+    return reduced(lambda node, axes: ir.reduce("multiply", node, axes), 1, x, axis, keepdims)
 
 
 @operation("ReduceElements")
 def reduce_max(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The largest element. Each of several equal ones gets the whole gradient."""
-    return _reduce(lambda node, axes: ir.reduce("maximum", node, axes), x, axis, keepdims)
+    return reduced(largest, -math.inf, x, axis, keepdims)
 
 
 @operation("ReduceElements")
 def reduce_min(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The smallest element. Each of several equal ones gets the whole gradient."""
-    return _reduce(lambda node, axes: ir.reduce("minimum", node, axes), x, axis, keepdims)
+    return reduced(lambda node, axes: ir.reduce("minimum", node, axes), math.inf, x, axis, keepdims)
 
 
 @operation("ReduceElements")
 def reduce_log_sum_exp(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """log(sum(exp(x))), without overflow."""
-    return _reduce(lambda node, axes: composites.LogSumExp(axes)(node), x, axis, keepdims)
+    return reduced(
+        lambda node, axes: composites.LogSumExp(axes)(node), -math.inf, x, axis, keepdims
+    )
 
 
 @operation("ReduceL1")
 def reduce_l1(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The sum of the absolute values."""
-    return _reduce(ir.reduce_sum, x.holding(ir.absolute(x.node)), axis, keepdims)
+    return reduced(ir.reduce_sum, 0, x.holding(ir.absolute(x.node)), axis, keepdims)
 
 
 @operation("ReduceL2")
 def reduce_l2(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The Euclidean length. Its gradient at the origin is 0."""
-    return _reduce(lambda node, axes: composites.Norm(axes)(node), x, axis, keepdims)
+    return reduced(lambda node, axes: composites.Norm(axes)(node), 0, x, axis, keepdims)
 
 
 @operation("ReduceSumSquare")
 def reduce_sum_square(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The sum of the squares."""
-    return _reduce(ir.reduce_sum, x.holding(x.node * x.node), axis, keepdims)
+    return reduced(ir.reduce_sum, 0, x.holding(x.node * x.node), axis, keepdims)
 
 
 def _position_of(combine: str, x: Tensor, axis: Any) -> Tensor:
@@ -132,7 +158,7 @@ def _position_of(combine: str, x: Tensor, axis: Any) -> Tensor:
         found = composites.keeping_nan(found, ir.reduce(combine, rows, [along]))
         return ir.reshape(found, tuple(1 if k in axes else n for k, n in enumerate(node.shape)))
 
-    return _reduce(fold, x, axis, keepdims=True)
+    return reduced(fold, None, x, axis)
 
 
 @operation("ReduceElements")

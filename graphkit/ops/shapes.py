@@ -9,7 +9,7 @@ from graphkit import ir
 from graphkit.axis import Axis, FreeDimension, InferredDimension
 from graphkit.graph.function import Function
 from graphkit.graph.operands import is_symbolic
-from graphkit.graph.operation import operation
+from graphkit.graph.operation import Context, operation
 from graphkit.graph.tensor import BATCH_AXIS, Tensor, align, share_dynamic_axes, static_index
 from graphkit.graph.variables import as_shape
 from graphkit.ir import Node, ShapeError, Size
@@ -252,8 +252,17 @@ def to_batch(x: Tensor) -> Tensor:
 
 
 @operation("ReconcileDynamicAxis")
-def reconcile_dynamic_axes(x: Tensor, dynamic_axes_as: Tensor) -> Tensor:
-    """`x` with the dynamic axes of `dynamic_axes_as`, repeated for each sample if it had none."""
-    axes, lengths = share_dynamic_axes(x, dynamic_axes_as)
-    node = ir.assume_shape(x.node, (*lengths[: len(x.axes)], *x.shape))
-    return Tensor(ir.broadcast(node, (*lengths, *x.shape)), axes)
+def reconcile_dynamic_axes(x: Tensor, dynamic_axes_as: Tensor, *, context: Context) -> Tensor:
+    """`x` with the dynamic axes of `dynamic_axes_as`: repeated along those that it lacks.
+
+    If both are sequences, their lengths must be equal.
+    """
+    return on_axes_of(x, dynamic_axes_as, context)
+
+
+def on_axes_of(x: Tensor, like: Tensor, context: Context) -> Tensor:
+    """Internal: `reconcile_dynamic_axes`."""
+    if x.is_sequence and x.axes != like.axes:
+        return context.lowering.matching(x, like, context.origin)
+    (node, _), axes = align(x, like.holding(ir.full(like.dynamic_shape, 0, x.node.dtype)))
+    return Tensor(ir.broadcast(node, (*share_dynamic_axes(x, like)[1], *x.shape)), axes)

@@ -18,6 +18,8 @@ from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import flatten_outputs
 from graphkit.graph.plan import Plan, Plans
 from graphkit.graph.running import as_variables
+from graphkit.graph.tensor import Tensor
+from graphkit.graph.values import wrap
 from graphkit.graph.variables import Variable
 from graphkit.learners import Learner, UserLearner
 
@@ -137,7 +139,9 @@ class Trainer:
             updated = bool(active)
             if self._in_python and count:
                 updated |= self._update_in_python(results[last:], count, bool(is_sweep_end))
-        return (updated, dict(zip(wanted, results[first:last], strict=True))) if wanted else updated
+        if not wanted:
+            return updated
+        return updated, {x: wrap(y, True) for x, y in zip(wanted, results[first:last], strict=True)}
 
     def _update_in_python(
         self, gradients: list[np.ndarray], count: int, is_sweep_end: bool
@@ -160,7 +164,7 @@ class Trainer:
         returned = [x for learner in self._in_python for x in learner._parameters]
         trained = [x for learner in active for x in learner._parameters] + returned
 
-        def build(lowering: Lowering) -> list[ir.Node]:
+        def build(lowering: Lowering) -> list[ir.Node | Tensor]:
             totals = [total(lowering, criterion) for criterion in reversed(criteria)][::-1]
             values = [lowering.result(variable) for variable in wanted]
             nodes = ir.gradients(totals[:1], [lowering.tensor(x).node for x in trained])
@@ -171,7 +175,7 @@ class Trainer:
 
         fed = needed_inputs([*criteria, *wanted])
         plan = self._plans[wanted, active] = Plan(
-            fed, list(dict.fromkeys(self._nameable + fed)), build
+            fed, list(dict.fromkeys(self._nameable + fed)), build, is_training=True
         )
         return plan
 

@@ -14,7 +14,7 @@ STEP = 1e-6
 
 #: Public ops that are no function of their inputs, or have tests of their own elsewhere.
 WITHOUT_ROWS = {"assign", "input", "input_variable", "output_variable", "placeholder"}
-MODULES_WITHOUT_ROWS = ("graphkit.ops.sampling", "graphkit.ops.functions")
+MODULES_WITHOUT_ROWS = ("graphkit.ops.sampling", "graphkit.ops.sequence", "graphkit.ops.functions")
 
 each_case = pytest.mark.parametrize("case", CASES, ids=repr)
 

@@ -202,7 +202,7 @@ def case_set_value(C, rng):
     report.append(y.eval(feed))
     p.value = rng.randn(2)
     k.value = draw(rng, 2)
-    return [*report, y.eval(feed), p.value, raises(lambda: setattr(p, "value", draw(rng, 3)))]
+    return report + [y.eval(feed), p.value, raises(lambda: setattr(p, "value", draw(rng, 3)))]
 
 
 def case_initializer_spread(C, rng):
@@ -400,7 +400,7 @@ def case_assign(C, rng):
     step = C.assign(p, p + 1) * 10 + p
     report = [step.eval(), p.value, step.eval(), p.value]
     C.combine([C.assign(p, q * 2), C.assign(q, p * 3)]).eval()
-    return [*report, p.value, q.value]
+    return report + [p.value, q.value]
 
 
 def case_assign_running_mean(C, rng):

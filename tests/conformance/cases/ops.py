@@ -218,7 +218,7 @@ def case_arrays_and_lists_as_operands(C, rng):
     ops = [
         lambda x: x * row,
         lambda x: C.minus(row, x),
-        lambda x: [*x, 1, 2, 3],
+        lambda x: x + [1, 2, 3],
         lambda x: x / row.astype(np.float64),
     ]
     return [probe(C, rng, op, batch(draw(rng, 2, 3))) for op in ops]
@@ -270,7 +270,7 @@ def case_comparisons(C, rng):
 def case_logical(C, rng):
     a, b = batch([[0, 0, 1, 1]]), batch([[0, 1, 0, 1]])
     pairs = [probe(C, rng, op, a, b) for op in (C.element_and, C.element_or, C.element_xor)]
-    return [*pairs, probe(C, rng, C.element_not, a)]
+    return pairs + [probe(C, rng, C.element_not, a)]
 
 
 def case_element_select(C, rng):
@@ -657,7 +657,7 @@ def case_inferred_dimension(C, rng):
         y = C.times(x, weight, infer_input_rank_to_map=rank_to_map)
         report.append([before, weight.shape, y.shape, y.eval({x: draw(rng, 1, 2, 3)})])
     bias = C.parameter((C.InferredDimension,), init=2)
-    return [*report, (x + bias).shape, bias.value]
+    return report + [(x + bias).shape, bias.value]
 
 
 def case_free_dimension(C, rng):

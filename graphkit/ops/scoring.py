@@ -40,8 +40,10 @@ def count(is_true: Node, axis: int, like: Node) -> Node:
 
 def ranking_columns(*operands: Tensor) -> list[Node]:
     """Operands with one number for each sample, as columns with a row for each sample."""
-    if any(not x.axes or ir.product(x.shape) != 1 for x in operands):
-        raise ShapeError("needs operands with a batch axis and one number in each sample.")
+    if any(len(x.axes) != 1 or ir.product(x.shape) != 1 for x in operands):
+        raise ShapeError(
+            "needs operands with a batch axis, no sequence axis, and one number in each sample."
+        )
     return [ir.reshape(x.node, (x.node.size, 1)) for x in broadcast_together(*operands)]
 
 

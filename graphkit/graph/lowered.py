@@ -1,0 +1,140 @@
+"""A computation as programs on a backend: first those that answer its questions, then its own."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkit import backends, ir
+from graphkit.graph.apply import Apply
+from graphkit.graph.lowering import Lowering, Question
+from graphkit.graph.tensor import Tensor
+from graphkit.graph.values import Value
+from graphkit.ir.sizes import estimate, evaluate
+
+#: Without inputs, an expression this small is done in NumPy sooner than a kernel is compiled.
+_TRIVIAL_ELEMENTS, _TRIVIAL_NODES = 2**12, 64
+
+
+class Call(NamedTuple):
+    """A program made ready for data of certain shapes."""
+
+    run: backends.Run
+    sample_count: int
+    #: Gives the callbacks for `run`, all sharing one dict; None if the program has none.
+    callbacks: Callable[[dict[Any, Any]], Sequence[backends.Callback]] | None
+    #: The arrays that the program uses in place.
+    residents: Sequence[np.ndarray]
+
+    def __call__(self, arrays: Sequence[np.ndarray], memory: Any = None) -> list[Any]:
+        """Run it. User functions leave their state in the dict `memory`, or find it there."""
+        if self.callbacks is None:
+            return self.run(arrays, ())
+        return self.run(arrays, self.callbacks({} if memory is None else memory))
+
+
+class Stage:
+    """One program, and the questions that its outputs answer."""
+
+    def __init__(
+        self,
+        program: ir.Program,
+        residents: Sequence[np.ndarray],
+        questions: Sequence[Question] = (),
+    ) -> None:
+        self.program, self.questions, self._residents = program, questions, residents
+        self._assumptions = program.assumptions()
+        self._loaded: dict[backends.Backend, backends.RunFactory] = {}
+
+    def holds_for(self, sizes: Mapping[str, int]) -> bool:
+        """Whether the program is right for these sizes."""
+        return all(evaluate(bound, sizes) >= 0 for bound in self._assumptions)
+
+    def run_for(self, sizes: Mapping[str, int]) -> backends.Run:
+        """The program on the backend in force."""
+        backend = backends.chosen or backends.named("reference" if self._is_trivial else "cpu")
+        if backend not in self._loaded:
+            self._loaded[backend] = backend(self.program, self._residents)
+        return self._loaded[backend](sizes)
+
+    @functools.cached_property
+    def _is_trivial(self) -> bool:
+        if len(self.program.inputs) > len(self._residents):
+            return False
+        nodes = ir.toposort(self.program.roots)
+        return len(nodes) <= _TRIVIAL_NODES and all(
+            estimate(x.size) <= _TRIVIAL_ELEMENTS for x in nodes
+        )
+
+
+class Lowered:
+    """The stages of a finished lowering. Sequences among its results come back as `Value`s.
+
+    One that `is_detached` writes nothing, and is fed its residents too, after the data. What its
+    delays leave for the next minibatch goes into `carried`.
+    """
+
+    def __init__(
+        self,
+        lowering: Lowering,
+        results: Sequence[ir.Node | Tensor],
+        is_detached: bool,
+        carried: dict[Apply, np.ndarray],
+    ) -> None:
+        self._residents, self._functions = lowering.residents, lowering.host_functions
+        self._sample_count, self._writing = lowering.sample_count, threading.RLock()
+        ragged = {k: x for k, x in enumerate(results) if isinstance(x, Tensor) and x.is_sequence}
+        self._ragged, self._count = list(ragged), len(results)
+        self.delays, self._carried = list(lowering.carried), {} if is_detached else carried
+        outputs = [x.node if isinstance(x, Tensor) else x for x in results]
+        outputs += [x.whole_steps.lengths for x in ragged.values()]
+        program = lowering.program([*outputs, *map(lowering.carried.__getitem__, self.delays)])
+
+        questions = list(lowering.questions)
+        if isinstance(self._sample_count, ir.Node):
+            questions.append(Question(self._sample_count))
+        self.stages: list[Stage] = []
+        while questions:  # a size must be known before whatever has it can run
+            count = next((k for k, x in enumerate(questions, 1) if x.symbol), len(questions))
+            asked, questions = questions[:count], questions[count:]
+            asking = ir.Program(program.inputs, tuple(x.value for x in asked))
+            self.stages.append(Stage(asking, self._residents, asked))
+        if is_detached:
+            self.stages.append(Stage(program._replace(updates=()), []))
+        else:
+            self.stages.append(Stage(program, self._residents))
+
+    def call(self, number: int, sizes: Mapping[str, int]) -> Call:
+        """A stage, ready to run."""
+        stage = self.stages[number]
+        run = stage.run_for(sizes)
+        if stage.program.updates:
+            run = functools.partial(_one_at_a_time, self._writing, run)
+        if not stage.questions and (self._ragged or self.delays):
+            run = functools.partial(self._with_sequences, run)
+        callbacks = functools.partial(_bind_all, self._functions) if self._functions else None
+        count = (
+            0 if isinstance(self._sample_count, ir.Node) else evaluate(self._sample_count, sizes)
+        )
+        return Call(run, count, callbacks, self._residents)
+
+    def _with_sequences(self, run: backends.Run, *arguments: Any) -> list[Any]:
+        outputs: list[Any] = run(*arguments)
+        results, extra = outputs[: self._count], iter(outputs[self._count :])
+        for position in self._ragged:
+            results[position] = Value._from_padded(results[position], next(extra))
+        self._carried.update(zip(self.delays, extra, strict=True))
+        return results
+
+
+def _one_at_a_time(lock: Any, run: backends.Run, *arguments: Any) -> list[np.ndarray]:
+    with lock:
+        return run(*arguments)
+
+
+def _bind_all(functions: Sequence[Any], memory: dict[Any, Any]) -> list[backends.Callback]:
+    return [functools.partial(function, memory) for function in functions]

@@ -1,0 +1,224 @@
+"""`Value`: a minibatch, which may be ragged or sparse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit.device import require_device
+from graphkit.graph.arrays import NDArrayView, Wrapper, as_array, float_dtype, is_sparse, own_dtype
+from graphkit.ir import FLOAT32, ShapeError
+
+
+class Value(Wrapper):
+    """A minibatch. `eval` takes one as data, and returns one with `as_numpy=False`.
+
+    `batch` is an array, a SciPy sparse matrix, or a list with one of those for each sequence.
+    `seq_starts` is False for a sequence that continues the one in its place in the last minibatch.
+    """
+
+    #: In `one_hot`, the index of a row of zeros.
+    ONE_HOT_SKIP = 2**32 - 1
+
+    #: How many steps each sequence has, if there are sequences. `_data` then has all their steps.
+    _lengths: np.ndarray | None = None
+    _starts: np.ndarray | None = None
+    #: What a row of sparse data stands for, if not a vector.
+    _row_shape: tuple[int, ...] | None = None
+
+    def __init__(self, batch: Any, seq_starts: Any = None, device: Any = None) -> None:
+        require_device(device)
+        is_ragged = isinstance(batch, list) and any(
+            is_sparse(item) or np.shape(item) != np.shape(batch[0]) for item in batch
+        )
+        if is_ragged or seq_starts is not None:
+            dtype = own_dtype(batch[0]) or FLOAT32
+            self._data, self._lengths = packed(list(batch), None, dtype, "the batch")
+        else:
+            self._data = NDArrayView.from_data(batch)._data
+        self._mark_starts(seq_starts)
+
+    @staticmethod
+    def _from_rows(rows: Any, lengths: Any, starts: Any = None) -> Value:
+        """Sequences from all their steps, one after another, in an array or a CSR matrix."""
+        value = Value.__new__(Value)
+        value._data, value._lengths = (
+            rows,
+            None if lengths is None else np.asarray(lengths, np.int64),
+        )
+        value._mark_starts(starts)
+        return value
+
+    @staticmethod
+    def _from_padded(array: np.ndarray, lengths: np.ndarray) -> Value:
+        return Value._from_rows(array[np.arange(array.shape[1]) < lengths[:, None]], lengths)
+
+    def _mark_starts(self, starts: Any) -> None:
+        if starts is not None:
+            self._starts = np.asarray(starts, bool)
+            if self._starts.shape != (len(self),):
+                raise ShapeError(f"there are {len(self)} sequences, but {np.size(starts)} starts.")
+
+    @staticmethod
+    def create(
+        var: Any, data: Any, seq_starts: Any = None, device: Any = None, read_only: bool = False
+    ) -> Value:
+        """A copy of `data` for the variable `var`, in any form that can be fed to it."""
+        require_device(device)
+        value = Value._for(var, data if seq_starts is None else (data, seq_starts)).deep_clone()
+        if read_only and not value.is_sparse:
+            value._data.flags.writeable = False
+        return value
+
+    @staticmethod
+    def _for(variable: Any, data: Any) -> Value:
+        """The user's data for a variable, cut into sequences if it has them. Nothing is copied."""
+        what, dtype, rank = (
+            f"the data for {variable!r}",
+            np.dtype(variable.dtype),
+            len(variable.shape),
+        )
+        data, starts = split_starts(data)
+        data = data.data if isinstance(getattr(data, "data", None), Value) else data
+        if isinstance(data, Value) and (data._lengths is not None or data.is_sparse):
+            rows, lengths, starts = (
+                data._data,
+                data._lengths,
+                data._starts if starts is None else starts,
+            )
+            if lengths is None and variable.has_sequence_axis():
+                lengths = np.ones(rows.shape[0])
+            return Value._from_rows(rows, lengths, starts)
+        data = data._data if isinstance(data, Wrapper) else data
+        is_list = isinstance(data, (list, tuple)) and len(data) > 0
+        if not variable.has_sequence_axis():
+            if is_list and is_sparse(data[0]):
+                return Value._from_rows(*packed(data, rank, dtype, what), starts)
+            return Value._from_rows(
+                data if is_sparse(data) else as_array(data, dtype, what), None, starts
+            )
+        if isinstance(data, np.ndarray) and data.dtype != object and data.ndim == rank + 2:
+            rows = as_array(data, dtype, what).reshape(len(data) * data.shape[1], *data.shape[2:])
+            return Value._from_rows(rows, np.full(len(data), data.shape[1]), starts)
+        is_many = isinstance(data, (list, tuple)) or (
+            isinstance(data, np.ndarray) and data.dtype.hasobject
+        )
+        is_many = is_many and not (is_list and rank and np.isscalar(data[0]))  # that is one step
+        return Value._from_rows(*packed(data if is_many else [data], rank, dtype, what), starts)
+
+    @staticmethod
+    def one_hot(batch: Any, num_classes: Any, dtype: Any = None, device: Any = None) -> Value:
+        """Sparse rows with a 1 at each index. `batch` lists indices, or a list for each sequence.
+
+        If `num_classes` is a shape, its last length counts the classes, and a step has as many
+        indices as the others call for.
+        """
+        from scipy.sparse import csr_matrix
+
+        require_device(device)
+        shape = tuple(np.ravel(num_classes).tolist())
+        is_flat = not len(batch) or np.ndim(batch[0]) == 0
+        pieces = [np.ravel(batch)] if is_flat else [np.ravel(sequence) for sequence in batch]
+        indices, per_step = np.concatenate(pieces), math.prod(shape[:-1])
+        if any(len(piece) % per_step for piece in pieces):
+            raise ShapeError(f"a step of shape {shape} takes {per_step} indices.")
+        is_set = indices != Value.ONE_HOT_SKIP
+        if (wrong := is_set & ~((indices >= 0) & (indices < shape[-1]) & (indices % 1 == 0))).any():
+            raise ValueError(f"{indices[wrong][0]} is not a class from 0 to {shape[-1] - 1}.")
+        columns = indices.astype(np.int64) + np.arange(len(indices)) % per_step * shape[-1]
+        ends = np.concatenate([[0], np.cumsum(is_set)])[::per_step]
+        ones = np.ones(ends[-1], np.promote_types(float_dtype(dtype or FLOAT32), FLOAT32))
+        rows = csr_matrix((ones, columns[is_set], ends), (len(ends) - 1, math.prod(shape)))
+        value = Value._from_rows(rows, None if is_flat else [len(x) // per_step for x in pieces])
+        value._row_shape = shape
+        return value
+
+    def __len__(self) -> int:
+        return self._data.shape[0] if self._lengths is None else len(self._lengths)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape, with the batch axis and any sequence axis, which is that of the longest."""
+        longest = () if self._lengths is None else (int(self._lengths.max(initial=0)),)
+        return (
+            (len(self), *longest, *(self._row_shape or self._data.shape[1:]))
+            if self._data.ndim
+            else ()
+        )
+
+    @property
+    def _array(self) -> np.ndarray:
+        rows = self._data.toarray() if self.is_sparse else self._data
+        if self._lengths is None:
+            return rows.reshape(self.shape)
+        padded = np.zeros(self.shape, rows.dtype)
+        padded[self.mask > 0] = rows.reshape(len(rows), *self.shape[2:])
+        return padded
+
+    @property
+    def mask(self) -> np.ndarray:
+        """For each step: 2 if it starts a sequence, 1 if it continues one, and 0 for padding."""
+        lengths = np.ones(len(self), int) if self._lengths is None else self._lengths
+        mask = (np.arange(lengths.max(initial=0)) < lengths[:, None]).astype(np.int8)
+        mask[slice(None) if self._starts is None else self._starts, :1] *= 2
+        return mask
+
+    def as_sequences(self, variable: Any = None) -> list[Any]:
+        """A copy of each sequence or sample. Dense steps take the shape of `variable`."""
+        rows = self._data.copy()
+        if variable is not None and not self.is_sparse and min(variable.shape, default=0) >= 0:
+            lead = (
+                rows.shape[:1]
+                if self._lengths is not None
+                else rows.shape[: len(variable.dynamic_axes)]
+            )
+            rows = rows.reshape(*lead, *variable.shape)
+        if self._lengths is None:
+            return list(rows)
+        ends = np.cumsum(self._lengths).tolist()
+        return [rows[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    @property
+    def data(self) -> NDArrayView:
+        """The elements. Sequences are padded with zeros."""
+        return NDArrayView._around(self._data if self._lengths is None else self._array)
+
+    @property
+    def is_valid(self) -> bool:
+        """True: a value is never taken back."""
+        return True
+
+
+def split_starts(data: Any) -> tuple[Any, Any]:
+    """CNTK's pair `(data, [True, False, ...])` as its two parts, or the data and None."""
+    is_pair = isinstance(data, tuple) and len(data) == 2 and np.ndim(data[1]) == 1
+    return data if is_pair and np.asarray(data[1]).dtype == bool else (data, None)
+
+
+def packed(
+    sequences: Sequence[Any], rank: int | None, dtype: np.dtype, what: str
+) -> tuple[Any, np.ndarray]:
+    """All steps one after another, and each sequence's length. One of `rank` is a single step."""
+    if len(sequences) and all(map(is_sparse, sequences)):
+        from scipy.sparse import vstack
+
+        pieces, join = sequences, lambda pieces: vstack(pieces, "csr")
+    else:
+        pieces, join = [as_array(sequence, dtype, what) for sequence in sequences], np.concatenate
+        pieces = [x[None] if x.ndim in (0, rank) and x.size else x for x in pieces]
+    if len(shapes := {piece.shape[1:] for piece in pieces if piece.shape[0]}) > 1:
+        raise ShapeError(f"{what} has steps of different shapes: {sorted(shapes)}.")
+    filled = [piece for piece in pieces if piece.shape[0]] or [np.zeros(0, dtype)]
+    return (join if shapes else np.concatenate)(filled), np.array(
+        [x.shape[0] for x in pieces], np.int64
+    )
+
+
+def wrap(result: np.ndarray | Value, as_numpy: bool) -> Any:
+    """A result in the form that the user asked for. Sequences are a list of arrays."""
+    if isinstance(result, Value):
+        return result.as_sequences() if as_numpy else result
+    return result if as_numpy else Value._from_rows(result, None)
