@@ -83,17 +83,39 @@ class Sequences:
         if isinstance(which, slice):
             begin, end, stride = which.indices(len(self.lengths))
             if stride == 1:
-                return Sequences(_run(self.rows, self.bounds[begin], self.bounds[end]), lengths)
+                return Sequences(self._run(self.bounds[begin], self.bounds[end]), lengths)
             which = np.arange(begin, end, stride)
         if self.rows.shape[0] == len(self.lengths):
-            return Sequences(self.rows[which], lengths)
-        return Sequences(self.rows[ranges(self.bounds[:-1][which], lengths)], lengths)
+            return Sequences(self._gather(which), lengths)
+        return Sequences(self._gather(ranges(self.bounds[:-1][which], lengths)), lengths)
 
     def steps(self, first: int, count: int) -> Sequences:
         """Up to `count` steps from step `first`, of the sequences that go on that long."""
         going = self.lengths > first
         lengths = np.minimum(self.lengths[going] - first, count)
-        return Sequences(self.rows[ranges(self.bounds[:-1][going] + first, lengths)], lengths)
+        return Sequences(self._gather(ranges(self.bounds[:-1][going] + first, lengths)), lengths)
+
+    def _run(self, begin: int, end: int) -> Any:
+        """A copy of `rows[begin:end]`."""
+        rows = self.rows
+        if isinstance(rows, np.ndarray):
+            return rows[begin:end].copy()
+        bounds = rows.indptr[begin : end + 1]
+        stored = slice(bounds[0], bounds[-1])
+        values, columns = rows.data[stored].copy(), rows.indices[stored].copy()
+        return _matrix(values, columns, bounds - bounds[0], rows.shape[1])
+
+    def _gather(self, which: np.ndarray) -> Any:
+        """`rows[which]`, with a short cut for words and labels."""
+        rows = self.rows
+        if not self._has_one_value_a_row:
+            return rows[which]
+        bounds = np.arange(len(which) + 1, dtype=rows.indices.dtype)
+        return _matrix(rows.data[which], rows.indices[which], bounds, rows.shape[1])
+
+    @cached_property
+    def _has_one_value_a_row(self) -> bool:
+        return hasattr(self.rows, "indptr") and bool((np.diff(self.rows.indptr) == 1).all())
 
 
 @dataclass
@@ -122,16 +144,11 @@ class Chunk:
         return np.max([sequences.lengths for sequences in self.streams.values()], axis=0)
 
 
-def _run(rows: Any, begin: int, end: int) -> Any:
-    """A copy of `rows[begin:end]`. SciPy's checks would take most of a minibatch's time."""
-    if isinstance(rows, np.ndarray):
-        return rows[begin:end].copy()
-    bounds = rows.indptr[begin : end + 1]
-    stored = slice(bounds[0], bounds[-1])
-    run = copy.copy(_empty_matrix(len(bounds) - 1, rows.shape[1]))
-    run.data, run.indices = rows.data[stored].copy(), rows.indices[stored].copy()
-    run.indptr = bounds - bounds[0]
-    return run
+def _matrix(values: np.ndarray, columns: np.ndarray, bounds: np.ndarray, dim: int) -> Any:
+    """A CSR matrix of sound parts. SciPy's checks of them would take most of a minibatch's time."""
+    matrix = copy.copy(_empty_matrix(len(bounds) - 1, dim))
+    matrix.data, matrix.indices, matrix.indptr = values, columns, bounds
+    return matrix
 
 
 @lru_cache(maxsize=256)

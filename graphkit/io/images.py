@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import base64
 import codecs
+import os
 import zipfile
 from collections.abc import Iterator
 from functools import cache
@@ -66,19 +67,22 @@ class _ImageList(Deserializer):
         labels, places = [], []
         for number, begin, line in self._lines():
             *key, image, label = self._split(line, number)
-            if self._classes and not (label.isdigit() and int(label) < self._classes):
+            index = _class_index(label) if self._classes else 0
+            if self._classes and not 0 <= index < self._classes:
                 raise ValueError(
                     f"{self._path}, line {number}, stream {self._label_name!r}: expected a label "
                     f"from 0 to {self._classes - 1}, found {label[:40].decode(errors='replace')!r}."
                 )
             ids.append(key[0] if key else b"%d" % len(ids))
-            labels.append(int(label) if self._classes else 0)
+            labels.append(index)
             places.append((number, begin + line.rindex(image), len(image)))
         if not places:
             raise ValueError(f"{self._path} lists no images.")
         self._labels, self._places = np.array(labels), np.array(places)
         are_numbers = all(key.isdigit() and len(key) < 20 for key in ids)
-        self._ids = np.array(ids).astype(np.uint64) if are_numbers else np.char.decode(ids)
+        self._ids = (
+            np.array(ids).astype(np.uint64) if are_numbers else np.char.decode(ids, "latin-1")
+        )
 
     def _lines(self) -> Iterator[tuple[int, int, bytes]]:
         """The number, first byte and bytes of each line that is not blank."""
@@ -93,7 +97,7 @@ class _ImageList(Deserializer):
 
     def _split(self, line: bytes, number: int) -> list[bytes]:
         """A line's optional id, its image and its label."""
-        columns = [column.strip() for column in line.strip().split(b"\t")]
+        columns = [column.strip(b' "') for column in line.strip().split(b"\t")]
         if len(columns) not in (2, 3) or not all(columns):
             raise ValueError(
                 f"{self._path}, line {number}: expected an optional id, the "
@@ -178,7 +182,7 @@ class ImageDeserializer(_ImageList):
         super().__init__(filename, streams)
 
     def _encoded(self, column: bytes) -> bytes:
-        name = column.decode()
+        name = os.fsdecode(column)
         if name.startswith("..."):
             name = f"{self._path.parent}/{name[3:]}"
         archive, is_packed, member = name.replace("\\", "/").partition(".zip@")
@@ -194,3 +198,12 @@ class Base64ImageDeserializer(_ImageList):
 
     def _encoded(self, column: bytes) -> bytes:
         return base64.b64decode(column, validate=True)
+
+
+def _class_index(label: bytes) -> int:
+    """The whole number in a label, which a table may have saved as 2.0, or else -1."""
+    try:
+        number = float(label)
+    except ValueError:
+        return -1
+    return int(number) if number.is_integer() else -1
