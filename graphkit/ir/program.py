@@ -35,6 +35,10 @@ class Program(NamedTuple):
         updates = zip([target for target, _ in self.updates], roots[count:], strict=True)
         return Program(self.inputs, tuple(roots[:count]), tuple(updates))
 
+    def nodes(self) -> list[Node]:
+        """Every node, with those in the bodies of loops."""
+        return postorder([*self.inputs, *self.roots], _inside)
+
     def assumptions(self) -> set[Size]:
         """Expressions that must not be negative when the program runs.
 
@@ -43,7 +47,7 @@ class Program(NamedTuple):
         """
         found: set[Size] = set()
         sizes: set[Size] = set()
-        for node in postorder([*self.inputs, *self.roots], _inside):
+        for node in self.nodes():
             found.update(node.op.assumptions(*node.inputs))
             sizes.update(node.shape)
         found.update(size - 1 for size in sizes)

@@ -1,6 +1,7 @@
 """ONNX files: `model.save(path, format=C.ModelFormat.ONNX)`.
 
-`export` lowers the graph, `operators` spells each IR op in ONNX, and `builder` keeps the names.
+`export` lowers the graph; `operators`, `windows` and `loops` spell the IR's ops in ONNX; and
+`builder` keeps the names.
 """
 
 from typing import Any

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,9 @@ from onnx import helper, numpy_helper
 
 from graphkit.ir import INT32, INT64, Node, Size
 from graphkit.ir.sizes import evaluate
+
+#: The inputs or outputs of a graph: each name, with a node of its type.
+Interface = Sequence[tuple[str, Node]]
 
 
 def onnx_dtype(dtype: np.dtype) -> np.dtype:
@@ -32,12 +36,19 @@ class Builder:
         #: The value of each IR node that has been written.
         self.values: dict[Node, str] = {}
         self._nodes: list[onnx.NodeProto] = []
+        self._outermost = self
         self._tensors: dict[str, np.ndarray] = {}
         self._constants: dict[tuple[Any, ...], str] = {}
         self._symbols: dict[str, _Length] = {}
         self._sizes: dict[Size, str] = {}
         self._taken: set[str] = set()
         self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+    def nested(self) -> Builder:
+        """A builder for the body of a loop. Names, tensors and sizes stay this one's."""
+        body = copy.copy(self)
+        body.values, body._nodes = {}, []
+        return body
 
     def name(self, wish: str) -> str:
         """Reserve `wish`, or if it is taken, `wish` with a number after it."""
@@ -73,10 +84,9 @@ class Builder:
             self._constants[key] = self.tensor(array, "constant")
         return self._constants[key]
 
-    def define_symbol(self, symbol: str, value: str, axis: int) -> None:
-        """Say that a size symbol is the length of a value's axis."""
-        if symbol not in self._symbols:
-            self._symbols[symbol] = _Length(self, self.op("Shape", value, start=axis, end=axis + 1))
+    def define_symbol(self, symbol: str, vector: str) -> None:
+        """Say that a size symbol is the one element of a vector."""
+        self._symbols.setdefault(symbol, _Length(self, vector))
 
     def sizes(self, sizes: Sequence[Size]) -> str:
         """Sizes as a vector."""
@@ -84,7 +94,7 @@ class Builder:
             return self.constant(sizes)
         for size in sizes:
             if size not in self._sizes:
-                self._sizes[size] = _Length(self, "").of(evaluate(size, self._symbols))
+                self._sizes[size] = _Length(self._outermost, "").of(evaluate(size, self._symbols))
         parts = [self._sizes[size] for size in sizes]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
@@ -94,25 +104,42 @@ class Builder:
             self.constant(size) if isinstance(size, int) else self.op("Squeeze", self.sizes([size]))
         )
 
-    def finish(self, graph: onnx.GraphProto, outputs: dict[str, str]) -> None:
-        """Put into `graph` what it takes to compute each value under its reserved output name."""
+    def finish(
+        self, name: str, inputs: Interface, outputs: Interface, results: Sequence[str]
+    ) -> onnx.GraphProto:
+        """The graph of what it takes to compute each of `results` under its output's name."""
         computed = {name for node in self._nodes for name in node.output}
         renamed: dict[str, str] = {}
-        for output, value in outputs.items():
+        for (output, _), value in zip(outputs, results, strict=True):
             if value not in computed or value in renamed:
                 value = self.op("Identity", value)
             renamed[value] = output
         needed, kept = set(renamed), []
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.output):
-                needed.update(node.input)
-                node.input[:] = [renamed.get(name, name) for name in node.input]
+                for inner in _with_bodies(node):
+                    needed.update(inner.input)
+                    inner.input[:] = [renamed.get(name, name) for name in inner.input]
                 node.output[:] = [renamed.get(name, name) for name in node.output]
                 kept.append(node)
-        graph.node.extend(reversed(kept))
+        takes, gives = [[_declared(*item) for item in side] for side in (inputs, outputs)]
+        graph = helper.make_graph(kept[::-1], name, takes, gives)
         for name, array in self._tensors.items():
-            if name in needed:
+            if name in needed and self is self._outermost:
                 graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
+        return graph
+
+
+def _with_bodies(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    yield node
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _with_bodies(inner)
+
+
+def _declared(name: str, node: Node) -> onnx.ValueInfoProto:
+    shape = [size if isinstance(size, int) else str(size) for size in node.shape]
+    return helper.make_tensor_value_info(name, element_type(node.dtype), shape)
 
 
 class _Length:

@@ -9,14 +9,16 @@ import onnx
 from onnx import helper
 
 from graphkit import ir
+from graphkit.axis import Axis
 from graphkit.files import FileName, replacing
 from graphkit.graph.apply import sources_of
 from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.variables import Stored, Variable
-from graphkit.onnx.builder import Builder, element_type
-from graphkit.onnx.operators import TO_ONNX_OPS, write
+from graphkit.onnx import windows  # noqa: F401 (it adds its operators)
+from graphkit.onnx.builder import Builder, Interface
+from graphkit.onnx.loops import write_graph
 from graphkit.version import __version__
 
 #: The defaults of onnx itself are newer than onnxruntime accepts.
@@ -46,45 +48,52 @@ def save(function: Function, filename: FileName, external_data: bool) -> None:
 
 
 def to_model(function: Function) -> onnx.ModelProto:
-    """The model that computes the function's outputs, for any batch size."""
+    """The model that computes the function's outputs, for any batch size and lengths."""
     outputs = function.outputs
     variables = ir.postorder(outputs, sources_of)
     _refuse_side_effects(variables)
     needed = needed_inputs(outputs)
     fed = list(dict.fromkeys([*[x for x in function.signature if x in needed], *needed]))
-    if sequences := [x for x in variables if x.has_sequence_axis()]:
-        raise ValueError(f"{sequences[0]!r} cannot be exported: it has a sequence axis.")
-    lowering = Lowering(Feed(fed, keeps_sparse=False))
-    program = lowering.program(TO_ONNX_OPS.apply([lowering.result(x).node for x in outputs]))
+    lowering = Lowering(feed := Feed(fed, keeps_sparse=False))
+    for variable in [x for x in fed if x.has_sequence_axis()]:  # the caller may pad with anything
+        lowering.tensors[variable] = lowering.tensors[variable].repadded()
+    results = [lowering.result(output) for output in outputs]
+    program = lowering.program([result.masked(0) for result in results])
+    _warn_of_missing_kernels(program)
 
     graph = Builder()
     names = _interface_names(graph, [*fed, *outputs], len(fed))
-    for node, name in zip(program.inputs, names[: len(fed)], strict=False):
-        graph.values[node] = name
-        for axis, size in enumerate(node.shape):
-            if not isinstance(size, int):
-                graph.define_symbol(str(size), name, axis)
-    wishes = {id(x._array): x.name or x._kind.lower() for x in variables if isinstance(x, Stored)}
-    for node, array in zip(program.inputs[len(fed) :], lowering.residents, strict=True):
-        graph.values[node] = graph.tensor(array, wishes.get(id(array), "state"))
-    order = ir.toposort(program.outputs)
-    _warn_of_missing_kernels(order)
-    for node in order:
-        if node not in graph.values:
-            graph.values[node] = write(node.op, graph, node)
+    # Each sequence axis has its lengths once, named after the first input or output on it.
+    lengths: dict[Axis, tuple[str, ir.Node]] = {}
+    for name, tensor in zip(names, [*map(lowering.tensor, fed), *results], strict=True):
+        if tensor.is_sequence and tensor.steps not in lengths:
+            lengths[tensor.steps] = graph.name(f"{name}_lengths"), tensor.steps.lengths
+    inputs = [*zip(names, program.inputs[: len(fed)], strict=False), *map(lengths.pop, feed.axes)]
+    results_named = [*zip(names[len(fed) :], program.outputs, strict=True), *lengths.values()]
 
-    interface = zip(names, (*program.inputs[: len(fed)], *program.outputs), strict=True)
-    declared = [_declaration(name, node) for name, node in interface]
-    model = helper.make_model(
-        helper.make_graph([], function.name or "model", declared[: len(fed)], declared[len(fed) :]),
+    _write_inputs(graph, inputs)
+    wishes = {id(x._array): x.name or x._kind.lower() for x in variables if isinstance(x, Stored)}
+    for node, array in zip(program.inputs[len(inputs) :], lowering.residents, strict=True):
+        graph.values[node] = graph.tensor(array, wishes.get(id(array), "state"))
+    for value, symbol, _ in lowering.questions:
+        if symbol is not None:
+            graph.define_symbol(symbol, *write_graph(graph, [ir.reshape(value, (1,))]))
+    values = write_graph(graph, [node for _, node in results_named])
+    return helper.make_model(
+        graph.finish(function.name or "model", inputs, results_named, values),
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET)],
         producer_name="graphkit",
         producer_version=__version__,
     )
-    results = [graph.values[node] for node in program.outputs]
-    graph.finish(model.graph, dict(zip(names[len(fed) :], results, strict=True)))
-    return model
+
+
+def _write_inputs(graph: Builder, inputs: Interface) -> None:
+    for name, node in inputs:
+        graph.values[node] = name
+        for axis, size in enumerate(node.shape):
+            if not isinstance(size, int):
+                graph.define_symbol(str(size), graph.op("Shape", name, start=axis, end=axis + 1))
 
 
 def _refuse_side_effects(variables: Sequence[Variable]) -> None:
@@ -95,7 +104,8 @@ def _refuse_side_effects(variables: Sequence[Variable]) -> None:
             )
 
 
-def _warn_of_missing_kernels(nodes: Sequence[ir.Node]) -> None:
+def _warn_of_missing_kernels(program: ir.Program) -> None:
+    nodes = program.nodes()
     wide = {x.op.name for x in nodes if isinstance(x.op, ir.Elementwise) and x.dtype == ir.FLOAT64}
     if missing := sorted(wide & _NOT_IN_FLOAT64):
         message = f"onnxruntime cannot run {', '.join(missing)} in float64; cast to float32 first."
@@ -111,8 +121,3 @@ def _interface_names(graph: Builder, variables: Sequence[Variable], input_count:
             default = "input" if place < input_count else "output"
             names[place] = graph.name(variables[place].name or default)
     return [names[place] for place in range(len(variables))]
-
-
-def _declaration(name: str, node: ir.Node) -> onnx.ValueInfoProto:
-    shape = [size if isinstance(size, int) else str(size) for size in node.shape]
-    return helper.make_tensor_value_info(name, element_type(node.dtype), shape)

@@ -7,6 +7,7 @@ may look past an operand to use one operator for both; what is left unused is dr
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,28 @@ _REDUCTIONS = {
 TO_ONNX_OPS = Rules()
 
 
+_Condition = Callable[[Node], bool]
+_kept: dict[type, _Condition] = {}
+
+
+def keep(*composites: type) -> Callable[[_Condition], _Condition]:
+    """A decorator for the condition under which these composites have an operator of their own."""
+
+    def add(condition: _Condition) -> _Condition:
+        _kept.update(dict.fromkeys(composites, condition))
+        return condition
+
+    return add
+
+
+keep(composites.Relu, composites.Sigmoid, ir.RandomUniform)(lambda node: True)
+keep(composites.Softmax, composites.LogSoftmax)(lambda node: len(node.op.axes) == 1)
+
+
 @TO_ONNX_OPS.on(ir.Composite)
-def _expand_unless_onnx_has_it(node: Node) -> Node | None:
-    op = node.op
-    is_kept = isinstance(op, (composites.Relu, composites.Sigmoid, ir.RandomUniform)) or (
-        isinstance(op, (composites.Softmax, composites.LogSoftmax)) and len(op.axes) == 1
-    )
-    return None if is_kept else op.expand(*node.inputs)
+def _expand_unless_kept(node: Node) -> Node | None:
+    is_kept = type(node.op) in _kept and _kept[type(node.op)](node)
+    return None if is_kept else node.op.expand(*node.inputs)
 
 
 @TO_ONNX_OPS.on(ir.Elementwise)
@@ -46,6 +62,8 @@ def _spell_out_missing_functions(node: Node) -> Node | None:
     name, x = node.op.name, node.inputs[0]
     if name in ("copy", "stop_gradient"):
         return x
+    if name == "select" and node.dtype == ir.BOOL:
+        return (x & node.inputs[1]) | (~x & node.inputs[2])
     if name == "not_equal":
         return ~ir.equal(*node.inputs)
     if name == "expm1":
@@ -64,6 +82,20 @@ def _gather_right_behind_the_shared_axes(node: Node) -> Node | None:
     own, stop = indices.rank, indices.rank + axis - shared
     order = [*range(shared), *range(own, stop), *range(shared, own), *range(stop, node.rank)]
     return ir.transpose(taken, order)
+
+
+@TO_ONNX_OPS.on(ir.ScatterAdd)
+def _scatter_into_a_vector(node: Node) -> Node | None:
+    """The same gather from a table of positions says where in the flat table each update goes."""
+    if node.rank == 1 and len(node.inputs) == 2 and node.inputs[1].rank == 1:
+        return None
+    table = ir.reshape(ir.Iota(node.size, INT64)(), node.shape)
+    places = [node.op.gather(table, indices) for indices in node.inputs[::2]]
+    flat = [
+        ir.concatenate([ir.reshape(x, (x.size,)) for x in side], 0)
+        for side in (places, node.inputs[1::2])
+    ]
+    return ir.reshape(ir.ScatterAdd(ir.Gather(0, 0), (node.size,))(*flat), node.shape)
 
 
 @functools.singledispatch
@@ -201,3 +233,10 @@ def _gather(op: ir.Gather, graph: Builder, node: Node) -> str:
 @write.register
 def _top_indices(op: ir.TopIndices, graph: Builder, node: Node) -> str:
     return graph.op_with_outputs("TopK", 2, *node.inputs, graph.sizes([op.count]))[1]
+
+
+@write.register
+def _scatter(op: ir.ScatterAdd, graph: Builder, node: Node) -> str:
+    zeros = graph.op("Expand", graph.constant(0, node.dtype), graph.sizes(op.shape))
+    indices, updates = _indices(graph, node.inputs[0]), node.inputs[1]
+    return graph.op("ScatterElements", zeros, indices, updates, reduction="add")
