@@ -17,6 +17,7 @@ from graphkit.graph.operators import Operators
 from graphkit.graph.plan import Plans
 from graphkit.graph.running import as_variables
 from graphkit.graph.search import walk
+from graphkit.graph.signatures import Signature, VariableType
 from graphkit.graph.tracing import declared_input, match_arguments, rooted, trace
 from graphkit.graph.values import wrap
 from graphkit.graph.variables import Constant, Parameter, Variable
@@ -52,6 +53,11 @@ class Function(Operators, Fitting):
         root, self._signature = trace(f, block_names)
         self._hold(Combine(root.outputs, name) if name and not make_block else root)
         self.__doc__ = f.__doc__
+
+    @staticmethod
+    def with_signature(*args: Any, **kwargs: Any) -> Callable[[Callable[..., Any]], Function]:
+        """A decorator that is `@Function` above `@Signature(...)`."""
+        return lambda f: Function(Signature(*args, **kwargs)(f))
 
     def _hold(self, root: Apply, is_composite: bool = True) -> None:
         self._root, self._is_composite, self._plans = root, is_composite, Plans()
@@ -162,6 +168,11 @@ class Function(Operators, Fitting):
             raise ValueError(f"the function has {len(outputs)} outputs; pick one of its `outputs`.")
         return outputs[0]
 
+    @property
+    def type(self) -> VariableType:
+        """The type of the only output, as `layers.typing` writes it."""
+        return VariableType.of(self.output)
+
     def _leaves(self, for_arguments: bool) -> list[Variable]:
         if self._is_composite:
             return leaves_under(self._root.outputs, for_arguments)
@@ -251,6 +262,14 @@ class Function(Operators, Fitting):
             ", ".join(map(repr, items)) for items in (self.arguments, self.outputs)
         ]
         return f"{kind}: {arguments} -> {outputs}"
+
+    def __str__(self) -> str:
+        arguments = [f"{x.name}: " * bool(x.name) + str(VariableType.of(x)) for x in self.signature]
+        results = [str(VariableType.of(x)) for x in self.outputs]
+        result = results[0] if len(results) == 1 else f"Tuple[{', '.join(results)}]"
+        is_one_node = self.is_primitive or not any(x.is_output for x in self._root.inputs)
+        kind = self._root.op_name if is_one_node else "Composite"
+        return f"{self.name}: " * bool(self.name) + f"{kind}({', '.join(arguments)}) -> {result}"
 
     # ---- Building on it
 

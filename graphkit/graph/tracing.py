@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphkit.graph.apply import Apply, Combine, leaves_under
 from graphkit.graph.cloning import Block, CloneMethod, Cloner
 from graphkit.graph.operands import as_operands, flatten_outputs
-from graphkit.graph.variables import Stored, Variable, new_placeholder
+from graphkit.graph.signatures import required_parameters
+from graphkit.graph.variables import UNKNOWN_SHAPE, Stored, Variable, new_placeholder
 
 
 def declared_input(type: Any, name: str) -> Variable:
     """An input from a shape, or from anything with a variable's `shape`, `dtype` and axes."""
     if not hasattr(type, "shape"):
         return Variable(type, name=name)
+    if type.shape == UNKNOWN_SHAPE:
+        return new_placeholder(name)
     keys = ("dtype", "needs_gradient", "is_sparse", "dynamic_axes")
     return Variable(
         type.shape, name=name, **{k: getattr(type, k) for k in keys if hasattr(type, k)}
@@ -26,11 +28,9 @@ def trace(
     function: Callable[..., Any], block_names: tuple[str, str] | None
 ) -> tuple[Apply, list[Variable]]:
     """The graph that `function` builds, and a variable for each of its required parameters."""
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     arguments = [
         declared_input(x.annotation, x.name) if _is_type(x.annotation) else new_placeholder(x.name)
-        for x in inspect.signature(function).parameters.values()
-        if x.kind in positional and x.default is x.empty
+        for x in required_parameters(function)
     ]
     return rooted(function(*arguments), arguments, block_names), arguments
 
