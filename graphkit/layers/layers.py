@@ -8,11 +8,17 @@ import numpy as np
 
 from graphkit import ops
 from graphkit.axis import InferredDimension
-from graphkit.default_options import default_override_or, get_default_override
+from graphkit.default_options import default_override_or, get_default_override, is_default_override
 from graphkit.graph.function import Function
-from graphkit.graph.variables import Parameter, as_shape
-from graphkit.initializer import Initializer, glorot_uniform, initializer_with_rank
+from graphkit.graph.variables import Constant, Parameter, as_shape
+from graphkit.initializer import (
+    Initializer,
+    SentinelValueForAutoSelectRandomSeed,
+    glorot_uniform,
+    initializer_with_rank,
+)
 from graphkit.layers.blocks import identity
+from graphkit.layers.normalization import *  # noqa: F403
 
 _ACTIVATION: Any = default_override_or(identity)
 _INIT: Any = default_override_or(glorot_uniform())
@@ -62,3 +68,65 @@ def Dense(
         return y if activation is None or activation is identity else activation(y)
 
     return dense
+
+
+def Embedding(
+    shape: Any = None, init: Any = _INIT, weights: Any = None, name: str = ""
+) -> Function:
+    """`x @ E`: for one-hot rows, dense or sparse, the rows of a table that they pick.
+
+    E has rows of `shape` and is learned, or else it is the constant `weights`.
+    """
+    table: Parameter | Constant
+    if weights is not None:
+        if shape is not None or not is_default_override(init):
+            raise ValueError("Embedding takes fixed weights, or a shape and an init, not both.")
+        table = Constant(weights, name="E")
+    elif shape is None:
+        raise ValueError("Embedding needs a shape, or fixed weights.")
+    else:
+        init = get_default_override(Embedding, init=init)
+        table = Parameter((InferredDimension, *as_shape(shape)), init, name="E")
+
+    @ops.BlockFunction("Embedding", name)
+    def embed(x: Any) -> Any:
+        return ops.times(x, table, len(table.shape) - 1)
+
+    return embed
+
+
+def Activation(activation: Any = _ACTIVATION, name: str = "") -> Function:
+    """An activation function as a layer, which can have a name and follows `default_options`."""
+    activation = get_default_override(Activation, activation=activation)
+
+    @ops.BlockFunction("Activation", name)
+    def activate(x: Any) -> Any:
+        return x if activation is None else activation(x)
+
+    return activate
+
+
+def Label(name: str) -> Function:
+    """A layer that only names its input, so that `model.<name>` finds it."""
+    return Function(lambda x: ops.alias(x, name))
+
+
+def Dropout(
+    dropout_rate: float | None = None,
+    keep_prob: float | None = None,
+    seed: int = SentinelValueForAutoSelectRandomSeed,
+    name: str = "",
+) -> Function:
+    """`C.dropout` as a layer. Give the probability of dropping an element, or of keeping it."""
+    if keep_prob is not None and dropout_rate is None:
+        dropout_rate = 1 - keep_prob
+    elif keep_prob is not None or dropout_rate is None:
+        raise ValueError("Dropout needs either a dropout_rate or a keep_prob.")
+    if not 0 <= dropout_rate < 1:
+        raise ValueError(f"Dropout needs a rate from 0 to below 1, not {dropout_rate}.")
+
+    @ops.BlockFunction("Dropout", name)
+    def drop(x: Any) -> Any:
+        return ops.dropout(x, dropout_rate, seed)
+
+    return drop

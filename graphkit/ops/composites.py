@@ -150,6 +150,28 @@ class Norm(Composite):
         return [x * GuardedDivide()(grad, out)]
 
 
+class Standardize(Composite):
+    """`(x - mean) * spread * scale + bias`, where `mean` and `spread` come from `x` along `axes`.
+
+    `spread` is 1 / sqrt(variance + epsilon), over the `count` elements whose `weight` is 1 and not
+    0. The derivative for `x` covers the way through both statistics. It needs only the two sums
+    that are the gradients of `bias` and `scale`, which must not vary along `axes`.
+    """
+
+    axes: tuple[int, ...]
+
+    def expand(self, x: Node, scale: Node, bias: Node, mean: Node, spread: Node, *_: Node) -> Node:
+        return (x - mean) * (spread * scale) + bias
+
+    def vjp(self, grad: Node, out: Node, *inputs: Node) -> Sequence[Node | None]:
+        x, scale, _, mean, spread, weight, count = inputs
+        for_bias = ir.reduce_sum(grad, self.axes)
+        for_scale = ir.reduce_sum(grad * (x - mean), self.axes) * spread
+        through_statistics = for_bias / count + (x - mean) * (for_scale * spread / count)
+        for_x = (grad - weight * through_statistics) * (spread * scale)
+        return [for_x, for_scale, for_bias, None, None, None, None]
+
+
 class StraightThrough(Composite):
     """The sign, 0 counting as negative, with the slope that clipping to [-1, 1] would have."""
 

@@ -1,16 +1,26 @@
-"""Shifting and scaling by statistics that need no state."""
+"""Shifting and scaling by statistics."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from graphkit import ir
-from graphkit.graph.operation import operation
-from graphkit.graph.tensor import Tensor
-from graphkit.ir import Node, ShapeError
+from graphkit.axis import InferredDimension
+from graphkit.graph.function import Function
+from graphkit.graph.operation import Context, operation
+from graphkit.graph.tensor import Tensor, common_size
+from graphkit.graph.variables import Constant
+from graphkit.ir import Node, Shape, ShapeError
 from graphkit.ops import composites
 
-__all__ = ["image_scaler", "mean_variance_normalization", "per_dim_mean_variance_normalize"]
+__all__ = [
+    "batch_normalization",
+    "image_scaler",
+    "local_response_normalization",
+    "mean_variance_normalization",
+    "per_dim_mean_variance_normalize",
+]
 
 
 @operation("MeanVarianceNormalization")
@@ -48,3 +58,177 @@ def image_scaler(x: Tensor, scalar: float, biases: Any) -> Tensor:
         )
     offsets = ir.concatenate([ir.full((1, 1, 1), bias, x.node.dtype) for bias in biases], 0)
     return x.holding(x.node * scalar + offsets)
+
+
+@operation("LocalResponseNormalization")
+def local_response_normalization(
+    operand: Tensor, depth_radius: int, bias: float, alpha: float, beta: float
+) -> Tensor:
+    """`x / (bias + alpha * m) ** beta`, where m is the mean square over neighbouring channels.
+
+    Those are the channel itself and `depth_radius` on each side, with zeros past the ends.
+    """
+    if depth_radius < 0:
+        raise ShapeError(f"needs a depth_radius that is not negative, not {depth_radius}.")
+    x, axis, width = operand.node, operand.node_axis(0), 2 * depth_radius + 1
+    squares = ir.pad(x * x, axis, depth_radius, depth_radius)
+    first, *others = [ir.narrow(squares, axis, start, x.shape[axis]) for start in range(width)]
+    base = bias + alpha / width * sum(others, first)
+    return operand.holding(x * ir.exp(-beta * ir.log(base)))  # unlike `power`, this is vector code
+
+
+class _Moments(NamedTuple):
+    """The mean and variance along `axes`, of the `size` elements whose `weight` is 1."""
+
+    axes: tuple[int, ...]
+    weight: Node
+    size: Node
+    mean: Node
+    variance: Node
+
+    @staticmethod
+    def of(x: Node, axes: tuple[int, ...], weight: Node, size: Node) -> _Moments:
+        mean = ir.reduce_sum(x * weight, axes) / size
+        variance = ir.reduce_sum((x - mean) * (x - mean) * weight, axes) / size
+        return _Moments(axes, weight, size, mean, variance)
+
+    def standardize(self, x: Node, scale: Node, bias: Node, epsilon: float) -> Node:
+        statistics = (self.mean, 1 / ir.sqrt(self.variance + epsilon), self.weight, self.size)
+        return composites.Standardize(self.axes)(x, scale, bias, *statistics)
+
+
+def _features(shape: Shape, spatial: bool) -> Shape:
+    """The shape in which the values for each feature broadcast against a sample."""
+    return shape[:1] + (1,) * (len(shape) - 1) if spatial else shape
+
+
+def _settle_features(operand: Shape, *others: Shape, spatial: bool, **_: Any) -> list[Shape]:
+    features = _features(operand, spatial)
+    if InferredDimension in features:
+        return [operand, *others]
+
+    def settled(shape: Shape) -> Shape:
+        if InferredDimension not in shape:
+            return shape
+        return features if len(shape) == len(features) else (ir.product(features),)
+
+    return [operand, *map(settled, others[:-1]), others[-1]]
+
+
+def _batch_moments(x: Tensor, features: Shape) -> _Moments:
+    pooled = [axis for axis, size in zip(x.static_axes, features, strict=True) if size == 1]
+    pixels = ir.size_value(ir.product(x.node.shape[axis] for axis in pooled), ir.INT64)
+    count = ir.cast(ir.maximum(x.sample_count * pixels, 1), x.node.dtype)
+    weight = ir.literal(1, x.node.dtype)
+    if x.is_sequence:
+        weight = x.holding(ir.full(x.dynamic_shape + (1,) * x.rank, 1, x.node.dtype)).masked(0)
+    return _Moments.of(x.node, (*range(len(x.axes)), *pooled), weight, count)
+
+
+def _share_of_batch(samples: Node, seen: Node, time_constant: float) -> Node:
+    """The weight of a batch in the running statistics. The first batch replaces them."""
+    share = samples / (seen + samples)
+    if time_constant >= 0:
+        share = ir.select(seen > 0, -ir.expm1(-samples / time_constant), share)
+    return ir.select(samples > 0, share, 0)
+
+
+def _mixed(old: Node, new: Node, share: Node) -> Node:
+    return (1 - share) * old + share * new
+
+
+@operation("BatchNormalization", settle=_settle_features, guess=lambda shape, *_, **__: shape)
+def _batch_normalization(
+    operand: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    running_count: Tensor,
+    spatial: bool,
+    normalization_time_constant: float,
+    blend_time_constant: float,
+    epsilon: float,
+    *,
+    context: Context,
+) -> Tensor:
+    x, features = operand.node, _features(operand.shape, spatial)
+    factor, offset, mean, variance = [
+        _per_feature(values, features) for values in (scale, bias, running_mean, running_variance)
+    ]
+    if running_count.axes or running_count.node.size != 1:
+        raise ShapeError("needs a running_count of one element.")
+    if not context.is_training:
+        return operand.holding((x - mean) * (factor / ir.sqrt(variance + epsilon)) + offset)
+
+    # An earlier use of the same statistics in this graph may already have updated them.
+    mean, variance, seen = [
+        ir.reshape(ir.cast(context.latest_operand(position), x.dtype), shape)
+        for position, shape in [(3, features), (4, features), (5, ())]
+    ]
+    batch, samples = _batch_moments(operand, features), ir.cast(operand.sample_count, x.dtype)
+    share = _share_of_batch(samples, seen, normalization_time_constant)
+    unbiased = batch.variance * batch.size / ir.maximum(batch.size - 1, 1)
+    mean = _mixed(mean, batch.mean, share)
+    # A single element says nothing about the variance.
+    variance = _mixed(variance, unbiased, ir.select(batch.size > 1, share, 0))
+    context.overwrite_operand(3, ir.reshape(mean, running_mean.shape))
+    context.overwrite_operand(4, ir.reshape(variance, running_variance.shape))
+    is_frozen = normalization_time_constant == blend_time_constant == math.inf
+    total = ir.select(seen > 0, seen, samples) if is_frozen else seen + samples
+    context.overwrite_operand(5, total)
+    if blend_time_constant == 0:
+        return operand.holding(batch.standardize(x, factor, offset, epsilon))
+
+    own = ir.select(seen > 0, samples / (samples + blend_time_constant), 1)
+    centre = _mixed(composites.stop_gradient(mean), batch.mean, own)
+    spreads = [
+        1 / ir.sqrt(v + epsilon) for v in (composites.stop_gradient(variance), batch.variance)
+    ]
+    return operand.holding((x - centre) * (_mixed(spreads[0], spreads[1], own) * factor) + offset)
+
+
+def _per_feature(values: Tensor, features: Shape) -> Node:
+    if values.axes or common_size([values.node.size, ir.product(features)]) is None:
+        raise ShapeError(
+            f"needs a scale, bias, mean and variance of {ir.product(features)} elements each, "
+            "without a batch axis.\n"
+            "That is one for each channel if it is spatial, and otherwise one for each element."
+        )
+    return ir.reshape(values.node, features)
+
+
+def batch_normalization(
+    operand: Any,
+    scale: Any,
+    bias: Any,
+    running_mean: Any,
+    running_inv_std: Any,
+    spatial: bool,
+    normalization_time_constant: float = 5000,
+    blend_time_constant: float = 0,
+    epsilon: float = 1e-05,
+    use_cudnn_engine: bool = False,
+    disable_regularization: bool = False,
+    name: str = "",
+    running_count: Any = None,
+) -> Function:
+    """`(operand - mean) / sqrt(variance + epsilon) * scale + bias`, per channel if `spatial`.
+
+    Evaluation uses the running statistics; despite its name, `running_inv_std` is the variance.
+    Training uses the batch's, and gives a batch of m samples the weight `1 - exp(-m / T)` in the
+    running ones, where T is `normalization_time_constant`. A negative T averages all batches.
+
+    With a `blend_time_constant` B, training mixes in the running statistics with the weight
+    `B / (B + m)`. As in CNTK, `use_cudnn_engine` and `disable_regularization` change no result.
+    """
+    if not (blend_time_constant >= 0 and epsilon >= 0):
+        raise ValueError(
+            "batch_normalization needs a blend_time_constant and an epsilon that are not "
+            f"negative, but got {blend_time_constant} and {epsilon}."
+        )
+    count = Constant(0) if running_count is None else running_count
+    options = (spatial, normalization_time_constant, blend_time_constant, epsilon)
+    return _batch_normalization(
+        operand, scale, bias, running_mean, running_inv_std, count, *options, name
+    )

@@ -1,0 +1,80 @@
+"""Layers that standardize their input, then apply a learned `scale` and `bias`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphkit import ops
+from graphkit.axis import InferredDimension
+from graphkit.default_options import default_override_or, get_default_override
+from graphkit.graph.function import Function
+from graphkit.graph.variables import Constant, Parameter
+
+__all__ = ["BatchNormalization", "LayerNormalization"]
+
+_PER_ELEMENT: Any = default_override_or(None)
+_TIME_CONSTANT: Any = default_override_or(5000)
+_EPSILON: Any = default_override_or(1e-05)
+_OFF: Any = default_override_or(False)
+
+
+def _scale_and_bias(scale: Any, bias: Any) -> tuple[Parameter, Parameter]:
+    return (
+        Parameter(InferredDimension, scale, name="scale"),
+        Parameter(InferredDimension, bias, name="bias"),
+    )
+
+
+def BatchNormalization(
+    map_rank: int | None = _PER_ELEMENT,
+    init_scale: Any = 1,
+    normalization_time_constant: float = _TIME_CONSTANT,
+    blend_time_constant: float = 0,
+    epsilon: float = _EPSILON,
+    use_cntk_engine: bool = _OFF,
+    disable_regularization: bool = _OFF,
+    name: str = "",
+) -> Function:
+    """`C.batch_normalization` of each element, or with `map_rank=1` of each channel.
+
+    The running statistics are the constants `aggregate_mean`, `aggregate_variance` and
+    `aggregate_count`, which all start at 0.
+    """
+    map_rank = get_default_override(BatchNormalization, map_rank=map_rank)
+    time_constant = get_default_override(
+        BatchNormalization, normalization_time_constant=normalization_time_constant
+    )
+    epsilon = get_default_override(BatchNormalization, epsilon=epsilon)
+    if map_rank not in (None, 1):
+        raise ValueError(f"BatchNormalization needs a map_rank of None or 1, not {map_rank}.")
+    scale, bias = _scale_and_bias(init_scale, 0)
+    mean = Constant(0, (InferredDimension,), name="aggregate_mean")
+    variance = Constant(0, (InferredDimension,), name="aggregate_variance")
+    count = Constant(0, (), name="aggregate_count")
+    options = (map_rank == 1, time_constant, blend_time_constant, epsilon)
+
+    @ops.BlockFunction("BatchNormalization", name)
+    def normalize(x: Any) -> Any:
+        return ops.batch_normalization(
+            x, scale, bias, mean, variance, *options, running_count=count
+        )
+
+    return normalize
+
+
+def LayerNormalization(
+    initial_scale: Any = 1, initial_bias: Any = 0, epsilon: float = _EPSILON, name: str = ""
+) -> Function:
+    """`(x - mean) / (deviation + epsilon) * scale + bias`, with statistics over the whole sample.
+
+    `scale` and `bias` span the last axis.
+    """
+    epsilon = get_default_override(LayerNormalization, epsilon=epsilon)
+    scale, bias = _scale_and_bias(initial_scale, initial_bias)
+
+    @ops.BlockFunction("LayerNormalization", name)
+    def normalize(x: Any) -> Any:
+        standard = ops.mean_variance_normalization(x, epsilon, use_stats_across_channels=True)
+        return standard * scale + bias
+
+    return normalize
