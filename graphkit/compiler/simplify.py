@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from graphkit import ir
@@ -16,6 +18,8 @@ _rules.on(ir.Composite)(expand_composite)
 _TINY_PRODUCT = 512
 #: Keeps a merged scatter within the size of one kernel.
 _MAX_SCATTER_INPUTS = 32
+#: Joining pieces one by one takes time quadratic in their number.
+_MAX_PIECES = 256
 
 
 def simplify(program: Program) -> Program:
@@ -105,6 +109,39 @@ def _moving_unit_axes_is_a_reshape(node: Node) -> Node | None:
     (x,) = node.inputs
     order = [axis for axis in node.op.order if x.shape[axis] != 1]
     return ir.reshape(x, node.shape) if order == sorted(order) else None
+
+
+@_rules.on(ir.Elementwise)
+def _sum_of_disjoint_pieces_is_a_concatenation(node: Node) -> Node | None:
+    """Slices that split an array, as into the gates of a cell, leave such a sum as its gradient."""
+    if node.op.name != "add" or not all(
+        isinstance(x.op, (ir.Pad, ir.Concatenate)) for x in node.inputs
+    ):
+        return None
+    (left, right), axis = node.inputs, node.inputs[0].op.axis
+    if left.shape != right.shape or right.op.axis != axis:
+        return None
+    pieces = [*_nonzero_pieces(left), *_nonzero_pieces(right)]
+    if not all(isinstance(size, int) for start, x in pieces for size in (start, x.shape[axis])):
+        return None
+    parts, end = [], 0
+    for start, piece in sorted(pieces, key=lambda item: item[0]):
+        if start < end:
+            return None
+        parts += [ir.full(ir.with_axis(node.shape, axis, start - end), 0, node.dtype), piece]
+        end = start + piece.shape[axis]
+    rest = ir.full(ir.with_axis(node.shape, axis, node.shape[axis] - end), 0, node.dtype)
+    return ir.concatenate([*parts, rest], axis) if len(pieces) <= _MAX_PIECES else None
+
+
+def _nonzero_pieces(node: Node) -> list[tuple[Any, Node]]:
+    if isinstance(node.op, ir.Pad):
+        return [(node.op.before, node.inputs[0])]
+    return [
+        (start, part)
+        for start, part in zip(node.op.starts(*node.inputs), node.inputs, strict=True)
+        if not (isinstance(part.op, ir.Broadcast) and ir.is_literal(part.inputs[0], 0))
+    ]
 
 
 # ---- Gather and scatter

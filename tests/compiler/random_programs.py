@@ -77,6 +77,15 @@ class RandomProgram:
         ]
         return ir.narrow(x, axis, chosen.start, len(chosen), chosen.step)
 
+    def move_split(self, x, axis):
+        if not isinstance(x.shape[axis], int) or x.shape[axis] < 5:
+            return None
+        length = x.shape[axis] // 5
+        a, b, c = [
+            ir.narrow(x, axis, int(k) * length, length) for k in self.rng.integers(5, size=3)
+        ]
+        return ir.tanh(a) * b + c
+
     def move_pad(self, x, axis):
         return ir.pad(x, axis, self.pick([0, 1, 3]), self.pick([0, 1, 2]))
 
