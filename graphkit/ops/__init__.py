@@ -8,11 +8,13 @@ from graphkit.ops import products as _products
 from graphkit.ops import slicing as _slicing
 from graphkit.ops.activations import *
 from graphkit.ops.arithmetic import *
+from graphkit.ops.convolutions import *
 from graphkit.ops.declarations import *
 from graphkit.ops.functions import *
 from graphkit.ops.indexing import *
 from graphkit.ops.logic import *
 from graphkit.ops.normalization import *
+from graphkit.ops.poolings import *
 from graphkit.ops.products import *
 from graphkit.ops.reductions import *
 from graphkit.ops.sampling import *

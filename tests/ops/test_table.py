@@ -14,7 +14,14 @@ STEP = 1e-6
 
 #: Public ops that are no function of their inputs, or have tests of their own elsewhere.
 WITHOUT_ROWS = {"assign", "input", "input_variable", "output_variable", "placeholder"}
-MODULES_WITHOUT_ROWS = ("graphkit.ops.sampling", "graphkit.ops.sequence", "graphkit.ops.functions")
+MODULES_WITHOUT_ROWS = (
+    "graphkit.ops.sampling",
+    "graphkit.ops.sequence",
+    "graphkit.ops.functions",
+    "graphkit.ops.convolutions",
+    "graphkit.ops.poolings",
+    "graphkit.ops.regions",
+)
 
 each_case = pytest.mark.parametrize("case", CASES, ids=repr)
 
