@@ -17,6 +17,7 @@ from graphkit.ops.normalization import *
 from graphkit.ops.poolings import *
 from graphkit.ops.products import *
 from graphkit.ops.reductions import *
+from graphkit.ops.regions import *
 from graphkit.ops.sampling import *
 from graphkit.ops.sequence import to_sequence, to_sequence_like
 from graphkit.ops.shapes import *
