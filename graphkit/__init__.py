@@ -6,6 +6,7 @@ from graphkit import (
     debugging,
     device,
     eval,
+    formats,
     initializer,
     io,
     layers,

@@ -1,17 +1,69 @@
-"""The file formats of models."""
+"""The file formats of models, and the methods of `Function` that use them."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from graphkit.device import require_device
+from graphkit.files import FileName
+
+if TYPE_CHECKING:
+    from graphkit.graph.function import Function
 
 
 class ModelFormat(enum.Enum):
-    """What `Function.save` is asked to write."""
+    """The format of a model's file."""
 
+    #: The default. Under CNTK's name for its format, this is graphkit's own.
     CNTKv2 = 0
     ONNX = 1
 
 
-#: The writer for each format. The packages that build on this one add theirs.
+#: What can be done in each format. The packages that build on this one add their functions.
 WRITERS: dict[ModelFormat, Callable[..., None]] = {}
+READERS: dict[ModelFormat, Callable[..., Function]] = {}
+RESTORERS: dict[ModelFormat, Callable[..., None]] = {}
+#: The callbacks that rebuild user functions, by `op_name`.
+DESERIALIZERS: dict[str, Callable[..., Any]] = {}
+
+
+class Saving:
+    """A base of `Function`. The work is done by `graphkit.formats` and `graphkit.onnx`."""
+
+    def save(
+        self,
+        filename: FileName,
+        format: ModelFormat = ModelFormat.CNTKv2,
+        use_external_files_to_store_parameters: bool = False,
+    ) -> None:
+        """Write the graph and its values. If that fails, an earlier file stays as it was.
+
+        Only ONNX has external files; the default format is one file of any size.
+        """
+        WRITERS[ModelFormat(format)](self, filename, use_external_files_to_store_parameters)
+
+    @staticmethod
+    def load(
+        model: FileName | bytes, device: Any = None, format: ModelFormat = ModelFormat.CNTKv2
+    ) -> Function:
+        """A new graph from a saved model: the name of its file, or its bytes."""
+        require_device(device)
+        if (format := ModelFormat(format)) not in READERS:
+            raise ValueError(f"graphkit can write {format.name} models, but not read them.")
+        return READERS[format](model)
+
+    def restore(self, filename: FileName) -> None:
+        """Take the parameters, constants and random state of a saved model that is built alike."""
+        RESTORERS[ModelFormat.CNTKv2](self, filename)
+
+    @staticmethod
+    def register_udf_deserialize_callback(op_name: str, callback: Callable[..., Any]) -> None:
+        """Have `load` rebuild user functions of that `op_name` by `callback(inputs, name, state)`.
+
+        It takes the place of their class's `deserialize`, and of any earlier callback.
+        """
+        if not callable(callback):
+            raise TypeError(f"the callback must be a function, not {type(callback).__name__}.")
+        DESERIALIZERS[op_name] = callback

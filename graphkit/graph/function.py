@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from graphkit.graph import running
 from graphkit.graph.apply import Apply, Combine, leaves_under
 from graphkit.graph.cloning import Block, CloneMethod, Cloner, clone_graph, replace_placeholders
 from graphkit.graph.fitting import Fitting
-from graphkit.graph.formats import WRITERS, ModelFormat
+from graphkit.graph.formats import Saving
 from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
 from graphkit.graph.operators import Operators
 from graphkit.graph.plan import Plans
@@ -23,7 +22,7 @@ from graphkit.graph.values import wrap
 from graphkit.graph.variables import Constant, Parameter, Variable
 
 
-class Function(Operators, Fitting):
+class Function(Operators, Fitting, Saving):
     """A graph with one or more outputs. Operations return one; `@Function` makes one from Python.
 
     A function with one output also answers for it: it has its `shape`, `dtype` and so on, and
@@ -99,7 +98,7 @@ class Function(Operators, Fitting):
 
     @property
     def uid(self) -> str:
-        """An identifier that is unique in this process."""
+        """An identifier that nothing made later in this process has. A saved model keeps it."""
         return "Composite" * self._is_composite + self._root.uid
 
     @property
@@ -418,17 +417,6 @@ class Function(Operators, Fitting):
         seeds = {as_variable(output): seed for output, seed in root_gradients.items()}
         wrt = as_variables(variables)
         return _as_dict(wrt, running.backward(self._plans, state, seeds, wrt), as_numpy)
-
-    def save(
-        self,
-        filename: str | os.PathLike[str],
-        format: ModelFormat = ModelFormat.CNTKv2,
-        use_external_files_to_store_parameters: bool = False,
-    ) -> None:
-        """Write the graph and its values to a file. Only `ModelFormat.ONNX` can be written."""
-        if format not in WRITERS:
-            raise ValueError(f"cannot save in {format}; pass format=C.ModelFormat.ONNX.")
-        WRITERS[format](self, filename, use_external_files_to_store_parameters)
 
 
 Apply.make_handle = staticmethod(lambda node: Function._around(node, is_composite=False))

@@ -9,6 +9,9 @@ annotated `Node`, the operation is elementwise: the operands arrive ready to bro
 parameter is an attribute, except that one called `context` receives a `Context` and is hidden from
 the user. A definition reports bad shapes as `ShapeError("problem\\ncure")`, and the user's line and
 the operands are added to that.
+
+Saved models know this operation as "Tanh/tanh", and its attributes by their names. So neither may
+be renamed, and a new attribute needs a default that keeps the old meaning.
 """
 
 from __future__ import annotations
@@ -57,9 +60,20 @@ class Operation(NamedTuple):
     delay_sign: int
     #: From the operands' shapes, some None, and the attributes, to the likely shape of the result.
     guess: Callable[..., Shape | None] | None
+    #: The attributes, with their defaults.
+    options: inspect.Signature
+
+    @property
+    def key(self) -> str:
+        """Its name in saved models, which stays the same if it moves to another module."""
+        return f"{self.op_name}/{self.definition.__name__.lstrip('_')}"
 
     def __deepcopy__(self, memo: Any) -> Operation:
         return self
+
+
+#: Every operation, by its key.
+OPERATIONS: dict[str, Operation] = {}
 
 
 class Context(NamedTuple):
@@ -306,7 +320,10 @@ def operation(
             right_first,
             delay_sign,
             guess,
+            inspect.Signature([x for x in parameters.values() if x not in operands]),
         )
+        if OPERATIONS.setdefault(described.key, described) is not described:
+            raise ValueError(f"there is already an operation {described.key!r}; rename this one.")
         kind = (
             inspect.Parameter.KEYWORD_ONLY
             if is_variadic

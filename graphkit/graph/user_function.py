@@ -37,6 +37,8 @@ class UserFunction(Function):
       `backward(state, root_gradients, variables)` fills the dict `variables`. `root_gradients` is
       an array, or a dict for several outputs.
 
+    To be saved and loaded, it defines `deserialize`, and `serialize` if it has any settings.
+
     Sequences come and go as lists of arrays.
     """
 
@@ -73,6 +75,15 @@ class UserFunction(Function):
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the inputs' gradients from NumPy arrays."""
         raise NotImplementedError(f"{type(self).__name__} must define backward to have a gradient.")
+
+    def serialize(self) -> dict[str, Any]:
+        """The settings to save: numbers, text and arrays, and lists, tuples and dicts of those."""
+        return {}
+
+    @staticmethod
+    def deserialize(inputs: Sequence[Variable], name: str, state: dict[str, Any]) -> UserFunction:
+        """The operation on these inputs, given what `serialize` returned."""
+        raise NotImplementedError("a UserFunction must define deserialize to be loaded.")
 
     def clone(self, cloned_inputs: Sequence[Variable]) -> UserFunction:  # type: ignore[override]
         """The same operation on other inputs. By default, a shallow copy of this object."""

@@ -27,8 +27,21 @@ DEFAULT_DTYPE: Any = default_override_or(np.float32)
 #: How CNTK reports a shape of which not even the rank is known.
 UNKNOWN_SHAPE = (-2,)
 
+
+class _SerialNumbers:
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+
+    def __next__(self) -> int:
+        return next(self._numbers)
+
+    def skip_past(self, number: int) -> None:
+        """Leave the numbers up to this one to a graph that is being loaded."""
+        self._numbers = itertools.count(max(next(self), number + 1))
+
+
 #: Numbers the variables and the nodes in the order they are made.
-serial_numbers = itertools.count()
+serial_numbers = _SerialNumbers()
 
 
 class Type(NamedTuple):
@@ -180,7 +193,7 @@ class Variable(Operators):
 
     @property
     def uid(self) -> str:
-        """An identifier that is unique in this process."""
+        """An identifier that nothing made later in this process has. A saved model keeps it."""
         if self._owner is not None:
             return f"{self._owner.uid}_Output_{self._owner.outputs.index(self)}"
         return f"{self._kind}{self._serial}"
@@ -285,7 +298,7 @@ class Stored(Variable):
         else:
             self._init = as_array(init, dtype, what)
             if self._init.ndim or shape is None:
-                if shape is not None and not _fits(self._init.shape, shape):
+                if shape is not None and not fits(self._init.shape, shape):
                     raise ShapeError(f"{what} has shape {self._init.shape}, but shape={shape}.")
                 shape = self._init.shape
         self._declare(shape, dtype, (), name)
@@ -321,7 +334,7 @@ class Stored(Variable):
         assert self._type.dtype is not None
         array = as_array(new, self._type.dtype, f"the value of {self!r}")
         if array.ndim and not (
-            _fits(array.shape, self.shape) or (array.size, self.shape) == (1, ())
+            fits(array.shape, self.shape) or (array.size, self.shape) == (1, ())
         ):
             raise ShapeError(f"cannot give {self!r} a value of shape {array.shape}.")
         if self._array is None and array.ndim:
@@ -337,7 +350,8 @@ class Stored(Variable):
         return self.value
 
 
-def _fits(actual: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+def fits(actual: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """Whether a shape is the declared one, in which lengths may still be inferred."""
     pairs = zip(actual, declared, strict=False)
     return len(actual) == len(declared) and all(b in (a, InferredDimension) for a, b in pairs)
 

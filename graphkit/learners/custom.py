@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from graphkit.formats.describing import Listing
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
+from graphkit.graph.operation import Primitive
 from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import Parameter
+from graphkit.graph.variables import Parameter, Stored
 from graphkit.ir import Node
 from graphkit.learners.learner import Learner, gradient_inputs
 
@@ -16,6 +20,8 @@ __all__ = ["UserLearner", "universal"]
 
 
 class _Universal(Learner):
+    _kind = "universal"
+
     def __init__(self, update_func: Callable[..., Function], parameters: Any) -> None:
         super().__init__(parameters, 1.0)
         self._gradients = gradient_inputs(self._parameters)
@@ -34,6 +40,13 @@ class _Universal(Learner):
             "a universal learner has no rate; change a Constant of its update instead."
         )
 
+    def _state_arrays(self) -> list[np.ndarray]:
+        trained = set(self._parameters)
+        items = [item for item in Listing(self._update).items if item not in trained]
+        streams = [x.random_stream for x in items if isinstance(x, Primitive)]
+        values = [x._storage() for x in items if isinstance(x, Stored)]
+        return values + [stream for stream in streams if stream is not None]
+
     def _lower(self, lowering: Lowering, gradients: Sequence[Node]) -> None:
         lowering.tensors.update(zip(self._gradients, map(Tensor, gradients), strict=True))
         for output in self._update.outputs:
@@ -49,7 +62,10 @@ def universal(update_func: Callable[..., Function], parameters: Any) -> Learner:
 
 
 class UserLearner(Learner):
-    """The base class of a learner written in Python. A subclass defines `update`."""
+    """The base class of a learner written in Python. A subclass defines `update`.
+
+    One that keeps state adds it in `create_checkpoint`, and takes it in `restore_from_checkpoint`.
+    """
 
     def __init__(self, parameters: Any, lr_schedule: Any, as_numpy: bool = True) -> None:
         super().__init__(parameters, lr_schedule)

@@ -16,6 +16,7 @@ from typing import Any
 from graphkit.learners import rules
 from graphkit.learners.learner import Learner
 from graphkit.learners.schedules import (
+    IGNORE,
     learning_parameter_schedule_per_sample,
     momentum_as_time_constant_schedule,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "adadelta",
     "adagrad",
     "adam",
+    "adamw",
     "default_unit_gain_value",
     "fsadagrad",
     "momentum_sgd",
@@ -34,7 +36,7 @@ __all__ = [
     "sgd",
 ]
 
-_DEFAULT_OPTIONS = Options(0.0, 0.0, 0.0, math.inf, True, None, None, None)
+_DEFAULT_OPTIONS = Options(0.0, 0.0, 0.0, math.inf, True, None, None, None, math.inf)
 _DEFAULT_VARIANCE_MOMENTUM = momentum_as_time_constant_schedule(720000)
 _ONE_PER_SAMPLE = learning_parameter_schedule_per_sample(1)
 _unit_gain = True
@@ -55,18 +57,21 @@ def _gain(unit_gain: bool | None) -> bool:
     return _unit_gain if unit_gain is None else unit_gain
 
 
-def _learner(make_rule: Callable[..., rules.Rule]) -> Callable[..., Learner]:
+def _learner(
+    make_rule: Callable[..., rules.Rule], defaults: Options = _DEFAULT_OPTIONS
+) -> Callable[..., Learner]:
     """Add the shared options to a function from `(options, parameters, lr, ...)` to a rule.
 
-    As in CNTK, keyword-only parameters go between the other options and the last two.
+    As in CNTK, keyword-only parameters go just before `minibatch_size`.
     """
     positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
     _, *own = inspect.signature(make_rule).parameters.values()
-    shared = [
-        inspect.Parameter(k, positional, default=v) for k, v in _DEFAULT_OPTIONS._asdict().items()
+    *shared, size, epoch, norm = [
+        inspect.Parameter(k, positional, default=v) for k, v in defaults._asdict().items()
     ]
+    norm = norm.replace(kind=inspect.Parameter.KEYWORD_ONLY)
     late = [x.replace(kind=positional) for x in own if x.kind != positional]
-    signature = inspect.Signature([*own[: len(own) - len(late)], *shared[:-2], *late, *shared[-2:]])
+    signature = inspect.Signature([*own[: len(own) - len(late)], *shared, *late, size, epoch, norm])
 
     @functools.wraps(make_rule, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def factory(*args: Any, **kwargs: Any) -> Learner:
@@ -74,9 +79,9 @@ def _learner(make_rule: Callable[..., rules.Rule]) -> Callable[..., Learner]:
         bound.apply_defaults()
         given = bound.arguments
         options = Options(*[given.pop(key) for key in Options._fields])
-        return StandardLearner(
-            given["parameters"], given["lr"], make_rule(options, **given), options
-        )
+        kind = "adamax" if given.get("adamax") else make_rule.__name__
+        rule = make_rule(options, **given)
+        return StandardLearner(kind, given["parameters"], given["lr"], rule, options)
 
     factory.__signature__ = signature  # type: ignore[attr-defined]
     return factory
@@ -143,6 +148,25 @@ def adam(
         raise ValueError(f"epsilon cannot be {epsilon!r}.")
     momenta = options.schedule(momentum), options.schedule(variance_momentum)
     return rules.Adam(*momenta, _gain(unit_gain), epsilon, adamax)
+
+
+@functools.partial(_learner, defaults=_DEFAULT_OPTIONS._replace(minibatch_size=IGNORE))
+def adamw(
+    options: Options,
+    parameters: Any,
+    lr: Any,
+    momentum: Any = 0.9,
+    unit_gain: bool = True,
+    variance_momentum: Any = 0.999,
+    *,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.01,
+) -> rules.Rule:
+    """Adam with decoupled weight decay. It works on the mean gradient, with PyTorch's defaults."""
+    if not (epsilon >= 0 and weight_decay >= 0):
+        raise ValueError(f"epsilon and weight_decay cannot be {epsilon!r} and {weight_decay!r}.")
+    momenta = options.schedule(momentum), options.schedule(variance_momentum)
+    return rules.AdamW(*momenta, unit_gain, epsilon, False, weight_decay)
 
 
 @_learner

@@ -7,12 +7,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.operands import is_symbolic
 from graphkit.graph.plan import Plan
 from graphkit.graph.variables import Parameter, Variable
 from graphkit.ir import Node
-from graphkit.learners.schedules import IGNORE, as_schedule
+from graphkit.learners.schedules import IGNORE, Schedule, as_schedule
 
 __all__ = ["Learner"]
 
@@ -23,6 +25,9 @@ class Learner:
     A step has three parts, so that a `Trainer` can compile the middle one into its own program:
     `_begin`, the update that `_lower` describes, and `_finish`. Only the last two change anything.
     """
+
+    #: A checkpoint fits only a learner of its own kind.
+    _kind = "UserLearner"
 
     def __init__(
         self,
@@ -106,6 +111,36 @@ class Learner:
             plan.run(gradients)
             self._finish(training_sample_count, is_sweep_end)
         return True
+
+    def create_checkpoint(self) -> dict[str, Any]:
+        """A copy of its state: progress, the rate's schedule, momenta and running averages."""
+        with self._lock:
+            return {
+                "kind": self._kind,
+                "progress": (self._samples, self._minibatches, self._sweeps),
+                "rate": self._rate._as_dict(),
+                "rate_origin": self._rate_origin,
+                "arrays": [array.copy() for array in self._state_arrays()],
+            }
+
+    def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Go back to what `create_checkpoint` gave, here or in a learner that is made alike."""
+        if checkpoint["kind"] != self._kind:
+            raise ValueError(f"the checkpoint is of {checkpoint['kind']}, not of {self._kind}.")
+        arrays, saved = self._state_arrays(), checkpoint["arrays"]
+        if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in saved]:
+            raise ValueError(f"the checkpoint of {self._kind} is for other parameters.")
+        samples, minibatches, sweeps = checkpoint["progress"]
+        rate, origin = Schedule._from_dict(checkpoint["rate"]), tuple(checkpoint["rate_origin"])
+        with self._lock:
+            self._samples, self._minibatches, self._sweeps = samples, minibatches, sweeps
+            self._rate, self._rate_origin = rate, origin
+            for array, values in zip(arrays, saved, strict=True):
+                array[...] = values
+
+    def _state_arrays(self) -> list[np.ndarray]:
+        """What its compiled update changes in place, besides the parameters."""
+        return []
 
     @functools.cached_property
     def _update_plan(self) -> Plan:

@@ -42,6 +42,8 @@ class Rule:
 
     #: How many arrays it keeps for each parameter.
     state_count = 0
+    #: The share of each parameter that a step at a rate of 1 takes away.
+    weight_decay = 0.0
 
     def numbers(self, progress: Progress) -> Sequence[float]:
         """The scalars for the next step."""
@@ -174,6 +176,19 @@ class Adam(Rule):
             spread = _blend(state[1], g * g, weight)
             size = ir.sqrt(spread)
         return [rate * correction * mean / (size + epsilon), mean, spread]
+
+
+@dataclass
+class AdamW(Adam):
+    """Adam with a decay of the weights that bypasses the running means."""
+
+    weight_decay: float = 0.0
+
+    def numbers(self, progress: Progress) -> Sequence[float]:
+        *others, epsilon = super().numbers(progress)
+        # This epsilon is added after the correction of the bias, and that of CNTK's Adam before.
+        kept = progress.decay(self.variance_momentum)
+        return *others, epsilon * math.sqrt(1 - kept**progress.update)
 
 
 @dataclass

@@ -15,6 +15,7 @@ import numpy as np
 __all__ = [
     "IGNORE",
     "UnitType",
+    "cosine_schedule",
     "learning_parameter_schedule",
     "learning_parameter_schedule_per_sample",
     "learning_rate_schedule",
@@ -22,6 +23,7 @@ __all__ = [
     "momentum_schedule",
     "momentum_schedule_per_sample",
     "training_parameter_schedule",
+    "warmup_schedule",
 ]
 
 #: As a `minibatch_size`: the value applies to a minibatch as a whole, whatever its size.
@@ -58,6 +60,9 @@ class Schedule:
         self._values = [float(value) for _, value in pairs]
         lengths = [count * (self.epoch_size or 1) for count, _ in pairs[:-1]]
         self._ends = list(itertools.accumulate(lengths))
+        #: Whether the first of two values glides to the second, rather than jumping.
+        self._is_cosine = False
+        self._warmup_samples, self._start_factor = 0, 1.0
 
     @property
     def minibatch_size(self) -> int:
@@ -69,12 +74,44 @@ class Schedule:
         self._reference_size = _optional_count(count, "minibatch_size")
 
     def __getitem__(self, count: int) -> float:
-        return self._values[bisect.bisect_right(self._ends, count)]
+        return self._at(count, count)
 
     def _at(self, samples: int, sweeps: int) -> float:
+        if samples < self._warmup_samples:
+            factor = self._start_factor + (1 - self._start_factor) * samples / self._warmup_samples
+            return factor * self._after_warmup(0)
         if not self._ends:
             return self._values[0]
-        return self[samples if self.epoch_size else sweeps]
+        return self._after_warmup(samples - self._warmup_samples if self.epoch_size else sweeps)
+
+    def _after_warmup(self, count: int) -> float:
+        stage = bisect.bisect_right(self._ends, count)
+        if not self._is_cosine or stage == len(self._ends):
+            return self._values[stage]
+        (first, last), (length,) = self._values, self._ends
+        return last + (first - last) * math.cos(math.pi / 2 * count / length) ** 2
+
+    def _as_dict(self) -> dict[str, Any]:
+        return {key: copy.copy(getattr(self, field)) for key, field in _SAVED_FIELDS.items()}
+
+    @staticmethod
+    def _from_dict(saved: dict[str, Any]) -> Schedule:
+        schedule = Schedule(0, None, None)
+        for key, field in _SAVED_FIELDS.items():
+            setattr(schedule, field, copy.copy(saved[key]))
+        return schedule
+
+
+#: The keys are part of the format of checkpoints.
+_SAVED_FIELDS = {
+    "values": "_values",
+    "ends": "_ends",
+    "epoch_size": "epoch_size",
+    "minibatch_size": "_reference_size",
+    "is_cosine": "_is_cosine",
+    "warmup_samples": "_warmup_samples",
+    "start_factor": "_start_factor",
+}
 
 
 def _is_count_and_value(pair: tuple[Any, ...]) -> bool:
@@ -152,3 +189,32 @@ def momentum_as_time_constant_schedule(momentum: Any, epoch_size: int | None = N
         raise ValueError(f"a time constant cannot be negative: {momentum!r}.")
     schedule._values = [math.exp(-1 / samples) if samples else 0.0 for samples in schedule._values]
     return schedule
+
+
+def cosine_schedule(
+    initial: float, samples: int, final: float = 0.0, minibatch_size: int | None = None
+) -> Schedule:
+    """Half a cosine from `initial` to `final` over that many samples, and then `final` for ever."""
+    if not _optional_count(samples, "samples"):
+        raise ValueError(f"a cosine needs at least one sample, not {samples!r}.")
+    schedule = Schedule([initial, final], minibatch_size, samples)
+    schedule._is_cosine = True
+    return schedule
+
+
+def warmup_schedule(schedule: Any, samples: int, start_factor: float = 0.01) -> Schedule:
+    """A straight rise to the first value of `schedule`, which then starts. It may be a number.
+
+    The rise takes that many samples, and starts at `start_factor` times that value.
+    """
+    if not 0 < start_factor <= 1:
+        raise ValueError(
+            f"start_factor must be above 0 and at most 1, not {start_factor!r}. At a rate of 0 a "
+            "learner counts no samples, so it would never warm up."
+        )
+    warmed = as_schedule(schedule, None, None)
+    if warmed._warmup_samples:
+        raise ValueError("the schedule already has a warm-up.")
+    warmed._warmup_samples = _optional_count(samples, "samples") or 0
+    warmed._start_factor = float(start_factor)
+    return warmed

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Options(NamedTuple):
     use_mean_gradient: bool | None
     minibatch_size: int | None
     epoch_size: int | None
+    gradient_clipping_global_norm: float
 
     @property
     def reference_size(self) -> int | None:
@@ -49,12 +51,13 @@ class Options(NamedTuple):
 class StandardLearner(Learner):
     """Clips the gradient, adds the L2 term, takes the rule's step, adds noise, applies L1."""
 
-    def __init__(self, parameters: Any, lr: Any, rule: Rule, options: Options) -> None:
+    def __init__(self, kind: str, parameters: Any, lr: Any, rule: Rule, options: Options) -> None:
         super().__init__(parameters, lr, options.reference_size, options.epoch_size)
         for name in (
             "l1_regularization_weight",
             "l2_regularization_weight",
             "gradient_clipping_threshold_per_sample",
+            "gradient_clipping_global_norm",
         ):
             if not getattr(options, name) >= 0:
                 raise ValueError(f"{name} cannot be {getattr(options, name)!r}.")
@@ -62,7 +65,7 @@ class StandardLearner(Learner):
             self._rate.minibatch_size = IGNORE  # the per-sample rate multiplies the mean gradient
         if options.use_mean_gradient not in (None, self.is_compatible_mode()):
             warnings.warn("minibatch_size overrules use_mean_gradient.", stacklevel=3)
-        self._rule, self._options = rule, options
+        self._kind, self._rule, self._options = kind, rule, options
         self._noise = options.schedule(options.gaussian_noise_injection_std_dev)
         self._noise_stream = (
             new_random_stream(resolve_seed(None)) if any(self._noise._values) else None
@@ -74,10 +77,27 @@ class StandardLearner(Learner):
 
     def reset_smoothed_gradients(self) -> None:
         """Forget the momenta and running averages. The schedules go on where they are."""
-        for arrays in self._state:
-            for array in arrays:
-                array[...] = 0
+        for array in self._state_arrays():
+            array[...] = 0
         self._updates, self._rule_numbers = 0, ()
+
+    def create_checkpoint(self) -> dict[str, Any]:
+        with self._lock:
+            return super().create_checkpoint() | {
+                "updates": self._updates,
+                "rule_numbers": tuple(self._rule_numbers),
+                "noise": None if self._noise_stream is None else self._noise_stream.tolist(),
+            }
+
+    def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        with self._lock:
+            super().restore_from_checkpoint(checkpoint)
+            self._updates, self._rule_numbers = checkpoint["updates"], checkpoint["rule_numbers"]
+            if checkpoint["noise"] is not None and self._noise_stream is not None:
+                self._noise_stream[:] = checkpoint["noise"]
+
+    def _state_arrays(self) -> list[np.ndarray]:
+        return [array for arrays in self._state for array in arrays]
 
     @functools.cached_property
     def _state(self) -> list[list[np.ndarray]]:
@@ -101,11 +121,13 @@ class StandardLearner(Learner):
         )
         self._pending = self._rule.numbers(progress)
         return (
+            options.gradient_clipping_global_norm * count,
             rate,
             weight / count,
             options.gradient_clipping_threshold_per_sample * weight,
             options.l2_regularization_weight * weight,
             options.l1_regularization_weight * weight * rate,
+            self._rule.weight_decay * weight * rate,
             self._noise._at(self._samples, self._sweeps),
             *self._pending,
         )
@@ -122,11 +144,15 @@ class StandardLearner(Learner):
 
     def _lower(self, lowering: Lowering, gradients: Sequence[Node]) -> None:
         vector = lowering.read(self._numbers)
-        scalars = [ir.reshape(ir.narrow(vector, 0, k, 1), ()) for k in range(len(self._numbers))]
+        limit, *scalars = [
+            ir.reshape(ir.narrow(vector, 0, k, 1), ()) for k in range(len(self._numbers))
+        ]
+        if self._options.gradient_clipping_global_norm != math.inf:
+            gradients = _clipped_together(gradients, limit)
         for parameter, gradient, arrays in zip(
             self._parameters, gradients, self._state, strict=True
         ):
-            rate, scale, threshold, l2, l1, noise, *numbers = [
+            rate, scale, threshold, l2, l1, decay, noise, *numbers = [
                 ir.cast(x, gradient.dtype) for x in scalars
             ]
             value = lowering.latest(parameter._storage())
@@ -138,6 +164,8 @@ class StandardLearner(Learner):
             step, *state = self._rule.step(
                 gradient, rate, numbers, list(map(lowering.read, arrays))
             )
+            if self._rule.weight_decay:
+                step = step + decay * value
             value = value - step
             if self._noise_stream is not None:
                 draw = functools.partial(lowering.random_uniform, self._noise_stream, *value.type)
@@ -154,3 +182,12 @@ class StandardLearner(Learner):
             return composites.clip(gradient, -threshold, threshold)
         length = composites.Norm(tuple(range(gradient.rank)))(gradient)
         return gradient * ir.select(length <= threshold, 1, threshold / length)
+
+
+def _clipped_together(gradients: Sequence[Node], limit: Node) -> list[Node]:
+    # In float64, since the gradients that need clipping may overflow float32 when squared.
+    precise = [ir.cast(gradient, ir.FLOAT64) for gradient in gradients]
+    squares = [ir.reshape(ir.reduce_sum(x * x, range(x.rank)), ()) for x in precise]
+    length = ir.sqrt(functools.reduce(operator.add, squares))
+    factor = ir.select(length <= limit, 1, limit / length)
+    return [gradient * ir.cast(factor, gradient.dtype) for gradient in gradients]

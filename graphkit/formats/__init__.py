@@ -1,0 +1,15 @@
+"""Internal: graphkit's own files, behind `Function.save`, `load` and `restore`, and checkpoints.
+
+`describing` lists a graph as plain entries, `building` makes a graph from those, and `restoring`
+copies their values into a graph that exists. `encoding` and `archive` put them in a file.
+docs/files.md specifies the format. Every later release must read what this one writes.
+"""
+
+from graphkit.formats import models
+from graphkit.graph.formats import READERS, RESTORERS, WRITERS, ModelFormat
+
+__all__: list[str] = []
+
+WRITERS[ModelFormat.CNTKv2] = models.save
+READERS[ModelFormat.CNTKv2] = models.load
+RESTORERS[ModelFormat.CNTKv2] = models.restore

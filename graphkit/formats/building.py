@@ -1,0 +1,187 @@
+"""A new graph from the entries of a file. Types are inferred again, which checks the entries."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphkit import ir
+from graphkit.axis import Axis
+from graphkit.formats.archive import Unusable
+from graphkit.formats.describing import Entry, Item, uid_pattern
+from graphkit.graph.apply import Apply, Combine, leaves_under
+from graphkit.graph.arrays import float_dtype
+from graphkit.graph.cloning import Block, replace_placeholders
+from graphkit.graph.formats import DESERIALIZERS
+from graphkit.graph.function import Function
+from graphkit.graph.lowering import new_random_stream
+from graphkit.graph.operation import OPERATIONS, Primitive
+from graphkit.graph.user_function import UserFunction, user_function
+from graphkit.graph.variables import (
+    UNKNOWN,
+    Constant,
+    Parameter,
+    Stored,
+    Type,
+    Variable,
+    as_dynamic_axes,
+    as_shape,
+    new_placeholder,
+    serial_numbers,
+)
+from graphkit.initializer import Initializer
+
+
+def build(document: dict[str, Any]) -> Function:
+    """The function that `Listing.document` describes."""
+    builder = _Builder(document["entries"])
+    function = Function._around(builder.nodes[document["root"]])
+    if document["signature"] is not None:
+        function._set_signature([builder.variables[k, n] for k, n in document["signature"]])
+    return function
+
+
+class _Builder:
+    def __init__(self, entries: list[Entry]) -> None:
+        self.nodes: dict[int, Apply] = {}
+        self.variables: dict[tuple[int, int], Variable] = {}
+        #: On a cycle, an input that is not built yet has a placeholder until it is.
+        self._gaps: dict[Variable, tuple[int, int]] = {}
+        serial_numbers.skip_past(max(entry["serial"] for entry in entries))
+        self._new_uids: dict[str, str] = {}
+        for entry in entries:
+            if entry.get("names_an_axis"):
+                self._renumber(entry)
+        for position, entry in enumerate(entries):
+            self._add(position, entry)
+        filled = {gap: self.variables[reference] for gap, reference in self._gaps.items()}
+        replace_placeholders(Combine(list(self.variables.values()), ""), filled)
+
+    def _renumber(self, entry: Entry) -> None:
+        """Axes are equal if their names are, so two graphs must not name one after the same uid."""
+        prefix = entry["uid"].removesuffix(str(entry["serial"]))
+        entry["serial"] = next(serial_numbers)
+        self._new_uids[entry["uid"]] = f"{prefix}{entry['serial']}"
+
+    def _add(self, position: int, entry: Entry) -> None:
+        item = self._item(entry, [self._input(k, n) for k, n in entry.get("inputs", ())])
+        item._serial = entry["serial"]
+        if isinstance(item, Variable):
+            self.variables[position, 0] = item
+            return
+        self.nodes[position] = item
+        item.custom_attributes = dict(entry.get("custom_attributes", {}))
+        if not isinstance(item, Combine):
+            for place, name in zip(range(len(item.outputs)), entry["output_names"], strict=True):
+                self.variables[position, place] = item.outputs[place]
+                item.outputs[place]._name = name
+
+    def _input(self, position: int, place: int) -> Variable:
+        if (variable := self.variables.get((position, place))) is None:
+            variable = new_placeholder()
+            self._gaps[variable] = position, place
+        return variable
+
+    def _item(self, entry: Entry, inputs: list[Variable]) -> Item:
+        match entry["kind"]:
+            case "Input" | "Placeholder":
+                return self._open_leaf(entry)
+            case "Parameter" | "Constant":
+                return _stored(entry)
+            case "Argument":
+                argument = new_placeholder(entry["name"])
+                (argument._binding,) = inputs
+                return argument
+            case "Operation":
+                return self._operation(entry, inputs)
+            case "Block":
+                return self._block(entry, inputs)
+            case "Combine":
+                return Combine(inputs, entry["name"])
+            case "UserFunction":
+                return _user_node(entry, inputs)
+        raise Unusable(f"has a node of the unknown kind {entry['kind']!r}; upgrade graphkit")
+
+    def _open_leaf(self, entry: Entry) -> Variable:
+        shape, dtype, axes = entry["shape"], entry["dtype"], entry["dynamic_axes"]
+        type = Type(
+            None if shape is None else as_shape(shape),
+            None if dtype is None else float_dtype(dtype),
+            None if axes is None else as_dynamic_axes(self._with_new_uids(axes)),
+        )
+        leaf = Variable._of_kind(entry["kind"], type, entry["name"])
+        leaf._needs_gradient, leaf._is_sparse = entry["needs_gradient"], entry["is_sparse"]
+        return leaf
+
+    def _operation(self, entry: Entry, inputs: list[Variable]) -> Apply:
+        key, saved = entry["key"], entry["attributes"]
+        operation = OPERATIONS.get(key)
+        if operation is None or saved.keys() - operation.options.parameters.keys():
+            raise Unusable(
+                f"uses the operation {key!r} with the options {list(saved)}, which this release "
+                "does not have; upgrade graphkit"
+            )
+        if not operation.is_variadic and len(inputs) != len(operation.operand_names):
+            raise ValueError(f"{key} has {len(inputs)} operands")
+        given = operation.options.bind(**{k: self._with_new_uids(v) for k, v in saved.items()})
+        given.apply_defaults()  # for the options that are newer than the file
+        node = Primitive(operation, inputs, dict(given.arguments), entry["name"])
+        if "random_state" in entry:
+            node.random_stream = new_random_stream(0)
+            node.random_stream[:] = entry["random_state"]
+        if "state_shape" in entry:
+            node.outputs[0]._type = UNKNOWN._replace(shape=as_shape(entry["state_shape"]))
+        return node
+
+    def _block(self, entry: Entry, inputs: list[Variable]) -> Apply:
+        block = Block.__new__(Block)  # its constructor would copy the body, and lose the uids
+        block.op_name, block.body = entry["op_name"], self.nodes[entry["body"]]
+        block.placeholders = [self.variables[k, n] for k, n in entry["arguments"]]
+        Apply.__init__(block, inputs, entry["name"], len(block.body.outputs))
+        own = inputs[: len(inputs) - len(block.placeholders)]
+        if set(leaves_under(block.body.outputs)).difference(own, block.placeholders, self._gaps):
+            raise ValueError(f"the block {block.op_name} uses a variable that it is not given")
+        return block
+
+    def _with_new_uids(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._with_new_uids, value))
+        if not (self._new_uids and isinstance(value, Axis) and value.is_sequence_axis):
+            return value
+        pattern = "|".join(map(uid_pattern, self._new_uids))
+        name = re.sub(pattern, lambda found: self._new_uids[found[0]], value.name)
+        return Axis(name, value.is_ordered)
+
+
+def _stored(entry: Entry) -> Stored:
+    init = Initializer(**entry["initializer"]) if "initializer" in entry else entry["value"]
+    if entry["kind"] == "Parameter":
+        return Parameter(entry["shape"], init, entry["dtype"], name=entry["name"])
+    constant = Constant(init, entry["shape"], entry["dtype"], name=entry["name"])
+    constant._awaits_dtype = entry.get("awaits_dtype", False)
+    return constant
+
+
+def _user_node(entry: Entry, inputs: Sequence[Variable]) -> Apply:
+    deserialize = DESERIALIZERS.get(entry["op_name"]) or _deserializer_of_class(entry)
+    try:
+        user = deserialize(inputs, entry["name"], entry["state"])
+        return user_function(user if isinstance(user, UserFunction) else user.root_function)._root
+    except Exception as error:
+        raise Unusable(f"has a {entry['class']} that failed to deserialize: {error!r}") from error
+
+
+def _deserializer_of_class(entry: Entry) -> Callable[..., Any]:
+    """Only classes that already exist are looked at: a file never causes an import."""
+    classes = ir.postorder([UserFunction], type.__subclasses__)
+    named = [x for x in classes if x.__qualname__ == entry["class"]]
+    # The module may differ: a script's is __main__ only while it is the one that is run.
+    found = [x for x in named if x.__module__ == entry["module"]] or named
+    if len({x.__module__ for x in found}) != 1:
+        raise Unusable(
+            f"has the user function {entry['module']}.{entry['class']}. Import or define that "
+            f"class first, or call Function.register_udf_deserialize_callback({entry['op_name']!r},"
+            " callback)"
+        )
+    return found[-1].deserialize  # a notebook may have defined it several times

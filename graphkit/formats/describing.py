@@ -1,0 +1,136 @@
+"""A graph as a flat list of entries: one for each leaf and each node, those in blocks included."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from graphkit import ir
+from graphkit.graph.apply import Apply, Combine, leaves_under
+from graphkit.graph.cloning import Block, CloneMethod, Cloner
+from graphkit.graph.function import Function
+from graphkit.graph.operation import Primitive
+from graphkit.graph.user_function import UserFunction
+from graphkit.graph.variables import Stored, Variable
+from graphkit.initializer import Initializer
+
+Item: TypeAlias = Apply | Variable
+Entry: TypeAlias = dict[str, Any]
+
+
+class Listing:
+    """The items of a graph, each after those it needs, except where a delay closes a cycle.
+
+    Graphs that are built alike are listed alike, whatever their names and uids.
+    """
+
+    def __init__(self, function: Function) -> None:
+        root, self._signature = function._root, function._signature
+        if any(leaf._binding is not None for leaf in leaves_under(root.outputs)):
+            root = Cloner(CloneMethod.share, {}).node(root)  # a block's inside, cut loose
+        root.refresh()
+        self.items = ir.postorder([root, *(self._signature or ())], _needs)
+        self.positions = {item: position for position, item in enumerate(self.items)}
+        self.root = self.positions[root]
+
+    def __contains__(self, variable: Variable) -> bool:
+        return _item(variable) in self.positions
+
+    def references(self, variables: Sequence[Variable]) -> list[list[int]]:
+        """For each variable, the position of its entry and its place among that one's outputs."""
+        return [
+            [self.positions[_item(x)], x._owner.outputs.index(x) if x._owner else 0]
+            for x in variables
+        ]
+
+    def variable(self, reference: Sequence[int]) -> Variable:
+        """The reverse of `references`."""
+        item = self.items[reference[0]]
+        return item.outputs[reference[1]] if isinstance(item, Apply) else item
+
+    def document(self) -> dict[str, Any]:
+        """All that a model's file holds. Its arrays are those of the graph, not copies."""
+        nodes = [item for item in self.items if isinstance(item, Apply)]
+        axes = " ".join({x.name for node in nodes for y in node.outputs for x in y.dynamic_axes})
+        entries = list(map(self.entry, self.items))
+        for entry in entries:
+            if entry["uid"] in axes and re.search(uid_pattern(entry["uid"]), axes):
+                entry["names_an_axis"] = True
+        signature = None if self._signature is None else self.references(self._signature)
+        return {"entries": entries, "root": self.root, "signature": signature}
+
+    def entry(self, item: Item) -> Entry:
+        """The description of a leaf or a node."""
+        fields = self._node(item) if isinstance(item, Apply) else self._leaf(item)
+        return fields | {"uid": item.uid, "serial": item._serial, "name": item.name}
+
+    def _leaf(self, leaf: Variable) -> Entry:
+        if leaf._binding is not None:
+            return {"kind": "Argument", "inputs": self.references([leaf._binding])}
+        shape, dtype, axes = leaf._type
+        entry = {"kind": leaf._kind, "shape": shape and leaf.shape, "dtype": dtype}
+        if not isinstance(leaf, Stored):
+            flags = {"needs_gradient": leaf._needs_gradient, "is_sparse": leaf._is_sparse}
+            return entry | {"dynamic_axes": axes} | flags
+        if getattr(leaf, "_awaits_dtype", False):
+            entry["awaits_dtype"] = True
+        if isinstance(leaf._init, Initializer):
+            return entry | {"initializer": leaf._init._asdict()}
+        return entry | {"value": leaf._init if leaf._array is None else leaf._array}
+
+    def _node(self, node: Apply) -> Entry:
+        entry = self._particulars(node) | {"inputs": self.references(node.inputs)}
+        if not isinstance(node, Combine):
+            entry["output_names"] = [output.name for output in node.outputs]
+        if node.custom_attributes:
+            entry["custom_attributes"] = node.custom_attributes
+        return entry
+
+    def _particulars(self, node: Apply) -> Entry:
+        if isinstance(node, Combine):
+            return {"kind": "Combine"}
+        if isinstance(node, Primitive):
+            return _operation(node)
+        if isinstance(node, Block):
+            return {
+                "kind": "Block",
+                "op_name": node.op_name,
+                "body": self.positions[node.body],
+                "arguments": self.references(node.placeholders),
+            }
+        user = node.handle
+        assert isinstance(user, UserFunction)
+        return {
+            "kind": "UserFunction",
+            "op_name": user.op_name,
+            "module": type(user).__module__,
+            "class": type(user).__qualname__,
+            "state": user.serialize(),
+        }
+
+
+def _operation(node: Primitive) -> Entry:
+    entry: Entry = {"kind": "Operation", "key": node.operation.key, "attributes": node.attributes}
+    if node.random_stream is not None:
+        entry["random_state"] = node.random_stream.tolist()
+    shape = node.outputs[0]._type.shape
+    if node.delay and shape is not None and all(isinstance(length, int) for length in shape):
+        entry["state_shape"] = shape  # a cycle alone may not determine it
+    return entry
+
+
+def uid_pattern(uid: str) -> str:
+    """Finds a uid in the name of an axis, such as the one that `sequence.where` makes."""
+    return re.escape(uid) + r"(?!\d)"
+
+
+def _item(variable: Variable) -> Item:
+    return variable._owner or variable
+
+
+def _needs(item: Item) -> Sequence[Item]:
+    if isinstance(item, Variable):
+        return [] if item._binding is None else [_item(item._binding)]
+    inside = [*item.placeholders, item.body] if isinstance(item, Block) else []
+    return [*map(_item, item.inputs), *inside]

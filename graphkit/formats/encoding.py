@@ -1,0 +1,88 @@
+"""Python values as JSON. What JSON lacks is written as `{"$tag": content}`."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphkit.axis import Axis
+
+
+def encoded(value: Any, store: Callable[[np.ndarray], str]) -> Any:
+    """`value` as JSON data. `store` puts an array elsewhere, and returns its name there."""
+
+    def each(items: Any) -> list[Any]:
+        return [encoded(item, store) for item in items]
+
+    match value:
+        case np.ndarray() | np.generic() if value.dtype.hasobject:
+            pass
+        case np.str_():
+            return str(value)
+        case np.number() | np.bool_() if _fits_json(value):
+            return {"$scalar": each([value.dtype.name, value.item()])}
+        case np.ndarray() if value.ndim == 0 and _fits_json(value):
+            return {"$number": each([value.dtype.name, value.item()])}
+        case np.ndarray():
+            return {"$array": store(value)}
+        case float() if not math.isfinite(value):
+            return {"$float": repr(value)}
+        case None | int() | float() | str():
+            return value
+        case list():
+            return each(value)
+        case tuple():
+            return {"$tuple": each(value)}
+        case set():
+            return {"$set": each(value)}
+        case Mapping() if all(isinstance(key, str) and key[:1] != "$" for key in value):
+            return dict(zip(value, each(value.values()), strict=True))
+        case Mapping():
+            return {"$dict": each(map(list, value.items()))}
+        case bytes():
+            return {"$bytes": base64.b64encode(value).decode()}
+        case slice():
+            return {"$slice": each([value.start, value.stop, value.step])}
+        case np.dtype():
+            return {"$dtype": value.name}
+        case Axis() if value._index is not None:
+            return {"$axis": [value._index]}
+        case Axis():
+            return {"$axis": [value.name, value.is_ordered]}
+        case _ if value is Ellipsis:
+            return {"$ellipsis": None}
+    raise TypeError(
+        f"cannot save the {type(value).__name__} {value!r:.80}. A file holds numbers, text, bytes, "
+        "None and arrays of numbers, and lists, tuples, sets and dicts of those."
+    )
+
+
+def _fits_json(number: np.ndarray | np.generic) -> bool:
+    return number.dtype.kind in "biuf" and number.dtype.itemsize <= 8
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "$scalar": lambda pair: np.array(pair[1], pair[0])[()],
+    "$number": lambda pair: np.array(pair[1], pair[0]),
+    "$float": float,
+    "$tuple": tuple,
+    "$set": set,
+    "$dict": dict,
+    "$bytes": base64.b64decode,
+    "$slice": lambda bounds: slice(*bounds),
+    "$dtype": np.dtype,
+    "$axis": lambda arguments: Axis(*arguments),
+    "$ellipsis": lambda _: Ellipsis,
+}
+
+
+def decoded(fields: dict[str, Any], fetch: Callable[[str], np.ndarray]) -> Any:
+    """The value of a JSON object whose contents are decoded. `fetch` is the reverse of `store`."""
+    tag = next(iter(fields), "")
+    if tag[:1] != "$":
+        return fields
+    return (fetch if tag == "$array" else _DECODERS[tag])(fields[tag])

@@ -1,0 +1,83 @@
+"""Copying a file's values into a graph that is built like the saved one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphkit.axis import Axis
+from graphkit.formats.archive import Unusable
+from graphkit.formats.describing import Entry, Item, Listing
+from graphkit.graph.apply import Apply
+from graphkit.graph.lowering import new_random_stream
+from graphkit.graph.operation import Primitive
+from graphkit.graph.variables import Stored, fits
+
+#: What makes two entries the same part of a graph, besides their shapes and attributes.
+_STRUCTURE = ("kind", "key", "op_name", "inputs", "body", "arguments")
+#: The attributes that `set_attribute` can change.
+_ADJUSTABLE = ("dropout_rate", "seed")
+
+
+def restorer(listing: Listing, document: dict[str, Any]) -> Callable[[], None]:
+    """Check that a document fits a graph, and return the action that copies its values in."""
+    entries = document["entries"][: document["root"] + 1]
+    pairs = list(zip(listing.items[: listing.root + 1], entries, strict=False))
+    for item, saved in pairs:
+        if difference := _difference(listing.entry(item), saved):
+            label = item.label if isinstance(item, Apply) else repr(item)
+            raise Unusable(f"holds another graph: at {label}, {difference}")
+    if listing.root != document["root"]:
+        raise Unusable(
+            f"holds another graph, with {len(entries)} nodes and leaves in place of "
+            f"{listing.root + 1}"
+        )
+    states = [(item, _state(item, saved)) for item, saved in pairs]
+
+    def restore() -> None:
+        for item, state in states:
+            if isinstance(item, Stored) and state is not None:
+                item.value = state
+            elif isinstance(item, Primitive) and state is not None:
+                if item.random_stream is None:
+                    item.random_stream = new_random_stream(0)
+                item.random_stream[:] = state  # compiled programs hold this very array
+
+    return restore
+
+
+def _difference(own: Entry, saved: Entry) -> str | None:
+    compared = [(key, own.get(key), saved.get(key)) for key in _STRUCTURE]
+    compared += [
+        (key, _comparable(value), _comparable(saved["attributes"][key]))
+        for key, value in own.get("attributes", {}).items()
+        if key in saved.get("attributes", ()) and key not in _ADJUSTABLE
+    ]
+    if own["kind"] in ("Parameter", "Constant") and own["kind"] == saved["kind"]:
+        if not fits(saved["shape"], own["shape"]):
+            compared.append(("shape", own["shape"], saved["shape"]))
+        compared.append(("dtype", own["dtype"].name, saved["dtype"].name))
+    for key, here, there in compared:
+        if here != there:
+            return f"the file has {key}={there!r} in place of {here!r}"
+    return None
+
+
+def _comparable(attribute: Any) -> Any:
+    if isinstance(attribute, tuple):
+        return tuple(map(_comparable, attribute))
+    if isinstance(attribute, Axis) and attribute.is_sequence_axis:
+        return "a sequence axis"  # its name may have a serial number in it
+    return "nan" if attribute != attribute else attribute
+
+
+def _state(item: Item, saved: Entry) -> np.ndarray | None:
+    if "random_state" in saved:
+        return np.array(saved["random_state"], np.int64).reshape(2)
+    if not isinstance(item, Stored):
+        return None
+    if "value" not in saved or saved["value"].shape != saved["shape"]:
+        raise Unusable(f"has no value for {item!r}, whose shape was not known when it was saved")
+    return np.asarray(saved["value"], item.dtype)

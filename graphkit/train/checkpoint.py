@@ -1,0 +1,127 @@
+"""Internal: the files behind `Trainer.save_checkpoint` and `restore_from_checkpoint`.
+
+NAME is a model, for `load_model`. NAME.ckp holds all that training goes on from, the model's values
+included. So the two need not be replaced in the same instant, and a crash cannot tear a checkpoint.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from graphkit.files import FileName, replacing, user_path
+from graphkit.formats import archive
+from graphkit.formats.describing import Listing
+from graphkit.formats.restoring import restorer
+from graphkit.graph.apply import Apply, Combine
+from graphkit.graph.function import Function
+from graphkit.graph.lowering import new_random_stream
+from graphkit.graph.operation import Primitive
+from graphkit.graph.plan import Plan
+from graphkit.graph.running import as_variables
+from graphkit.initializer import resolve_seed
+from graphkit.learners import Learner
+
+if TYPE_CHECKING:
+    from graphkit.train.trainer import Trainer
+
+
+def exists(filename: FileName) -> bool:
+    """Whether there is a checkpoint of that name to restore."""
+    return user_path(_state_file(filename)).is_file()
+
+
+def save(trainer: Trainer, filename: FileName, external_state: Any = None) -> None:
+    """Write NAME and NAME.ckp. If that fails, the old ones stay."""
+    with trainer._lock, replacing(filename) as model, replacing(_state_file(filename)) as state:
+        listing = _listing(trainer)
+        _choose_seeds(listing)
+        document = {
+            "model": listing.document(),
+            "learners": [learner.create_checkpoint() for learner in trainer._learners],
+            "carried": _carried(trainer, listing),
+            "external_state": {} if external_state is None else external_state,
+        }
+        archive.write(state, "checkpoint", document)
+        archive.write(model, "model", document["model"])
+
+
+def restore(trainer: Trainer, filename: FileName) -> Any:
+    """Put the trainer back where it was, or change nothing. Returns the external state."""
+    with trainer._lock:
+        listing = _listing(trainer)
+        with archive.read(_state_file(filename), "checkpoint") as document:
+            restore_values = restorer(listing, document["model"])
+            if len(document["learners"]) != len(trainer._learners):
+                raise archive.Unusable(
+                    f"has {len(document['learners'])} learners, not {len(trainer._learners)}"
+                )
+            carried = dict(_carried_from(trainer, listing, x) for x in document["carried"])
+            rates = _dropout_rates(listing, document["model"]["entries"])
+            external_state = document["external_state"]
+            _restore_learners(trainer._learners, document["learners"])
+        restore_values()
+        for node, rate in rates.items():
+            node.set_attribute("dropoutRate", rate)
+        for plan in trainer._plans.values():
+            plan.carried.clear()
+            plan.carried.update(carried.get(plan, {}))
+        return external_state
+
+
+def _state_file(filename: FileName) -> str:
+    return f"{os.fspath(filename)}.ckp"
+
+
+def _listing(trainer: Trainer) -> Listing:
+    outputs = () if trainer.model is None else as_variables(trainer.model)
+    return Listing(Function._around(Combine([*outputs, *trainer._criteria], "")))
+
+
+def _choose_seeds(listing: Listing) -> None:
+    """Dropout takes an automatic seed at the first step, and another process may take another."""
+    for node in listing.items:
+        if isinstance(node, Primitive) and node.random_stream is None and "seed" in node.attributes:
+            node.random_stream = new_random_stream(resolve_seed(node.attributes["seed"]))
+
+
+def _dropout_rates(listing: Listing, entries: list[Any]) -> dict[Apply, float]:
+    return {
+        node: float(entry["attributes"]["dropout_rate"])
+        for node, entry in zip(listing.items, entries, strict=True)
+        if isinstance(node, Primitive) and "dropout_rate" in node.attributes
+    }
+
+
+def _carried(trainer: Trainer, listing: Listing) -> list[dict[str, Any]]:
+    """The steps that the next minibatch may continue from. Each choice of outputs has its own."""
+    return [
+        {
+            "outputs": listing.references(wanted),
+            "learners": [trainer._learners.index(learner) for learner in active],
+            "steps": {listing.positions[delay]: steps for delay, steps in plan.carried.items()},
+        }
+        for (wanted, active), plan in trainer._plans.items()
+        if plan.carried and all(output in listing for output in wanted)
+    ]
+
+
+def _carried_from(
+    trainer: Trainer, listing: Listing, saved: dict[str, Any]
+) -> tuple[Plan, dict[Any, Any]]:
+    wanted = tuple(map(listing.variable, saved["outputs"]))
+    plan = trainer._plan(wanted, tuple(trainer._learners[k] for k in saved["learners"]))
+    return plan, {listing.items[position]: steps for position, steps in saved["steps"].items()}
+
+
+def _restore_learners(learners: Sequence[Learner], checkpoints: Sequence[Any]) -> None:
+    """A user's learner can be checked only by trying, so a failure is undone."""
+    earlier = [learner.create_checkpoint() for learner in learners]
+    try:
+        for learner, checkpoint in zip(learners, checkpoints, strict=True):
+            learner.restore_from_checkpoint(checkpoint)
+    except Exception as error:
+        for learner, checkpoint in zip(learners, earlier, strict=True):
+            learner.restore_from_checkpoint(checkpoint)
+        raise archive.Unusable(f"does not fit the learners: {str(error).rstrip('.')}") from error
