@@ -19,10 +19,13 @@ from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import DEFAULT_DTYPE, as_shape, default_dtype
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.ir import Node, ShapeError
+from graphkit.ops import composites
+from graphkit.ops.noise import draws_like
 
 __all__ = [
     "bernoulli",
     "bernoulli_like",
+    "categorical",
     "gumbel",
     "gumbel_like",
     "normal",
@@ -64,10 +67,10 @@ def _random(
 
 
 @operation("RandomDistribution")
-def _random_like(distribution: str, x: Node, numbers: Any, seed: int, *, context: Context) -> Node:
-    return _transformed(
-        distribution, lambda: context.random_uniform(x.shape, x.dtype, seed), *numbers
-    )
+def _random_like(
+    distribution: str, x: Tensor, numbers: Any, seed: int, *, context: Context
+) -> Tensor:
+    return x.holding(_transformed(distribution, lambda: draws_like(x, seed, context), *numbers))
 
 
 def uniform(
@@ -141,3 +144,31 @@ def bernoulli(
 def bernoulli_like(x: Any, mean: float = 0.5, seed: int = _AUTOMATIC, name: str = "") -> Function:
     """1 with probability `mean`, and otherwise 0."""
     return _random_like("bernoulli", x, (mean, 0), seed, name)
+
+
+@operation("Categorical")
+def categorical(
+    logits: Tensor,
+    num_samples: int = 1,
+    axis: Any = -1,
+    seed: int = _AUTOMATIC,
+    *,
+    context: Context,
+) -> Tensor:
+    """Positions along `axis`, drawn independently with the probabilities `softmax(logits)`.
+
+    That axis has the length `num_samples` in the result. A logit of -inf is never drawn. If all are
+    -inf, or one is NaN, the result is NaN.
+    """
+    if num_samples < 1:
+        raise ShapeError(f"needs at least one sample, not {num_samples}.")
+    along = logits.node_axis(axis)
+    x = ir.expand_dims(composites.stop_gradient(logits.node), along)
+    # Shifted, so that large logits do not round the noise away.
+    largest = ir.reduce("maximum", x, [along + 1])
+    shifted = ir.select(ir.equal(x, largest), 0, x - largest)
+    shifted = ir.broadcast(shifted, ir.with_axis(x.shape, along, num_samples))
+    noise = -ir.log(-ir.log(draws_like(logits.holding(shifted), seed, context)))
+    winner = ir.cast(composites.first_extreme("maximum", shifted + noise, along + 1), x.dtype)
+    drawn = ir.select(largest > -math.inf, winner, math.nan)
+    return logits.holding(ir.reshape(drawn, ir.with_axis(logits.node.shape, along, num_samples)))

@@ -15,11 +15,14 @@ from graphkit.default_options import (
 )
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed, glorot_uniform
 from graphkit.layers import blocks, higher_order_layers, layers, models
+from graphkit.layers.attention import *
 from graphkit.layers.blocks import *
+from graphkit.layers.convolution import *
 from graphkit.layers.higher_order_layers import *
 from graphkit.layers.layers import Activation, Dense, Dropout, Embedding, Label
 from graphkit.layers.models import *
 from graphkit.layers.normalization import *
+from graphkit.layers.pooling import *
 from graphkit.layers.sequence import *
 from graphkit.layers.typing import *
 from graphkit.ops import (
@@ -27,8 +30,11 @@ from graphkit.ops import (
     alias,
     batch_normalization,
     combine,
+    convolution,
+    convolution_transpose,
     dropout,
     placeholder,
+    pooling,
     reconcile_dynamic_axes,
     reduce_mean,
     reshape,
@@ -40,5 +46,6 @@ from graphkit.ops import (
     sqrt,
     tanh,
     times,
+    unpooling,
 )
 from graphkit.variables import Constant, Parameter, Record, Variable

@@ -1,4 +1,4 @@
-"""The basic layers."""
+"""The basic layers. Those that CNTK also keeps in this module can be imported from it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from graphkit.initializer import (
     initializer_with_rank,
 )
 from graphkit.layers.blocks import identity
+from graphkit.layers.convolution import *  # noqa: F403
 from graphkit.layers.normalization import *  # noqa: F403
+from graphkit.layers.pooling import *  # noqa: F403
 
 _ACTIVATION: Any = default_override_or(identity)
 _INIT: Any = default_override_or(glorot_uniform())

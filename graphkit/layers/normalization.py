@@ -10,7 +10,12 @@ from graphkit.default_options import default_override_or, get_default_override
 from graphkit.graph.function import Function
 from graphkit.graph.variables import Constant, Parameter
 
-__all__ = ["BatchNormalization", "LayerNormalization"]
+__all__ = [
+    "BatchNormalization",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "LayerNormalization",
+]
 
 _PER_ELEMENT: Any = default_override_or(None)
 _TIME_CONSTANT: Any = default_override_or(5000)
@@ -78,3 +83,36 @@ def LayerNormalization(
         return standard * scale + bias
 
     return normalize
+
+
+def _within_groups(
+    kind: Any, num_groups: int | None, scale: Any, bias: Any, epsilon: float, name: str
+) -> Function:
+    epsilon = get_default_override(kind, epsilon=epsilon)
+    scale, bias = _scale_and_bias(scale, bias)
+
+    @ops.BlockFunction(kind.__name__, name)
+    def normalize(x: Any) -> Any:
+        return ops.group_normalization(x, scale, bias, num_groups, epsilon)
+
+    return normalize
+
+
+def GroupNormalization(
+    num_groups: int,
+    initial_scale: Any = 1,
+    initial_bias: Any = 0,
+    epsilon: float = _EPSILON,
+    name: str = "",
+) -> Function:
+    """`C.group_normalization`: statistics for each group of channels in each sample."""
+    return _within_groups(
+        GroupNormalization, num_groups, initial_scale, initial_bias, epsilon, name
+    )
+
+
+def InstanceNormalization(
+    initial_scale: Any = 1, initial_bias: Any = 0, epsilon: float = _EPSILON, name: str = ""
+) -> Function:
+    """`GroupNormalization` with a group for each channel."""
+    return _within_groups(InstanceNormalization, None, initial_scale, initial_bias, epsilon, name)

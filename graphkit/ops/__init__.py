@@ -8,11 +8,14 @@ from graphkit.ops import products as _products
 from graphkit.ops import slicing as _slicing
 from graphkit.ops.activations import *
 from graphkit.ops.arithmetic import *
+from graphkit.ops.attention import *
 from graphkit.ops.convolutions import *
 from graphkit.ops.declarations import *
+from graphkit.ops.error_function import *
 from graphkit.ops.functions import *
 from graphkit.ops.indexing import *
 from graphkit.ops.logic import *
+from graphkit.ops.noise import *
 from graphkit.ops.normalization import *
 from graphkit.ops.poolings import *
 from graphkit.ops.products import *

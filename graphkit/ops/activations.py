@@ -1,20 +1,21 @@
-"""Activation functions, dropout, and the softmax family."""
+"""Activation functions, and the softmax family."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from graphkit import ir
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor
-from graphkit.initializer import SentinelValueForAutoSelectRandomSeed
 from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
+from graphkit.ops.error_function import Erf
 from graphkit.ops.reductions import reduced_axes
 
 __all__ = [
-    "dropout",
     "elu",
+    "gelu",
     "hard_sigmoid",
     "hardmax",
     "leaky_relu",
@@ -65,6 +66,16 @@ def selu(x: Node, scale: float = 1.0507009873554805, alpha: float = 1.6732632423
     return _exponential_linear(x, alpha) * scale
 
 
+@operation("Gelu")
+def gelu(x: Node, approximate: str = "none") -> Node:
+    """`x` times the normal distribution function, or with "tanh" its usual approximation."""
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        return x * composites.Sigmoid()(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+    if approximate != "none":
+        raise ShapeError(f'needs approximate="none" or "tanh", not {approximate!r}.')
+    return x * (0.5 + 0.5 * Erf()(x * math.sqrt(0.5)))
+
+
 @operation("StableSigmoid")
 def sigmoid(x: Node) -> Node:
     """1 / (1 + exp(-x))."""
@@ -101,29 +112,6 @@ def softsign(x: Node, steepness: float = 1) -> Node:
 def straight_through_impl(x: Node) -> Node:
     """1 above 0 and otherwise -1. The gradient passes unchanged where |x| <= 1."""
     return composites.StraightThrough()(x)
-
-
-@operation("Dropout")
-def dropout(
-    x: Tensor,
-    dropout_rate: float = 0.0,
-    seed: int = SentinelValueForAutoSelectRandomSeed,
-    *,
-    context: Context,
-) -> Tensor:
-    """In training, 0 with probability `dropout_rate` and else `x / (1 - dropout_rate)`.
-
-    In evaluation it is `x`.
-    """
-    if not 0 <= dropout_rate < 1:
-        raise ShapeError(f"needs a dropout_rate from 0 to below 1, not {dropout_rate}.")
-    if not context.is_training:
-        return x
-    rate = context.setting("dropout_rate", x.node.dtype)
-    draws = x.holding(context.random_uniform(x.node.shape, x.node.dtype, seed))
-    if x.is_sequence and x.steps.current is None:
-        draws = draws.repadded()
-    return x.holding(x.node * ir.select(draws.node < rate, 0, 1 / (1 - rate)))
 
 
 def _default_axes(x: Tensor) -> tuple[int, ...]:

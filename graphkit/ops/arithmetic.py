@@ -40,6 +40,7 @@ __all__ = [
     "pow",
     "reciprocal",
     "round",
+    "rsqrt",
     "sin",
     "sinh",
     "sqrt",
@@ -178,6 +179,12 @@ def square(x: Node) -> Node:
 def sqrt(x: Node) -> Node:
     """The square root, or 0 for a negative number."""
     return composites.GuardedSqrt()(x)
+
+
+@operation("Rsqrt")
+def rsqrt(x: Node) -> Node:
+    """1 / sqrt(x), with no guard: infinity at 0, and NaN for a negative number."""
+    return 1 / ir.sqrt(x)
 
 
 @operation("Exp")

@@ -16,6 +16,7 @@ from graphkit.ops import composites
 
 __all__ = [
     "batch_normalization",
+    "group_normalization",
     "image_scaler",
     "local_response_normalization",
     "mean_variance_normalization",
@@ -102,7 +103,7 @@ def _features(shape: Shape, spatial: bool) -> Shape:
     return shape[:1] + (1,) * (len(shape) - 1) if spatial else shape
 
 
-def _settle_features(operand: Shape, *others: Shape, spatial: bool, **_: Any) -> list[Shape]:
+def _settle_features(operand: Shape, *others: Shape, spatial: bool = True, **_: Any) -> list[Shape]:
     features = _features(operand, spatial)
     if InferredDimension in features:
         return [operand, *others]
@@ -112,7 +113,47 @@ def _settle_features(operand: Shape, *others: Shape, spatial: bool, **_: Any) ->
             return shape
         return features if len(shape) == len(features) else (ir.product(features),)
 
-    return [operand, *map(settled, others[:-1]), others[-1]]
+    return [operand, *map(settled, others)]
+
+
+def _per_feature(values: Tensor, features: Shape) -> Node:
+    if values.axes or common_size([values.node.size, ir.product(features)]) is None:
+        raise ShapeError(
+            f"needs a scale, a bias and any statistics to have {ir.product(features)} elements.\n"
+            "That is one for each feature that is normalized by itself, without a batch axis."
+        )
+    return ir.reshape(values.node, features)
+
+
+def _like_operand(operand: Shape | None, *_: Any, **__: Any) -> Shape | None:
+    return operand
+
+
+@operation("GroupNormalization", settle=_settle_features, guess=_like_operand)
+def group_normalization(
+    operand: Tensor, scale: Tensor, bias: Tensor, num_groups: int | None, epsilon: float = 1e-05
+) -> Tensor:
+    """`(operand - mean) / sqrt(variance + epsilon) * scale + bias`, within each sample.
+
+    Each of `num_groups` runs of channels (the first axis) has its own statistics, or for None each
+    channel. `scale` and `bias` have an element for each channel.
+    """
+    channels, dtype = operand.node.shape[first := operand.node_axis(0)], operand.node.dtype
+    groups = channels if num_groups is None else num_groups
+    if epsilon < 0:
+        raise ShapeError(f"needs an epsilon that is not negative, not {epsilon}.")
+    if (
+        not (isinstance(channels, int) and isinstance(groups, int) and groups > 0)
+        or channels % groups
+    ):
+        raise ShapeError(f"cannot split the channels, its first axis, into {groups} equal groups.")
+    x = operand.reshaped((groups, channels // groups, *operand.shape[1:])).node
+    zero, one = ir.literal(0, dtype), ir.literal(1, dtype)
+    size = ir.size_value(ir.product(x.shape[first + 1 :]), dtype)
+    moments = _Moments.of(x, tuple(range(first + 1, x.rank)), one, size)
+    standard = ir.reshape(moments.standardize(x, one, zero, epsilon), operand.node.shape)
+    features = _features(operand.shape, spatial=True)
+    return operand.holding(standard * _per_feature(scale, features) + _per_feature(bias, features))
 
 
 def _batch_moments(x: Tensor, features: Shape) -> _Moments:
@@ -137,7 +178,7 @@ def _mixed(old: Node, new: Node, share: Node) -> Node:
     return (1 - share) * old + share * new
 
 
-@operation("BatchNormalization", settle=_settle_features, guess=lambda shape, *_, **__: shape)
+@operation("BatchNormalization", settle=_settle_features, guess=_like_operand)
 def _batch_normalization(
     operand: Tensor,
     scale: Tensor,
@@ -186,16 +227,6 @@ def _batch_normalization(
         1 / ir.sqrt(v + epsilon) for v in (composites.stop_gradient(variance), batch.variance)
     ]
     return operand.holding((x - centre) * (_mixed(spreads[0], spreads[1], own) * factor) + offset)
-
-
-def _per_feature(values: Tensor, features: Shape) -> Node:
-    if values.axes or common_size([values.node.size, ir.product(features)]) is None:
-        raise ShapeError(
-            f"needs a scale, bias, mean and variance of {ir.product(features)} elements each, "
-            "without a batch axis.\n"
-            "That is one for each channel if it is spatial, and otherwise one for each element."
-        )
-    return ir.reshape(values.node, features)
 
 
 def batch_normalization(

@@ -7,13 +7,14 @@ from typing import Any
 from graphkit import ir
 from graphkit.axis import InferredDimension
 from graphkit.graph.operation import operation
-from graphkit.graph.tensor import Tensor, common_size, per_step, share_dynamic_axes
+from graphkit.graph.tensor import Tensor, align, common_size, per_step, share_dynamic_axes
 from graphkit.ir import Node, Shape, ShapeError
 from graphkit.ops.reductions import reduced
 
 __all__ = [
     "TIMES_NO_INFERRED_INPUT_RANK",
     "TIMES_REDUCE_SEQUENCE_AXIS_WITHOUT_INFERRED_INPUT_RANK",
+    "matmul",
     "times",
     "times_transpose",
 ]
@@ -130,3 +131,34 @@ def times_transpose(left: Tensor, right: Tensor) -> Tensor:
         raise ShapeError("needs operands whose last axes have the same length.")
     right = right.with_rank(2)
     return contract(left, right.holding(ir.transpose_matrix(right.node)), 1)
+
+
+def stacked_product(left: Tensor, right: Tensor) -> Tensor:
+    """Internal: the matrix product over the last two axes. All others broadcast."""
+    if right.rank == 2:
+        return contract(left, right, 1)
+    # As (..., m, k, 1) and (..., 1, k, n), they line up as for an elementwise product.
+    (a, b), axes = align(
+        left.reshaped((*left.shape, 1)), right.reshaped((*right.shape[:-2], 1, *right.shape[-2:]))
+    )
+    *stack, m, _, n = ir.broadcast_shapes(a.shape, b.shape)
+    k = a.shape[-2]
+    a = ir.broadcast(ir.reshape(a, a.shape[:-1]), (*stack, m, k))
+    b = ir.broadcast(ir.reshape(b, (*b.shape[:-3], k, n)), (*stack, k, n))
+    return Tensor(ir.matmul(a, b), axes)
+
+
+@operation("MatMul")
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """The matrix product over the last two axes, with the others broadcast, as in NumPy.
+
+    A vector is a row on the left and a column on the right, and the result lacks that axis.
+    """
+    if 0 in (left.rank, right.rank):
+        raise ShapeError("needs vectors, matrices or stacks of matrices.\nFor a scalar, use `*`.")
+    matrices = right if right.rank > 1 else right.reshaped((*right.shape, 1))
+    if common_size([left.shape[-1], matrices.shape[-2]]) is None:
+        raise ShapeError("needs as many columns on the left as there are rows on the right.")
+    product = stacked_product(left.with_rank(2), matrices)
+    columns = right.shape[-1:] if right.rank > 1 else ()
+    return product.reshaped((*product.shape[:-2], *left.shape[-2:-1], *columns))

@@ -10,7 +10,14 @@ from graphkit.axis import Axis, FreeDimension, InferredDimension
 from graphkit.graph.function import Function
 from graphkit.graph.operands import is_symbolic
 from graphkit.graph.operation import Context, operation
-from graphkit.graph.tensor import BATCH_AXIS, Tensor, align, share_dynamic_axes, static_index
+from graphkit.graph.tensor import (
+    BATCH_AXIS,
+    Tensor,
+    align,
+    share_dynamic_axes,
+    static_index,
+    take_steps,
+)
 from graphkit.graph.variables import as_shape
 from graphkit.ir import Node, ShapeError, Size
 
@@ -21,6 +28,7 @@ __all__ = [
     "depth_to_space",
     "expand_dims",
     "flatten",
+    "flip",
     "pad",
     "reconcile_dynamic_axes",
     "reshape",
@@ -28,6 +36,7 @@ __all__ = [
     "splice",
     "squeeze",
     "swapaxes",
+    "tile",
     "to_batch",
     "transpose",
     "unpack_batch",
@@ -163,6 +172,31 @@ def splice(*inputs: Any, **kw_axis_name: Any) -> Function:
     if not inputs:
         raise ValueError("splice needs at least one input.")
     return _splice(*inputs, **kw_axis_name)
+
+
+@operation("Tile")
+def tile(x: Tensor, reps: Any) -> Tensor:
+    """`x` repeated `reps[k]` times along each static axis k. The two line up from the right."""
+    counts = tuple(map(operator.index, reps if isinstance(reps, tuple) else [reps]))
+    if min(counts, default=0) < 0:
+        raise ShapeError(f"needs counts that are not negative, but got {reps}.")
+    x = x.with_rank(len(counts))
+    pairs = list(zip((1,) * (x.rank - len(counts)) + counts, x.shape, strict=True))
+    spaced = x.reshaped([size for _, length in pairs for size in (1, length)])
+    repeated = ir.broadcast(spaced.node, (*x.dynamic_shape, *[n for pair in pairs for n in pair]))
+    return x.holding(repeated).reshaped([count * length for count, length in pairs])
+
+
+@operation("Flip")
+def flip(x: Tensor, axis: Any = None) -> Tensor:
+    """`x` reversed along a static axis, the sequence axis or a list, by default all static axes."""
+    node, axes = x.node, tuple(range(x.rank)) if axis is None else axis
+    for item in axes if isinstance(axes, tuple) else [axes]:
+        if x.is_sequence and item == x.steps:
+            node = take_steps(node, ir.maximum(x.whole_steps.column - 1 - x.positions, 0))
+        else:
+            node = ir.flip(node, x.node_axis(item))
+    return x.holding(node)
 
 
 @operation("Pad")

@@ -71,6 +71,8 @@ FUNCTIONS = [
     row("square", np.square, MATRIX),
     row("reciprocal", np.reciprocal, POSITIVE),
     row("sqrt", np.sqrt, POSITIVE),
+    row("rsqrt", lambda x: x**-0.5, POSITIVE),
+    row("erf", special.erf, MATRIX),
     row("exp", np.exp, MATRIX),
     row("log", np.log, POSITIVE),
     row("floor", np.floor, MATRIX),
@@ -112,6 +114,10 @@ def elu(x, alpha=1):
     return np.where(x > 0, x, alpha * (np.exp(x) - 1))
 
 
+def gelu_by_tanh(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
 ACTIVATIONS = [
     row("relu", lambda x: leaky(x, 0), MATRIX),
     row("leaky_relu", lambda x: leaky(x, 0.01), MATRIX),
@@ -121,6 +127,8 @@ ACTIVATIONS = [
     row("elu-alpha", lambda x: elu(x, 0.3), MATRIX, alpha=0.3),
     row("selu", lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772), MATRIX),
     row("selu-options", lambda x: 2 * elu(x, 3), MATRIX, scale=2, alpha=3),
+    row("gelu", lambda x: x * special.ndtr(x), MATRIX),
+    row("gelu-tanh", gelu_by_tanh, MATRIX, approximate="tanh"),
     row("sigmoid", special.expit, MATRIX),
     row("hard_sigmoid", lambda x: np.clip(x / 2 + 0.4, 0, 1), MATRIX, alpha=0.5, beta=0.4),
     row("tanh", np.tanh, MATRIX),
@@ -187,6 +195,38 @@ PRODUCTS = [
     Case("operators-matmul", lambda x, w: x @ w, np.matmul, MATRIX, shared(3, 2)),
     row("times_transpose", lambda x, w: x @ w.T, MATRIX, shared(4, 3)),
     row("times_transpose-vectors", lambda x, y: [x @ y], VECTOR, VECTOR),
+    row("matmul", np.matmul, CUBE, (2, 4, 2)),
+    row("matmul-broadcast", np.matmul, (2, 1, 2, 3), shared(3, 3, 2)),
+    row("matmul-shared_matrix", np.matmul, CUBE, shared(4, 2)),
+    row("matmul-shared_left", np.matmul, shared(2, 3), CUBE),
+    row("matmul-row", np.matmul, VECTOR, CUBE),
+    row("matmul-column", np.matmul, CUBE, (4,)),
+    row("matmul-vectors", np.matmul, VECTOR, VECTOR),
+]
+
+
+def attention(query, key, value, mask=1, heads=1):
+    parts = [np.stack(np.split(x, heads, -1)) for x in (query, key, value)]
+    scores = parts[0] @ parts[1].mT / np.sqrt(query.shape[-1] / heads)
+    weights = np.exp(scores) * mask
+    return np.concatenate(
+        weights / np.maximum(weights.sum(-1, keepdims=True), 1e-30) @ parts[2], -1
+    )
+
+
+def attention_row(name, formula, *operands, **options):
+    return row(f"scaled_dot_product_attention-{name}", formula, *operands, **options)
+
+
+ATTENTION = [
+    attention_row("plain", attention, (2, 4), (3, 4), (3, 2)),
+    attention_row("heads", lambda *x: attention(*x, heads=2), (2, 4), (3, 4), (3, 2), num_heads=2),
+    attention_row("stack", attention, (2, 2, 3), shared(4, 3), (2, 4, 2)),
+    attention_row("one_query", lambda q, *x: attention(q[None], *x)[0], VECTOR, MATRIX, (2, 2)),
+    attention_row("mask", attention, (4, 3), MATRIX, MATRIX, integers((4, 2), 0, 2)),
+    attention_row(
+        "causal", lambda *x: attention(*x, np.tri(2, 3, 1)), (2, 2), (3, 2), (3, 2), causal=True
+    ),
 ]
 
 
@@ -224,6 +264,11 @@ SHAPES = [
     row("splice-broadcast", lambda x, y: np.vstack([x, y.repeat(3)]), MATRIX, shared(), axis=0),
     row("splice-stack", lambda *x: np.stack(x), VECTOR, VECTOR, axis=NEW),
     row("splice-scalars", lambda *x: np.stack(x), SCALAR, SCALAR, shared()),
+    row("tile", lambda x: np.tile(x, (2, 3)), MATRIX, reps=(2, 3)),
+    row("tile-last_axis", lambda x: np.tile(x, 2), MATRIX, reps=2),
+    row("tile-new_axis", lambda x: np.tile(x, (2, 1)), VECTOR, reps=[2, 1]),
+    row("flip", np.flip, MATRIX),
+    row("flip-axes", lambda x: x[::-1, :, ::-1], CUBE, axis=[0, -1]),
     row("pad", lambda x: np.pad(x, MARGINS), MATRIX, pattern=MARGINS),
     row(
         "pad-value", lambda x: np.pad(x - 5, MARGINS) + 5, MATRIX, pattern=MARGINS, constant_value=5
@@ -308,7 +353,28 @@ def standardized(x, axes, epsilon):
     return (x - x.mean(axes, keepdims=True)) / (x.std(axes, keepdims=True) + epsilon)
 
 
+def within_groups(x, scale, bias, count):
+    groups = x.reshape(count, -1)
+    standard = (groups - groups.mean(1)[:, None]) / np.sqrt(groups.var(1)[:, None] + 1e-5)
+    return (standard.reshape(x.shape).T * scale + bias).T
+
+
+def response_normalized(x):
+    near = np.array([np.sum(x[max(k - 1, 0) : k + 2] ** 2, 0) for k in range(len(x))])
+    return x / (2 + 0.6 / 3 * near) ** 0.75
+
+
+PER_CHANNEL = [(4, 2, 3), shared(4), shared(4)]
+
 NORMALIZATION = [
+    row("group_normalization", lambda *x: within_groups(*x, 2), *PER_CHANNEL, num_groups=2),
+    row("group_normalization-each", lambda *x: within_groups(*x, 4), *PER_CHANNEL, num_groups=None),
+    Case(
+        "local_response_normalization",
+        lambda x: C.local_response_normalization(x, 1, 2, 0.6, 0.75),
+        response_normalized,
+        (4, 2, 2),
+    ),
     row("mean_variance_normalization", lambda x: standardized(x, (1, 2), 1e-5), CUBE),
     row(
         "mean_variance_normalization-across_channels",
@@ -362,6 +428,7 @@ CASES = [
     *SOFTMAXES,
     *REDUCTIONS,
     *PRODUCTS,
+    *ATTENTION,
     *SHAPES,
     *SLICES,
     *INDEXING,

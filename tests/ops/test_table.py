@@ -13,7 +13,15 @@ TOLERANCE = {np.float32: 1e-5, np.float64: 1e-12}
 STEP = 1e-6
 
 #: Public ops that are no function of their inputs, or have tests of their own elsewhere.
-WITHOUT_ROWS = {"assign", "input", "input_variable", "output_variable", "placeholder"}
+WITHOUT_ROWS = {
+    "assign",
+    "batch_normalization",
+    "dropout",
+    "input",
+    "input_variable",
+    "output_variable",
+    "placeholder",
+}
 MODULES_WITHOUT_ROWS = (
     "graphkit.ops.sampling",
     "graphkit.ops.sequence",

@@ -1,0 +1,42 @@
+"""Dropout, and the random draws that it is made from."""
+
+from __future__ import annotations
+
+from graphkit import ir
+from graphkit.graph.operation import Context, operation
+from graphkit.graph.tensor import Tensor
+from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
+from graphkit.ir import Node, ShapeError
+
+__all__ = ["dropout"]
+
+
+def draws_like(x: Tensor, seed: int, context: Context) -> Node:
+    """Internal: a uniform number for each element. Padding repeats the last step's, as it must."""
+    draws = x.holding(context.random_uniform(x.node.shape, x.node.dtype, seed))
+    return (draws.repadded() if x.is_sequence and x.steps.current is None else draws).node
+
+
+def dropped(x: Tensor, rate: Node, seed: int, context: Context) -> Tensor:
+    """Internal: `dropout` in training."""
+    return x.holding(x.node * ir.select(draws_like(x, seed, context) < rate, 0, 1 / (1 - rate)))
+
+
+def require_rate(rate: float) -> None:
+    """Internal: refuse a dropout rate that would leave nothing."""
+    if not 0 <= rate < 1:
+        raise ShapeError(f"needs a dropout rate from 0 to below 1, not {rate}.")
+
+
+@operation("Dropout")
+def dropout(
+    x: Tensor, dropout_rate: float = 0.0, seed: int = _AUTOMATIC, *, context: Context
+) -> Tensor:
+    """In training, 0 with probability `dropout_rate` and else `x / (1 - dropout_rate)`.
+
+    In evaluation it is `x`.
+    """
+    require_rate(dropout_rate)
+    if not context.is_training:
+        return x
+    return dropped(x, context.setting("dropout_rate", x.node.dtype), seed, context)
