@@ -94,7 +94,7 @@ def _layer(
         op_name or ("ConvolutionTranspose" if is_transposed else "Convolution"), name
     )
     def convolve(x: Any) -> Any:
-        x = x if reduction_rank else ops.expand_dims(x, 0)
+        x = x if reduction_rank else ops.reshape(x, 1, begin_axis=0, end_axis=0)
         if is_transposed:
             y = ops.convolution_transpose(weights, x, **options)
         else:

@@ -32,6 +32,10 @@ def for_window(option: Any, rank: int, name: str) -> tuple[Any, ...]:
 
 
 def _options(filter_shape: Any, strides: Any, pad: Any) -> tuple[Any, ...]:
+    if not np.ndim(filter_shape):
+        raise TypeError(
+            f"filter_shape needs a length for each pooled axis, such as (2, 2), not {filter_shape}."
+        )
     window = as_shape(filter_shape)
     return window, for_window(strides, len(window), "strides"), for_window(pad, len(window), "pad")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from graphkit.graph.cloning import Block
 from graphkit.graph.operation import Context, Primitive, operation
 from graphkit.graph.tensor import Tensor, common_size
 from graphkit.graph.variables import Variable
-from graphkit.ir import FLOAT32, INT64, Node, Shape, ShapeError
+from graphkit.ir import FLOAT32, INT64, Node, Shape, ShapeError, Window
 from graphkit.ops.composites import first_extreme, stop_gradient
 from graphkit.ops.convolutions import window_settings
 from graphkit.ops.poolings import MAX_POOLING, WHOLE_IMAGE, on_common_axes, pooling_windows
@@ -64,9 +64,9 @@ def roipooling(
 def _bins(first: Node, last: Node, count: int, length: ir.Size) -> Node:
     """Whether each of `count` bins, which may overlap, has each of the `length` pixels."""
     first, last = ir.expand_dims(first, 3), ir.expand_dims(last, 3)
-    size, bin = ir.maximum(last - first + 1, 1) / count, ir.positions((count, 1), 0, FLOAT32)
+    size, bins = ir.maximum(last - first + 1, 1) / count, ir.positions((count, 1), 0, FLOAT32)
     pixel = ir.Iota(length, FLOAT32)() - first
-    return (pixel >= ir.floor(bin * size)) & (pixel < (bin + 1) * size)
+    return (pixel >= ir.floor(bins * size)) & (pixel < (bins + 1) * size)
 
 
 def _first_maximum(values: Node, is_inside: Node) -> Node:
@@ -144,7 +144,7 @@ def _offsets(crop: Primitive) -> tuple[int, ...]:
         return crop.attributes["offset_y"], crop.attributes["offset_x"]
     x, referent, *ancestors = map(_source, crop.inputs)
     of_x, of_referent = _ancestors(x), _ancestors(referent)
-    for own, other in [*[(image, image) for image in of_x], ancestors or (x, referent)]:
+    for own, other in [ancestors] if ancestors else [[image, image] for image in of_x]:
         if own in of_x and other in of_referent:
             pairs = zip(of_referent[other], of_x[own], strict=True)
             places = [up.then(down.inverse()) for up, down in pairs]
@@ -205,7 +205,7 @@ def _plane(variable: Variable) -> Shape:
     return (variable._type.shape or ())[-2:]
 
 
-def _centres(windows: Any) -> tuple[_Place, ...]:
+def _centres(windows: Sequence[Window]) -> tuple[_Place, ...]:
     """Where the windows' centres are. That of an even window is the earlier of its middle taps."""
     if not all(isinstance(window.before, int) for window in windows):
         raise ShapeError("cannot follow padding that depends on a free length.\nUse C.crop_manual.")

@@ -1,0 +1,88 @@
+"""Train a convolutional network to read handwritten digits, and test it on unseen ones.
+
+The 1,797 images of 8 x 8 pixels come with scikit-learn. They are from "Optical Recognition of
+Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), in the UCI Machine Learning Repository.
+"""
+
+import argparse
+import sys
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from tqdm import trange
+
+import graphkit as C
+
+IMAGE, CLASSES, BRIGHTEST = (1, 8, 8), 10, 16
+GOAL, HELD_OUT = 0.97, 0.25
+EPOCHS, MINIBATCH = 15, 32
+
+
+def network(seed: int) -> C.Function:
+    """From an image to a score for each digit."""
+    seeds = iter(np.random.default_rng(seed).integers(2**31, size=4).tolist())
+
+    def stage(filters: int) -> list[C.Function]:
+        init = C.he_normal(seed=next(seeds))
+        return [
+            C.layers.Convolution2D(3, filters, init=init, pad=True, bias=False),
+            C.layers.BatchNormalization(map_rank=1, normalization_time_constant=500),
+            C.relu,
+            C.layers.MaxPooling((2, 2), strides=2),
+        ]
+
+    return C.layers.Sequential(
+        [
+            *stage(32),  # (32, 4, 4)
+            *stage(64),  # (64, 2, 2)
+            C.layers.Dropout(0.25, seed=next(seeds)),
+            C.layers.Dense(CLASSES, init=C.glorot_uniform(seed=next(seeds))),
+        ]
+    )
+
+
+def train(images: np.ndarray, digits: np.ndarray, seed: int) -> C.Function:
+    """A classifier, fitted to the images in shuffled minibatches."""
+    image, digit = C.input_variable(IMAGE, name="image"), C.input_variable((), name="digit")
+    scores = network(seed)(image / BRIGHTEST)
+    loss = C.cross_entropy_with_softmax(scores, C.one_hot(digit, CLASSES))
+
+    # The rate drops for the last third. With IGNORE, it applies to the mean gradient.
+    rate = C.learning_parameter_schedule(
+        [3e-3, 3e-3, 3e-4], C.learners.IGNORE, epoch_size=len(images) * EPOCHS // 3
+    )
+    learner = C.adam(
+        scores.parameters, rate, 0.9, variance_momentum=0.999, minibatch_size=C.learners.IGNORE
+    )
+    trainer = C.Trainer(scores, loss, learner)
+
+    rng = np.random.default_rng(seed)
+    for _ in (bar := trange(EPOCHS, desc="epoch")):
+        for rows in np.array_split(rng.permutation(len(images)), len(images) // MINIBATCH):
+            trainer.train_minibatch({image: images[rows], digit: digits[rows]})
+        bar.set_postfix_str(f"loss {trainer.previous_minibatch_loss_average:.4f}")
+    return scores
+
+
+def main() -> None:
+    """Split the digits, train on most of them, and test on the rest."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="seed of the split and the training")
+    seed = parser.parse_args().seed
+
+    pixels, digits = load_digits(return_X_y=True)
+    images, digits = pixels.reshape(-1, *IMAGE).astype(np.float32), digits.astype(np.float32)
+    seen, unseen, seen_digits, unseen_digits = train_test_split(
+        images, digits, test_size=HELD_OUT, stratify=digits, random_state=seed
+    )
+    classifier = train(seen, seen_digits, seed)
+    accuracy = np.mean(classifier.eval(unseen).argmax(axis=1) == unseen_digits)
+
+    print(f"accuracy: {accuracy:.4f} on {len(unseen)} held-out digits")
+    if accuracy < GOAL:
+        sys.exit(f"the classifier did not reach {GOAL}.")
+
+
+if __name__ == "__main__":
+    main()
