@@ -6,9 +6,10 @@ from typing import Any
 
 from graphkit import ops
 from graphkit.axis import InferredDimension
-from graphkit.default_options import default_override_or, get_default_override
+from graphkit.default_options import default_options, default_override_or, get_default_override
 from graphkit.graph.function import Function
-from graphkit.graph.variables import Constant, Parameter
+from graphkit.graph.operands import working_dtype
+from graphkit.graph.variables import Constant, Parameter, default_dtype
 
 __all__ = [
     "BatchNormalization",
@@ -43,7 +44,8 @@ def BatchNormalization(
     """`C.batch_normalization` of each element, or with `map_rank=1` of each channel.
 
     The running statistics are the constants `aggregate_mean`, `aggregate_variance` and
-    `aggregate_count`, which all start at 0.
+    `aggregate_count`, which all start at 0. In a float16 model, they and the parameters are
+    float32.
     """
     map_rank = get_default_override(BatchNormalization, map_rank=map_rank)
     time_constant = get_default_override(
@@ -52,17 +54,20 @@ def BatchNormalization(
     epsilon = get_default_override(BatchNormalization, epsilon=epsilon)
     if map_rank not in (None, 1):
         raise ValueError(f"BatchNormalization needs a map_rank of None or 1, not {map_rank}.")
-    scale, bias = _scale_and_bias(init_scale, 0)
-    mean = Constant(0, (InferredDimension,), name="aggregate_mean")
-    variance = Constant(0, (InferredDimension,), name="aggregate_variance")
-    count = Constant(0, (), name="aggregate_count")
+    dtype = default_dtype()
+    wide = working_dtype(dtype)  # float16 would round a small update away, and overflow the count
+    with default_options(dtype=wide):
+        scale, bias = _scale_and_bias(init_scale, 0)
+        mean = Constant(0, (InferredDimension,), name="aggregate_mean")
+        variance = Constant(0, (InferredDimension,), name="aggregate_variance")
+        count = Constant(0, (), name="aggregate_count")
     options = (map_rank == 1, time_constant, blend_time_constant, epsilon)
 
     @ops.BlockFunction("BatchNormalization", name)
     def normalize(x: Any) -> Any:
-        return ops.batch_normalization(
-            x, scale, bias, mean, variance, *options, running_count=count
-        )
+        x = x if wide == dtype else ops.cast(x, wide)
+        y = ops.batch_normalization(x, scale, bias, mean, variance, *options, running_count=count)
+        return y if wide == dtype else ops.cast(y, dtype)
 
     return normalize
 
