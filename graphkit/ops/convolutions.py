@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from graphkit import ir
@@ -13,6 +14,9 @@ from graphkit.ops.sequence import _scaled_name
 from graphkit.ops.windows import per_axis, place_window, span_of, steps_per_axis
 
 __all__ = ["convolution", "convolution_transpose"]
+
+#: Internal: the attributes that `window_settings` takes.
+WINDOW_OPTIONS = ("strides", "dilation", "auto_padding")
 
 
 def _settle_convolution(
@@ -28,7 +32,17 @@ def _settle_convolution(
     return filters, x
 
 
-@operation("Convolution", settle=_settle_convolution)
+def _guess_convolution(filters: Any, x: Any, **options: Any) -> Shape | None:
+    """In a recurrence, the state's channels are not known until this result is."""
+    if filters is None or x is None or len(x) != len(filters) - 1:
+        return None
+    with suppress(ShapeError):
+        settings = window_settings(filters[2:], *[options[key] for key in WINDOW_OPTIONS])
+        return (filters[0], *_places(place_windows(x[1:], settings)))
+    return None
+
+
+@operation("Convolution", settle=_settle_convolution, guess=_guess_convolution)
 def convolution(
     convolution_map: Tensor,
     operand: Tensor,
@@ -60,8 +74,8 @@ def convolution(
     settings = window_settings(filters.shape[2:], strides, dilation, auto_padding)
     if sequential:
         return _along_sequence(x, filters, settings, groups, context)
-    windows = [place_window(n, *each) for n, each in zip(x.shape[1:], settings, strict=True)]
-    return _like(x, ir.Convolution(tuple(windows), groups)(_as_images(x), filters))
+    windows = place_windows(x.shape[1:], settings)
+    return _like(x, ir.Convolution(windows, groups)(_as_images(x), filters))
 
 
 def _along_sequence(
@@ -82,7 +96,7 @@ def _along_sequence(
         reach = ir.Iota((along.places - 1) * stride + span, INT64)()
         padded = take_steps(padded, ir.expand_dims(skipped, 1) + reach)
         along = Window(along.places, stride, taps, gap)
-    across = [place_window(n, *each) for n, each in zip(x.shape[1:], settings[1:], strict=True)]
+    across = place_windows(x.shape[1:], settings[1:])
     maps = ir.Convolution((along, *across), groups)(ir.move_axis(padded, 1, 2), filters)
     maps = ir.move_axis(maps, 2, 1)
     if (needed, stride) == (1, 1):
@@ -133,17 +147,17 @@ def convolution_transpose(
     )
     if output_shape not in (None, 0, (0,)):
         lengths = _chosen_lengths(output_shape, (filters.shape[1], *lengths), settings)
-    windows = [place_window(n, *each) for n, each in zip(lengths, settings, strict=True)]
+    windows = place_windows(lengths, settings)
     x = x.holding(ir.assume_shape(x.node, (*x.node.shape[: -len(windows)], *_places(windows))))
-    forward = ir.Convolution(tuple(windows), 1)
+    forward = ir.Convolution(windows, 1)
     return _like(x, ir.TransposedConvolution(forward, lengths)(_as_images(x), filters))
 
 
-def _places(windows: list[Window]) -> Shape:
+def _places(windows: tuple[Window, ...]) -> Shape:
     return tuple(window.places for window in windows)
 
 
-def _chosen_lengths(wanted: Any, smallest: Shape, settings: list[Any]) -> Shape:
+def _chosen_lengths(wanted: Any, smallest: tuple[Any, ...], settings: list[Any]) -> Shape:
     """The lengths in `output_shape`. For a free one, the smallest is taken."""
     slack = (0, *[stride - 1 for _, stride, _, _ in settings])
     if isinstance(wanted, tuple) and len(wanted) == len(smallest):
@@ -169,6 +183,11 @@ def window_settings(window: Shape, strides: Any, dilation: Any, padding: Any) ->
             strict=True,
         )
     )
+
+
+def place_windows(lengths: Shape, settings: list[Any]) -> tuple[Window, ...]:
+    """Internal: the windows on axes of these lengths."""
+    return tuple(place_window(n, *each) for n, each in zip(lengths, settings, strict=True))
 
 
 def _with_channels(x: Tensor, reduction_rank: int) -> Tensor:

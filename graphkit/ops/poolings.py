@@ -65,11 +65,10 @@ def pooling_windows(
     rank = max(len(x) if isinstance(x, tuple) else 1 for x in (window, strides))
     if rank > len(shape):
         raise ShapeError(f"has a window or strides with {rank} axes, more than its operand has.")
-    taps = window if isinstance(window, tuple) else (window,)
-    steps_per_axis(taps, rank, "the window's shape")
+    window = window if isinstance(window, tuple) else (window,)
     settings = zip(
         shape[-rank:],
-        (1,) * (rank - len(taps)) + taps,
+        steps_per_axis((1,) * (rank - len(window)) + window, rank, "the window's shape"),
         steps_per_axis(strides, rank, "strides"),
         per_axis(padding, len(shape), "auto_padding")[-rank:],
         strict=True,

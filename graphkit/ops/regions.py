@@ -14,9 +14,9 @@ from graphkit.graph.tensor import Tensor, common_size
 from graphkit.graph.variables import Variable
 from graphkit.ir import FLOAT32, INT64, Node, Shape, ShapeError, Window
 from graphkit.ops.composites import first_extreme, stop_gradient
-from graphkit.ops.convolutions import window_settings
+from graphkit.ops.convolutions import WINDOW_OPTIONS, place_windows, window_settings
 from graphkit.ops.poolings import MAX_POOLING, WHOLE_IMAGE, on_common_axes, pooling_windows
-from graphkit.ops.windows import place_window, span_of, steps_per_axis
+from graphkit.ops.windows import span_of, steps_per_axis
 
 __all__ = ["crop_automatic", "crop_automatic_with_ancestors", "crop_manual", "roipooling"]
 
@@ -183,11 +183,9 @@ def _parents(image: Variable) -> Iterator[tuple[Variable, tuple[_Place, ...]]]:
     inputs, options = [_source(x) for x in node.inputs], node.attributes
     if node.op_name == "Convolution":
         is_transposed = "output_shape" in options
-        settings = window_settings(
-            _plane(inputs[0]), options["strides"], options["dilation"], options["auto_padding"]
-        )
+        settings = window_settings(_plane(inputs[0]), *[options[key] for key in WINDOW_OPTIONS])
         lengths = _plane(image if is_transposed else inputs[1])
-        places = _centres([place_window(n, *x) for n, x in zip(lengths, settings, strict=True)])
+        places = _centres(place_windows(lengths, settings))
         yield inputs[1], tuple(map(_Place.inverse, places)) if is_transposed else places
     elif node.op_name == "Pooling" and options["pooling_window_shape"] != WHOLE_IMAGE:
         keys = ("pooling_window_shape", "strides", "auto_padding", "ceil_out_dim")
@@ -207,9 +205,12 @@ def _plane(variable: Variable) -> Shape:
 
 def _centres(windows: Sequence[Window]) -> tuple[_Place, ...]:
     """Where the windows' centres are. That of an even window is the earlier of its middle taps."""
-    if not all(isinstance(window.before, int) for window in windows):
-        raise ShapeError("cannot follow padding that depends on a free length.\nUse C.crop_manual.")
-    return tuple(
-        _Place(Fraction(w.stride), Fraction((span_of(w.taps, w.gap) - 1) // 2 - w.before))
-        for w in windows
-    )
+    places = []
+    for window in windows:
+        centre = (span_of(window.taps, window.gap) - 1) // 2 - window.before
+        if not isinstance(centre, int):
+            raise ShapeError(
+                "cannot follow padding that a free length decides.\nUse C.crop_manual."
+            )
+        places.append(_Place(Fraction(window.stride), Fraction(centre)))
+    return tuple(places)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Integral
 from typing import Any
 
 from graphkit.ir import ShapeError, Size, Window
@@ -19,9 +18,9 @@ def per_axis(option: Any, count: int, name: str) -> tuple[Any, ...]:
 def steps_per_axis(option: Any, count: int, name: str) -> tuple[int, ...]:
     """`per_axis`, for an option that counts elements."""
     entries = per_axis(option, count, name)
-    if not all(isinstance(n, Integral) and n >= 1 for n in entries):
+    if not all(isinstance(n, (int, float)) and n >= 1 and n % 1 == 0 for n in entries):
         raise ShapeError(f"needs positive integers in {name}, not {option}.")
-    return entries
+    return tuple(map(int, entries))
 
 
 def span_of(taps: int, gap: int) -> int:

@@ -87,3 +87,18 @@ def test_digits_tutorial(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["digits.py"])
     runpy.run_path(Path(__file__).parents[2] / "tutorials/digits.py", run_name="__main__")
     assert float(capsys.readouterr().out.split()[1]) >= 0.97
+
+
+def test_channels_are_inferred_inside_a_recurrence(backend, rng):
+    x = C.sequence.input_variable((2, 3), np.float64, needs_gradient=True)
+    with C.default_options(dtype=np.float64):
+        mix = L.Convolution1D(3, 2, pad=True, bias=False)
+    y = L.Recurrence(lambda h, x: C.tanh(mix(h) + x))(x)
+
+    def formula(w, steps):
+        states = [np.zeros((2, 3))]
+        for step in steps:
+            states.append(np.tanh(convolve(w, states[-1], pad=True) + step))
+        return np.array(states[1:])
+
+    check(y, {x: [rng.standard_normal((length, 2, 3)) for length in (3, 2)]}, formula, [mix.W])
