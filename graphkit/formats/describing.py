@@ -69,7 +69,7 @@ class Listing:
         if leaf._binding is not None:
             return {"kind": "Argument", "inputs": self.references([leaf._binding])}
         shape, dtype, axes = leaf._type
-        entry = {"kind": leaf._kind, "shape": shape and leaf.shape, "dtype": dtype}
+        entry: Entry = {"kind": leaf._kind, "shape": shape and leaf.shape, "dtype": dtype}
         if not isinstance(leaf, Stored):
             flags = {"needs_gradient": leaf._needs_gradient, "is_sparse": leaf._is_sparse}
             return entry | {"dynamic_axes": axes} | flags
@@ -132,5 +132,5 @@ def _item(variable: Variable) -> Item:
 def _needs(item: Item) -> Sequence[Item]:
     if isinstance(item, Variable):
         return [] if item._binding is None else [_item(item._binding)]
-    inside = [*item.placeholders, item.body] if isinstance(item, Block) else []
+    inside: list[Item] = [*item.placeholders, item.body] if isinstance(item, Block) else []
     return [*map(_item, item.inputs), *inside]

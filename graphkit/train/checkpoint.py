@@ -51,6 +51,7 @@ def restore(trainer: Trainer, filename: FileName) -> Any:
     """Put the trainer back where it was, or change nothing. Returns the external state."""
     with trainer._lock:
         listing = _listing(trainer)
+        earlier = [learner.create_checkpoint() for learner in trainer._learners]
         with archive.read(_state_file(filename), "checkpoint") as document:
             restore_values = restorer(listing, document["model"])
             if len(document["learners"]) != len(trainer._learners):
@@ -60,7 +61,7 @@ def restore(trainer: Trainer, filename: FileName) -> Any:
             carried = dict(_carried_from(trainer, listing, x) for x in document["carried"])
             rates = _dropout_rates(listing, document["model"]["entries"])
             external_state = document["external_state"]
-            _restore_learners(trainer._learners, document["learners"])
+            _restore_learners(trainer._learners, document["learners"], earlier)
         restore_values()
         for node, rate in rates.items():
             node.set_attribute("dropoutRate", rate)
@@ -115,9 +116,10 @@ def _carried_from(
     return plan, {listing.items[position]: steps for position, steps in saved["steps"].items()}
 
 
-def _restore_learners(learners: Sequence[Learner], checkpoints: Sequence[Any]) -> None:
+def _restore_learners(
+    learners: Sequence[Learner], checkpoints: list[Any], earlier: list[Any]
+) -> None:
     """A user's learner can be checked only by trying, so a failure is undone."""
-    earlier = [learner.create_checkpoint() for learner in learners]
     try:
         for learner, checkpoint in zip(learners, checkpoints, strict=True):
             learner.restore_from_checkpoint(checkpoint)

@@ -1,0 +1,80 @@
+"""Files of each version of the format, which must go on giving the results recorded with them.
+
+They are never made again. `python -m tests.formats.test_old_files` adds those of a new version.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import graphkit as C
+from graphkit.formats.archive import VERSION
+from graphkit.train import checkpoint
+
+HERE = Path(__file__).parent
+IMAGES = [np.sin(np.arange(16 * n, dtype=np.float32) * n).reshape(n, 1, 4, 4) for n in (3, 2)]
+LABELS = np.eye(2, dtype=np.float32)
+EXTERNAL_STATE = {"epoch": 2, ("best", 1): [0.25, None]}
+
+
+def trainer_for(scores, loss):
+    learner = C.adam(scores.parameters, C.warmup_schedule(C.cosine_schedule(0.05, 20), 2), 0.9)
+    return C.Trainer(scores, loss, learner)
+
+
+def losses(trainer, count):
+    for _ in range(count):
+        trainer.train_minibatch({"images": IMAGES, "labels": LABELS})
+        yield trainer.previous_minibatch_loss_average
+
+
+def results(folder):
+    scores, loss = map(C.combine, C.load_model(folder / "run").outputs)
+    found = {"scores": scores.eval(IMAGES).tolist()}
+    trainer = trainer_for(scores, loss)
+    assert checkpoint.restore(trainer, folder / "run") == EXTERNAL_STATE
+    layer = C.load_model(folder / "layer")
+    return found | {
+        "losses": list(losses(trainer, 3)),
+        "layer": layer(C.constant(LABELS)).eval().tolist(),
+    }
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_old_files_give_the_same_results(version):
+    folder = HERE / f"version{version}"
+    with C.debugging.use_backend("reference"):
+        found = results(folder)
+    for key, expected in json.loads((folder / "expected.json").read_text()).items():
+        assert_allclose(found[key], expected, rtol=1e-5, atol=1e-6)
+
+
+def record(folder):
+    folder.mkdir()
+    layers = [
+        C.layers.Convolution2D(3, 2, C.relu, pad=True, bias=False),
+        C.layers.BatchNormalization(map_rank=1),
+        C.layers.MaxPooling((2, 2), strides=2),
+        C.layers.Dropout(0.25),
+        C.layers.Fold(C.layers.LSTM(3)),
+        C.layers.Dense(2),
+    ]
+    scores = C.layers.Sequential(layers)(C.sequence.input_variable((1, 4, 4), name="images"))
+    loss = C.cross_entropy_with_softmax(scores, C.input_variable(2, name="labels"))
+    trainer, layer = trainer_for(scores, loss), C.layers.Dense(3, init_bias=0.5)
+    list(losses(trainer, 2))
+    checkpoint.save(trainer, folder / "run", EXTERNAL_STATE)
+    layer.save(folder / "layer")
+    expected = {
+        "scores": scores.eval(IMAGES).tolist(),
+        "losses": list(losses(trainer, 3)),
+        "layer": layer(C.constant(LABELS)).eval().tolist(),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    record(HERE / f"version{VERSION}")
