@@ -11,6 +11,7 @@ from graphkit import (
     io,
     layers,
     learners,
+    logging,
     losses,
     metrics,
     onnx,

@@ -1,6 +1,10 @@
-"""Looking at what graphkit runs: the fused program, its kernels' times, and the other backend."""
+"""Looking at what graphkit runs: values, the fused program, its times, and the other backend."""
 
+from graphkit.debugging import debug, profiler
 from graphkit.debugging.backend import compiled_kernel_count, use_backend
-from graphkit.debugging.profiling import KernelTime, Profile, profile
+from graphkit.debugging.debug import *
+from graphkit.debugging.profiler import *
+from graphkit.debugging.times import KernelTime, Profile
 
-__all__ = ["KernelTime", "Profile", "compiled_kernel_count", "profile", "use_backend"]
+__all__ = ["KernelTime", "Profile", "compiled_kernel_count", "debug", "profiler", "use_backend"]
+__all__ += debug.__all__ + profiler.__all__

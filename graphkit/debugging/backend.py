@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 
 from graphkit import backends
 from graphkit.backends.cpu import cache
+from graphkit.debugging.instruments import switched
 
 
 def use_backend(name: str) -> AbstractContextManager[None]:
@@ -14,17 +14,7 @@ def use_backend(name: str) -> AbstractContextManager[None]:
 
     It holds for all threads. `GRAPHKIT_BACKEND` makes the same choice for a whole process.
     """
-    return running_on(backends.named(name))
-
-
-@contextmanager
-def running_on(backend: backends.Backend) -> Iterator[None]:
-    """Internal: `use_backend` for any backend."""
-    before, backends.chosen = backends.chosen, backend
-    try:
-        yield
-    finally:
-        backends.chosen = before
+    return switched(backend=backends.named(name))
 
 
 def compiled_kernel_count() -> int:

@@ -6,12 +6,14 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.device import require_device
+from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import as_variable
 from graphkit.graph.plan import Plan
 from graphkit.graph.running import inputs_under
 from graphkit.graph.variables import Variable
+from graphkit.logging.writer import as_writers
 from graphkit.ops import combine
 
 
@@ -29,17 +31,11 @@ def total(lowering: Lowering, criterion: Variable) -> ir.Node:
     return ir.reshape(ir.reduce_sum(tensor.masked(0), range(tensor.node.rank)), ())
 
 
-def refuse_progress_writers(progress_writers: Any) -> None:
-    """Internal: graphkit has no progress writers, and does not ignore them silently."""
-    if progress_writers:
-        raise ValueError("progress writers are not supported; log the averages of each minibatch.")
-
-
 class Evaluator:
-    """Measures `eval_function` on minibatches."""
+    """Measures `eval_function` on minibatches, and tells its progress writers of each."""
 
     def __init__(self, eval_function: Any, progress_writers: Any = None) -> None:
-        refuse_progress_writers(progress_writers)
+        self._writers = as_writers(progress_writers)
         self._function = criterion_function(eval_function)
         self._nameable = inputs_under(self._function.outputs)
         self._plan: Plan | None = None
@@ -57,10 +53,26 @@ class Evaluator:
         There is one process, so `distributed` makes no difference.
         """
         require_device(device)
+        metric_sum, count = self._measure(arguments)
+        return metric_sum / count
+
+    def summarize_test_progress(self) -> None:
+        """Have the progress writers sum up the minibatches since the last such call."""
+        for writer in self._writers:
+            writer._summarize_test()
+
+    def print_node_timing(self) -> None:
+        """Print the times of the kernels that it has run under `debugging.set_node_timing`."""
+        IMPLEMENTATIONS["print_node_timing"]([self._plan] if self._plan else [])
+
+    def _measure(self, arguments: Any) -> tuple[float, int]:
         if self._plan is None:
             metric = self._function.output
             self._plan = Plan(needed_inputs([metric]), self._nameable, lambda x: [total(x, metric)])
         call, arrays = self._plan.prepare(arguments)
         if not call.sample_count:
             raise ValueError("the minibatch is empty, so it has no average.")
-        return float(call(arrays)[0]) / call.sample_count
+        metric_sum = float(call(arrays)[0])
+        for writer in self._writers:
+            writer._tested(call.sample_count, metric_sum)
+        return metric_sum, call.sample_count

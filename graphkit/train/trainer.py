@@ -3,38 +3,47 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
 from graphkit.device import require_device
-from graphkit.eval.evaluator import Evaluator, criterion_function, refuse_progress_writers, total
+from graphkit.eval.evaluator import Evaluator, criterion_function, total
+from graphkit.files import FileName
 from graphkit.graph.apply import leaves_under
 from graphkit.graph.arrays import NDArrayView
+from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import flatten_outputs
 from graphkit.graph.plan import Plan, Plans
 from graphkit.graph.running import as_variables
 from graphkit.graph.tensor import Tensor
-from graphkit.graph.values import wrap
+from graphkit.graph.values import split_starts, wrap
 from graphkit.graph.variables import Variable
+from graphkit.io import MinibatchData
 from graphkit.learners import Learner, UserLearner
+from graphkit.learners.rules import Momentum
+from graphkit.learners.schedules import Schedule
+from graphkit.logging.writer import as_writers
+from graphkit.train import checkpoint
 
 
 class Trainer:
     """Trains the parameters that its learners hold, on the loss summed over a minibatch.
 
     `criterion` is a loss, a `(loss, metric)` pair, or a function with those two outputs. `model`
-    may be None. Parameters that have no learner stay as they are.
+    may be None. Parameters that have no learner stay as they are. `progress_writers` are told of
+    every minibatch.
     """
 
     def __init__(
         self, model: Any, criterion: Any, parameter_learners: Any, progress_writers: Any = None
     ) -> None:
-        refuse_progress_writers(progress_writers)
+        self._writers = as_writers(progress_writers)
+        self._reported: dict[tuple[Learner, str], float] = {}
         self._model = model
         self._loss, self._metric = _loss_and_metric(criterion)
         self._criteria = [x.output for x in (self._loss, self._metric) if x is not None]
@@ -43,7 +52,7 @@ class Trainer:
         self._learners = _checked_learners(parameter_learners, leaves)
         self._compiled = tuple(x for x in self._learners if not isinstance(x, UserLearner))
         self._in_python = [x for x in self._learners if isinstance(x, UserLearner)]
-        self._evaluator = None if self._metric is None else Evaluator(self._metric)
+        self._evaluator = None if self._metric is None else Evaluator(self._metric, self._writers)
         if self._evaluator is not None:
             self._evaluator._nameable = self._nameable
         self._plans = Plans()
@@ -106,6 +115,33 @@ class Trainer:
         """The metric per sample on a minibatch. Nothing is trained."""
         return self._require_metric().test_minibatch(arguments, device)
 
+    def summarize_training_progress(self) -> None:
+        """Have the progress writers sum up the training since the last such call."""
+        for writer in self._writers:
+            writer._summarize_training()
+
+    def summarize_test_progress(self) -> None:
+        """Have the progress writers sum up the tests since the last such call."""
+        for writer in self._writers:
+            writer._summarize_test()
+
+    def print_node_timing(self) -> None:
+        """Print the times of the kernels that it has run under `debugging.set_node_timing`."""
+        IMPLEMENTATIONS["print_node_timing"](self._plans.values())
+        if self._evaluator is not None:
+            self._evaluator.print_node_timing()
+
+    def save_checkpoint(self, filename: FileName, external_state: Any = None) -> None:
+        """Write the model to `filename`, and all that training goes on from to `filename`.ckp.
+
+        `external_state` is kept with it: dicts, lists, numbers, strings and arrays.
+        """
+        checkpoint.save(self, filename, external_state)
+
+    def restore_from_checkpoint(self, filename: FileName) -> Any:
+        """Go back to a `save_checkpoint`, and return its `external_state`."""
+        return checkpoint.restore(self, filename)
+
     def train_minibatch(
         self,
         arguments: Any,
@@ -116,6 +152,7 @@ class Trainer:
         """Take one step. Returns whether it did: not at a rate of 0, nor for an empty minibatch.
 
         With `outputs`, the result is a pair of that and a dict of their values before the update.
+        Unless `is_sweep_end` is given, a reader's minibatch says whether it ends a sweep.
         If the data is wrong or an index is out of range, parameters and learners stay as they were.
         """
         if device is not None:
@@ -128,20 +165,41 @@ class Trainer:
         with self._lock:
             call, arrays = plan.prepare(arguments)
             count = call.sample_count
+            is_sweep_end = _ends_sweep(arguments) if is_sweep_end is None else bool(is_sweep_end)
+            if self._writers and count:
+                self._report_schedules()
             active = tuple([x for x in self._compiled if count and x._begin(count)])
             if active != self._compiled:
                 call, arrays = self._plan(wanted, active).prepare(arguments)
             results = call(arrays)
             for learner in active:
-                learner._finish(count, bool(is_sweep_end))
+                learner._finish(count, is_sweep_end)
             first, last = len(self._criteria), len(self._criteria) + len(wanted)
             self._totals, self._sample_count = results[:first], count
             updated = bool(active)
             if self._in_python and count:
-                updated |= self._update_in_python(results[last:], count, bool(is_sweep_end))
+                updated |= self._update_in_python(results[last:], count, is_sweep_end)
+            if self._writers and count:
+                for writer in self._writers:
+                    writer._trained(count, *map(float, self._totals))
         if not wanted:
             return updated
         return updated, {x: wrap(y, True) for x, y in zip(wanted, results[first:last], strict=True)}
+
+    def _report_schedules(self) -> None:
+        for learner in self._compiled:
+            self._report(learner, "Learning rate", learner._rate, learner.learning_rate())
+            rule = getattr(learner, "_rule", None)
+            if isinstance(rule, Momentum) and not rule.looks_ahead:  # as in CNTK, no other's
+                momentum = rule.momentum._at(learner._samples, learner._sweeps)
+                self._report(learner, "Momentum", rule.momentum, momentum)
+
+    def _report(self, learner: Learner, title: str, schedule: Schedule, value: float) -> None:
+        if self._reported.get((learner, title)) != value:
+            self._reported[learner, title] = value
+            unit = f"{schedule.minibatch_size} samples" if schedule.minibatch_size else "minibatch"
+            for writer in self._writers:
+                writer.write(f"{title} per {unit}", value)
 
     def _update_in_python(
         self, gradients: list[np.ndarray], count: int, is_sweep_end: bool
@@ -178,6 +236,16 @@ class Trainer:
             fed, list(dict.fromkeys(self._nameable + fed)), build, is_training=True
         )
         return plan
+
+
+def _ends_sweep(arguments: Any) -> bool:
+    if type(arguments) is not dict:
+        data = split_starts(arguments)[0]
+        arguments = data if isinstance(data, Mapping) else {None: data}
+    for data in arguments.values():  # noqa: SIM110 (a generator would cost a microsecond more)
+        if isinstance(data, MinibatchData) and data.end_of_sweep:
+            return True
+    return False
 
 
 def _loss_and_metric(criterion: Any) -> tuple[Function, Function | None]:

@@ -1,16 +1,11 @@
-"""Recording which programs run, and how long each of their kernels takes."""
+"""How long the kernels of some programs have taken."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from graphkit.backends.cpu import executable
 from graphkit.compiler import printing
 from graphkit.compiler.schedule import Schedule
-from graphkit.debugging.backend import running_on
 
 
 class KernelTime(NamedTuple):
@@ -63,29 +58,3 @@ class Profile:
             for x in kernels
         ]
         return "\n".join(["program  step  calls    us/call  share  kernel", *rows])
-
-
-_recording: list[Profile] = []
-
-
-def _observe(schedule: Schedule, step: int, seconds: float) -> None:
-    for report in _recording:
-        report._record(schedule, step, seconds)
-
-
-_TIMED_BACKEND = functools.partial(executable.load, observer=_observe)
-
-
-@contextmanager
-def profile() -> Iterator[Profile]:
-    """Within a `with` block, run graphs on the CPU kernels one at a time, and time each.
-
-    Results are the same as without it. Timing adds under a microsecond to each kernel.
-    """
-    report = Profile()
-    _recording.append(report)
-    try:
-        with running_on(_TIMED_BACKEND):
-            yield report
-    finally:
-        _recording.remove(report)

@@ -1,0 +1,110 @@
+"""Internal: a backend that times, checks or lists the programs that another runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from graphkit import backends
+from graphkit.backends import Backend, Callback, Run, RunFactory
+from graphkit.backends.cpu import executable
+from graphkit.compiler import printing
+from graphkit.compiler.schedule import Schedule, build_schedule
+from graphkit.debugging.times import Profile
+from graphkit.ir import Program
+
+#: The profiles that get the time of every kernel.
+_recording: list[Profile] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruments:
+    """The switches that are on. Equal ones are one backend, so a program is loaded once."""
+
+    backend: Backend | None = None
+    is_profiled: bool = False
+    times_nodes: bool = False
+    is_checked: bool = False
+    lists_programs: bool = False
+
+    def __call__(self, program: Program, residents: Sequence[np.ndarray]) -> RunFactory:
+        return Instrumented(self, program, residents)
+
+
+def current() -> Instruments:
+    """The switches in force."""
+    chosen = backends.chosen
+    return chosen if isinstance(chosen, Instruments) else Instruments(chosen)
+
+
+def switch(**changes: Any) -> None:
+    """Change some switches. With all of them off, nothing stands before the backend."""
+    new = dataclasses.replace(current(), **changes)
+    backends.chosen = new.backend if new == Instruments(new.backend) else new
+
+
+@contextmanager
+def switched(**changes: Any) -> Iterator[None]:
+    """`switch` for the length of a `with` block."""
+    before = {name: getattr(current(), name) for name in changes}
+    switch(**changes)
+    try:
+        yield
+    finally:
+        switch(**before)
+
+
+def set_recording(report: Profile, is_on: bool) -> None:
+    """Start or stop adding the kernels' times to a profile."""
+    _recording[:] = [x for x in _recording if x is not report] + [report] * is_on
+    switch(is_profiled=bool(_recording))
+
+
+class Instrumented:
+    """A loaded program. Only the CPU kernels can be timed, so timing overrules the backend."""
+
+    def __init__(
+        self, switches: Instruments, program: Program, residents: Sequence[np.ndarray]
+    ) -> None:
+        self._switches = switches
+        #: The times of this program alone, with `times_nodes`.
+        self.times = Profile()
+        if switches.lists_programs:
+            print(printing.listing(build_schedule(program)), file=sys.stderr)
+        if switches.is_profiled or switches.times_nodes:
+            self._for_sizes = executable.load(program, residents, self._observe)
+        else:
+            self._for_sizes = (switches.backend or executable.load)(program, residents)
+        arrays = dict(zip(reversed(program.inputs), reversed(residents), strict=False))
+        self._updated = [arrays[target] for target, _ in program.updates]
+
+    def __call__(self, sizes: Mapping[str, int]) -> Run:
+        run = self._for_sizes(sizes)
+        return functools.partial(self._checked, run) if self._switches.is_checked else run
+
+    def _observe(self, schedule: Schedule, step: int, seconds: float) -> None:
+        for report in _recording:
+            report._record(schedule, step, seconds)
+        if self._switches.times_nodes:
+            self.times._record(schedule, step, seconds)
+
+    def _checked(
+        self, run: Run, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]
+    ) -> list[np.ndarray]:
+        before = [array.copy() for array in self._updated]
+        results = run(fed, callbacks)
+        for what, arrays in (("a result", results), ("an update", self._updated)):
+            if (found := next((x for x in arrays if np.isnan(x).any()), None)) is not None:
+                for array, old in zip(self._updated, before, strict=True):
+                    array[...] = old
+                raise RuntimeError(
+                    f"checked mode found NaN in {what} of shape {found.shape}, and changed "
+                    "nothing. debug_model can show where it arises."
+                )
+        return results

@@ -1,0 +1,121 @@
+"""Internal: reading a source for a model's inputs, and measuring a metric over all of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from graphkit.device import cpu
+from graphkit.eval import Evaluator
+from graphkit.graph.function import Function
+from graphkit.io import (
+    FULL_DATA_SWEEP,
+    INFINITELY_REPEAT,
+    MinibatchData,
+    MinibatchSource,
+    MinibatchSourceFromData,
+    UserMinibatchSource,
+)
+from graphkit.io.minibatch import whole_number
+from graphkit.learners.schedules import Schedule
+
+
+class SizeSchedule(Schedule):
+    """A schedule of whole numbers."""
+
+    def __getitem__(self, count: int) -> int:
+        return int(super().__getitem__(count))
+
+
+def minibatch_size_schedule(schedule: Any, epoch_size: int = 1) -> SizeSchedule:
+    """A size, or a list of sizes that last for `epoch_size` samples each. The last one stays."""
+    if isinstance(schedule, SizeSchedule):
+        return schedule
+    sizes = SizeSchedule(schedule, None, whole_number(epoch_size, "epoch_size", least=1))
+    for size in sizes._values:
+        whole_number(size, "a minibatch size", least=1)
+    return sizes
+
+
+def is_source(data: Any) -> bool:
+    """Whether it is a source of minibatches, as opposed to the data itself."""
+    return isinstance(data, (MinibatchSource, UserMinibatchSource))
+
+
+def source_of_arrays(
+    data: Any, criterion: Function, repeats: bool = False
+) -> tuple[MinibatchSourceFromData, dict[Any, Any]]:
+    """A source of a tuple with the data for each argument, and each argument's stream."""
+    arrays = criterion.argument_map(*(data if isinstance(data, tuple) else (data,)))
+    names = {x: f"{x.name or 'argument'} ({number})" for number, x in enumerate(arrays, 1)}
+    # An input with a length to be inferred does not describe its data.
+    typed = {
+        names[x]: (array, x) if x.has_sequence_axis() or min(x.shape, default=0) >= 0 else array
+        for x, array in arrays.items()
+    }
+    source = MinibatchSourceFromData(typed, INFINITELY_REPEAT if repeats else FULL_DATA_SWEEP)
+    return source, {x: source[name] for x, name in names.items()}
+
+
+class Measurement(NamedTuple):
+    """A metric's average over some data."""
+
+    average: float = 0.0
+    samples: int = 0
+    minibatches: int = 0
+
+
+class Batches:
+    """Minibatches of scheduled sizes, with the inputs of `streams` as their keys."""
+
+    def __init__(
+        self, source: Any, sizes: Any, streams: Mapping[Any, Any], max_samples: int | None = None
+    ) -> None:
+        if not is_source(source):
+            raise TypeError(f"expected a minibatch source, not {type(source).__name__}.")
+        if not (isinstance(streams, Mapping) and streams):
+            raise ValueError("model_inputs_to_streams must be a dict from inputs to their streams.")
+        self.source, self._sizes = source, minibatch_size_schedule(sizes)
+        # By name, so that the training source's streams stand for those of a test source.
+        self._names = {x: source[getattr(s, "name", s)].name for x, s in streams.items()}
+        is_open = max_samples in (None, INFINITELY_REPEAT)
+        self._max_samples = math.inf if is_open else whole_number(max_samples, "max_samples")
+
+    def read(self, samples_so_far: int) -> dict[Any, MinibatchData]:
+        """The next minibatch, cut short to land on `max_samples`, or `{}` at the end."""
+        size = min(self._sizes[samples_so_far], self._max_samples - samples_so_far)
+        if size <= 0:
+            return {}
+        if isinstance(self.source, MinibatchSource):
+            return self.source.next_minibatch(int(size), self._names)
+        minibatch = self.source.next_minibatch(size, 1, 0, cpu()) or {}
+        by_name = {stream.name: data for stream, data in minibatch.items()}
+        return {x: by_name[name] for x, name in self._names.items()} if by_name else {}
+
+    def require_end(self, purpose: str) -> None:
+        """Refuse data that `measure` would read for ever."""
+        source = self.source
+        is_endless = source.is_infinite() or (
+            isinstance(source, MinibatchSourceFromData) and source._max_samples == INFINITELY_REPEAT
+        )
+        if is_endless and self._max_samples == math.inf:
+            raise ValueError(f"the source for {purpose} never ends: give it max_samples.")
+
+    def measure(self, evaluator: Evaluator) -> Measurement:
+        """Test on all that is left, summarize, and put the source back where it was."""
+        start = self.source.get_checkpoint_state()
+        total, samples, minibatches = 0.0, 0, 0
+        try:
+            while minibatch := self.read(samples):
+                metric_sum, count = evaluator._measure(minibatch)
+                total, samples, minibatches = total + metric_sum, samples + count, minibatches + 1
+        finally:
+            self.source.restore_from_checkpoint(start)
+        if not samples:
+            raise ValueError(
+                "the source has no samples left to test on. To be read again, a "
+                "UserMinibatchSource needs get_checkpoint_state and restore_from_checkpoint."
+            )
+        evaluator.summarize_test_progress()
+        return Measurement(total / samples, samples, minibatches)
