@@ -30,6 +30,10 @@ def recorded(group):
     return json.loads((HERE / "expected" / f"{group}.json").read_text())
 
 
+def run_case(label):
+    return CASES[label](C, np.random.RandomState(zlib.crc32(label.split(".")[1].encode())))
+
+
 def assert_matches(got, want, where):
     if isinstance(want, dict) and "$data" in want:
         assert isinstance(got, np.ndarray), where
@@ -52,5 +56,4 @@ def assert_matches(got, want, where):
 @pytest.mark.parametrize("label", CASES)
 def test_same_result_as_cntk(label, backend):
     group, name = label.split(".")
-    got = CASES[label](C, np.random.RandomState(zlib.crc32(name.encode())))
-    assert_matches(got, recorded(group)[name], "result")
+    assert_matches(run_case(label), recorded(group)[name], "result")
