@@ -14,7 +14,7 @@ from graphkit.graph.apply import Apply
 from graphkit.graph.lowering import Lowering, Question
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.values import Value
-from graphkit.ir.sizes import estimate, evaluate
+from graphkit.ir.sizes import Size, estimate, evaluate
 
 #: Without inputs, an expression this small is done in NumPy sooner than a kernel is compiled.
 _TRIVIAL_ELEMENTS, _TRIVIAL_NODES = 2**12, 64
@@ -44,15 +44,18 @@ class Stage:
         self,
         program: ir.Program,
         residents: Sequence[np.ndarray],
+        assumed: set[Size],
         questions: Sequence[Question] = (),
     ) -> None:
         self.program, self.questions, self._residents = program, questions, residents
-        self._assumptions = program.assumptions()
+        self._assumptions = program.assumptions() | assumed
         self._loaded: dict[backends.Backend, backends.RunFactory] = {}
 
     def holds_for(self, sizes: Mapping[str, int]) -> bool:
         """Whether the program is right for these sizes."""
-        return all(evaluate(bound, sizes) >= 0 for bound in self._assumptions)
+        # A bound that is still symbolic concerns a size that a later stage measures.
+        bounds = [evaluate(bound, sizes) for bound in self._assumptions]
+        return not any(isinstance(bound, int) and bound < 0 for bound in bounds)
 
     def run_for(self, sizes: Mapping[str, int]) -> backends.Run:
         """The program on the backend in force."""
@@ -102,11 +105,11 @@ class Lowered:
             count = next((k for k, x in enumerate(questions, 1) if x.symbol), len(questions))
             asked, questions = questions[:count], questions[count:]
             asking = ir.Program(program.inputs, tuple(x.value for x in asked))
-            self.stages.append(Stage(asking, self._residents, asked))
+            self.stages.append(Stage(asking, self._residents, lowering.assumed, asked))
         if is_detached:
-            self.stages.append(Stage(program._replace(updates=()), []))
+            self.stages.append(Stage(program._replace(updates=()), [], lowering.assumed))
         else:
-            self.stages.append(Stage(program, self._residents))
+            self.stages.append(Stage(program, self._residents, lowering.assumed))
 
     def call(self, number: int, sizes: Mapping[str, int]) -> Call:
         """A stage, ready to run."""

@@ -13,7 +13,7 @@ from graphkit.graph.cycles import components
 from graphkit.graph.feeding import Feed
 from graphkit.graph.operands import working_dtype
 from graphkit.graph.recurrence import lower_cycle
-from graphkit.graph.tensor import BATCH_AXIS, Steps, Tensor
+from graphkit.graph.tensor import BATCH_AXIS, Steps, Tensor, per_step
 from graphkit.graph.variables import Stored, Variable
 from graphkit.ir import INT64, Node, Program, Size
 
@@ -60,11 +60,13 @@ class Lowering:
         self.residents: list[np.ndarray] = []
         self.host_functions: list[HostFunction] = []
         self.questions: list[Question] = []
+        #: Expressions that were taken not to be negative, besides those that the nodes assume.
+        self.assumed: set[Size] = set()
         #: The number of samples in a minibatch: a size, or a node if it depends on the data.
         self.sample_count: Size | Node = 1
         #: The current step, while the body of a loop is being lowered.
         self.step: Node | None = None
-        #: For each `past_value`, the steps that a later minibatch may continue from.
+        #: For each node with a state, such as `past_value`, what a later minibatch continues from.
         self.carried: dict[Apply, Node] = {}
         #: For each that is continued: the inputs that say which sequences are, and with what.
         self.resumed: dict[Apply, tuple[Variable, Variable]] = {}
@@ -151,6 +153,14 @@ class Lowering:
         self.write(stream, state + ir.Iota(2, INT64)())
         seed = seed if self.step is None else seed + self.step * _SEED_STEP
         return ir.RandomUniform(shape, dtype)(seed, draws)
+
+    def resume(self, node: Apply, fresh: Node) -> Node:
+        """Each sequence's first state: `fresh`, or if it is continued, what `node` last carried."""
+        if node not in self.resumed:
+            return fresh
+        continues, earlier = [self.tensors[variable].node for variable in self.resumed[node]]
+        earlier = ir.assume_shape(earlier, fresh.shape)
+        return ir.select(per_step(continues > 0, fresh), earlier, fresh)
 
     def longest(self, lengths: Node) -> Size:
         """The largest of some lengths as a size. Whatever they need is computed twice."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphkit.ir.loops import Final, Scan, Stacked
-from graphkit.ir.node import Composite, Node, postorder
+from graphkit.ir.node import Composite, Node, ShapeError, postorder
 from graphkit.ir.primitives.external import Part
 from graphkit.ir.primitives.sources import Input
 from graphkit.ir.sizes import Size
@@ -50,6 +50,8 @@ class Program(NamedTuple):
         for node in self.nodes():
             found.update(node.op.assumptions(*node.inputs))
             sizes.update(node.shape)
+        if any(isinstance(bound, int) and bound < 0 for bound in (*found, *sizes)):
+            raise ShapeError("the graph reads outside an array, or has a negative length.")
         found.update(size - 1 for size in sizes)
         return {bound for bound in found if not isinstance(bound, int)}
 

@@ -1,20 +1,26 @@
-"""ONNX files: `model.save(path, format=C.ModelFormat.ONNX)`.
+"""ONNX files, through `Function.save` and `Function.load` with `format=C.ModelFormat.ONNX`.
 
-`export` lowers the graph; `operators`, `windows` and `loops` spell the IR's ops in ONNX; and
-`builder` keeps the names.
+The module `backend` is for ONNX's own test suite. Importing onnx takes longer than importing all of
+graphkit, so nothing here does until it is used.
 """
 
 from typing import Any
 
-from graphkit.graph.formats import WRITERS, ModelFormat
+from graphkit.graph.formats import READERS, WRITERS, ModelFormat
 
 __all__: list[str] = []
 
 
-def _save(*arguments: Any) -> None:
-    from graphkit.onnx.export import save  # importing onnx takes longer than all of graphkit
+def _save(*arguments: Any, **options: Any) -> None:
+    from graphkit.onnx.writing.export import save
 
-    save(*arguments)
+    save(*arguments, **options)
 
 
-WRITERS[ModelFormat.ONNX] = _save
+def _load(source: Any) -> Any:
+    from graphkit.onnx.reading.loading import load
+
+    return load(source)
+
+
+WRITERS[ModelFormat.ONNX], READERS[ModelFormat.ONNX] = _save, _load

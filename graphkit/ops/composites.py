@@ -99,6 +99,16 @@ def _shifted(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
     return x - shift, shift
 
 
+def log_of_sum_of_exp(x: Node, axes: tuple[int, ...]) -> Node:
+    """Leaving a term of 1 out of the sum keeps the digits of a result close to 0."""
+    is_zero = ir.equal(x, 0)
+    others = ir.reduce_sum(ir.exp(x) - ir.cast(is_zero, x.dtype), axes)
+    ones = ir.reduce_sum(ir.cast(is_zero, x.dtype), axes)
+    return ir.select(
+        ones > 0, ir.log1p(ir.select(ones > 0, others + (ones - 1), 0)), ir.log(others + ones)
+    )
+
+
 class Softmax(Composite):
     """Exponentials that sum to 1 along `axes`."""
 
@@ -119,7 +129,7 @@ class LogSoftmax(Composite):
 
     def expand(self, x: Node) -> Node:
         shifted = _shifted(x, self.axes)[0]
-        return shifted - ir.log(ir.reduce_sum(ir.exp(shifted), self.axes))
+        return shifted - log_of_sum_of_exp(shifted, self.axes)
 
     def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
         return [grad - ir.exp(out) * ir.reduce_sum(grad, self.axes)]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
+import numpy as np
+
 from graphkit.backends.cpu import vector_math
 from graphkit.backends.cpu.values import Value, call, llvm_type, unify
-from graphkit.ir import FLOAT32, FLOAT64, INT32
+from graphkit.ir import FLOAT32, FLOAT64, INT32, INT64
 from graphkit.ir.primitives.elementwise import HASH_ROUNDS, HASH_STEP
 
 
@@ -32,6 +34,35 @@ def _from_c_library(name: str) -> Callable[..., Value]:
         return result
 
     return apply
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    """LLVM may do anything with a float that does not fit its integer, so none reaches it."""
+    if not x.is_float or dtype.kind not in "iu" or dtype == x.dtype:
+        return x.to(dtype)
+    limit = 2.0**64 if dtype == np.uint64 else 2.0**31 if dtype == INT32 else 2.0**63
+    fits = (x < limit) & (x >= (0 if dtype == np.uint64 else -limit))
+    return fits.select(x, 0).to(dtype if dtype in (INT32, np.uint64) else INT64).to(dtype)
+
+
+def _quotient(x: Value, y: Value) -> Value:
+    # The processor would stop on a divisor of 0, and on the most negative number over -1.
+    x, y = unify(x, y)
+    if x.dtype.kind == "u":
+        return y.equals(0).select(0, x // y.at_least(1))
+    is_special = y.equals(0) | y.equals(-1)
+    return is_special.select(x * y, x.holding(x.builder.sdiv(x.llvm, is_special.select(1, y).llvm)))
+
+
+def _shift_left(x: Value, by: Value) -> Value:
+    return by.is_below(8 * x.dtype.itemsize).select(x << by, 0)
+
+
+def _shift_right(x: Value, by: Value) -> Value:
+    bits = 8 * x.dtype.itemsize
+    if x.dtype.kind == "u":
+        return by.is_below(bits).select(x.shift_in_zeros(by), 0)
+    return x >> by.is_below(bits).select(by, bits - 1)
 
 
 def _hash_to_unit(key: Value, counter: Value) -> Value:
@@ -66,6 +97,10 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "power": _from_c_library("pow"),
     **{name: _from_c_library(name) for name in ("sin", "cos", "tan", "sinh", "cosh")},
     **{name: _from_c_library(name) for name in ("asin", "acos", "atan", "asinh", "atanh")},
+    "fmod": _from_c_library("fmod"),
+    "quotient": _quotient,
+    "shift_left": _shift_left,
+    "shift_right": _shift_right,
     "equal": Value.equals,
     "not_equal": Value.differs_from,
     "less": operator.lt,

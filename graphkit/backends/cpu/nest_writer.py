@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 from graphkit.backends.cpu.code import Code, Variable, sweep
-from graphkit.backends.cpu.functions import FUNCTIONS
+from graphkit.backends.cpu.functions import FUNCTIONS, cast
 from graphkit.backends.cpu.tiling import Tiling, folded_loops
 from graphkit.backends.cpu.values import Pointer, Value
 from graphkit.compiler.nest import (
@@ -132,7 +132,7 @@ class NestWriter:
         if isinstance(item, Compute):
             operands = [self._values[operand] for operand in item.operands]
             if item.function == "cast":
-                return operands[0].to(item.dtype)
+                return cast(operands[0], item.dtype)
             return FUNCTIONS[item.function](*operands)
         guard = None if item.guard is None else self._values[item.guard]
         if isinstance(item, Load):
@@ -169,14 +169,15 @@ class NestWriter:
         value = self._values[item.value].spread(lanes)
         # What does not fit the integer, NaN included, becomes its most negative value.
         limit = 2.0 ** (8 * item.dtype.itemsize - 1)
-        whole = (abs(value) < limit).select(value, -limit).to(item.dtype)
+        number = value if value.is_float else value.to(FLOAT64)
+        whole = (abs(number) < limit).select(number, -limit).to(item.dtype)
         index = (whole < 0).select(whole + bound.to(item.dtype), whole)
         is_wrong = ~index.is_below(bound.to(item.dtype))
         wrong_lanes = (is_wrong if guard is None else is_wrong & guard).lane_bits()
         with code.when(wrong_lanes.differs_from(0), likely=False):
             first = ((wrong_lanes & -wrong_lanes) - 1).intrinsic("ctpop")
             report = self._scratch.pointer(FLOAT64)
-            report.store(value.lane(first))
+            report.store(number.lane(first))
             (report + 1).store(bound)
             code.leave(1)
         return index

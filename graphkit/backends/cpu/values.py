@@ -13,9 +13,11 @@ from graphkit.ir import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 _INT8 = np.dtype(np.int8)
 _TYPES = {
     BOOL: (llvm.IntType(1), "i1"),
-    _INT8: (llvm.IntType(8), "i8"),
-    INT32: (llvm.IntType(32), "i32"),
-    INT64: (llvm.IntType(64), "i64"),
+    **{
+        np.dtype(f"{sign}int{bits}"): (llvm.IntType(bits), f"i{bits}")
+        for sign in ("", "u")
+        for bits in (8, 16, 32, 64)
+    },
     FLOAT16: (llvm.HalfType(), "f16"),
     FLOAT32: (llvm.FloatType(), "f32"),
     FLOAT64: (llvm.DoubleType(), "f64"),
@@ -58,7 +60,8 @@ def _comparison(symbol: str) -> Callable[..., Value]:
         left, right = unify(self, other)
         builder = self.builder
         for_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
-        compare = for_floats if self.is_float else builder.icmp_signed
+        for_integers = builder.icmp_signed if left.dtype.kind == "i" else builder.icmp_unsigned
+        compare = for_floats if self.is_float else for_integers
         return Value(builder, compare(symbol, left.llvm, right.llvm), BOOL)
 
     return method
@@ -90,10 +93,10 @@ class Value:
         return self.holding(self.builder.fneg(self.llvm)) if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
-        return self ^ True
+        return self ^ (True if self.dtype == BOOL else -1)
 
     def __abs__(self) -> Value:
-        return self.intrinsic("fabs")
+        return self.intrinsic("fabs") if self.is_float else (self < 0).select(-self, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is not known while the kernel is being written")
@@ -138,12 +141,16 @@ class Value:
         if dtype == BOOL:
             return self.differs_from(0)
         wider = dtype.itemsize > self.dtype.itemsize
-        if self.is_float:
-            name = "fptosi" if dtype.kind != "f" else "fpext" if wider else "fptrunc"
-        elif self.dtype == BOOL:
-            name = "uitofp" if dtype.kind == "f" else "zext"
+        if self.is_float and dtype.kind == "f":
+            name = "fpext" if wider else "fptrunc"
+        elif self.is_float:
+            name = "fptosi" if dtype.kind == "i" else "fptoui"
+        elif dtype.kind == "f":
+            name = "sitofp" if self.dtype.kind == "i" else "uitofp"
+        elif wider or self.dtype == BOOL:
+            name = "sext" if self.dtype.kind == "i" else "zext"
         else:
-            name = "sitofp" if dtype.kind == "f" else "sext" if wider else "trunc"
+            name = "trunc" if dtype.itemsize < self.dtype.itemsize else "bitcast"
         converted = getattr(self.builder, name)(self.llvm, llvm_type(dtype, self.lanes))
         return Value(self.builder, converted, dtype)
 

@@ -48,7 +48,7 @@ class Elementwise(Op):
 
 
 class Cast(Op):
-    """Conversion to `dtype`. Floats become integers by truncation, and must be in range."""
+    """Conversion to `dtype`. Floats become integers by truncation; out of range, any integer."""
 
     dtype: np.dtype
 
@@ -135,6 +135,10 @@ def _hash_to_unit(key: np.ndarray, counter: np.ndarray) -> np.ndarray:
     return ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
 
 
+def _quotient(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return (x - np.fmod(x, y)) // y
+
+
 class ScalarFunction(NamedTuple):
     """One elementwise function."""
 
@@ -179,14 +183,19 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "atan": _F(np.arctan, lambda g, out, x: [g / (1 + x * x)], cost=200),
     "asinh": _F(np.arcsinh, lambda g, out, x: [g / cosh(out)], cost=200),
     "atanh": _F(np.arctanh, lambda g, out, x: [g / (1 - x * x)], cost=200),
+    "fmod": _F(np.fmod, lambda g, out, x, y: [g, g * (out - x) / y], cost=200),
+    # Of integers. The quotient is rounded towards 0, and is 0 for a divisor of 0.
+    "quotient": _F(_quotient, cost=100),
+    "shift_left": _F(np.left_shift, cost=2),
+    "shift_right": _F(np.right_shift, cost=2),
     "equal": _F(np.equal, dtype=BOOL),
     "not_equal": _F(np.not_equal, dtype=BOOL),
     "less": _F(np.less, dtype=BOOL),
     "less_equal": _F(np.less_equal, dtype=BOOL),
-    "not": _F(np.logical_not),
-    "and": _F(np.logical_and),
-    "or": _F(np.logical_or),
-    "xor": _F(np.logical_xor),
+    "not": _F(np.invert),
+    "and": _F(np.bitwise_and),
+    "or": _F(np.bitwise_or),
+    "xor": _F(np.bitwise_xor),
     # A random number in (0, 1) that depends only on two int64 operands, a key and a counter.
     "hash_to_unit": _F(_hash_to_unit, cost=60, dtype=FLOAT64),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.ir.node import FLOAT64, INT32, INT64, Node, Op, TensorType
+from graphkit.ir.node import FLOAT64, INT32, INT64, Node, Op, ShapeError, TensorType
 from graphkit.ir.primitives.views import move_axis
 from graphkit.ir.sizes import Shape, Size
 
@@ -20,10 +20,16 @@ def index_error(index: float, bound: int) -> IndexError:
     )
 
 
-class ToIndex(Op):
-    """Floats as positions on an axis of length `bound`.
+def _require_equal(first: Shape, second: Shape) -> None:
+    """Kernels do not check the axes that indices and tables share, so this does."""
+    if first != second:
+        raise ShapeError(f"needs the lengths {first} and {second} to be equal.")
 
-    They are truncated, and negative ones count from the end. Any other, NaN included, is an
+
+class ToIndex(Op):
+    """Numbers as positions on an axis of length `bound`.
+
+    Floats are truncated, and negative ones count from the end. Any other, NaN included, is an
     IndexError. This is the only primitive that can fail, and every index from data goes through it.
     """
 
@@ -53,6 +59,7 @@ class Gather(Op):
     shared: int
 
     def infer(self, table: Node, indices: Node) -> TensorType:
+        _require_equal(table.shape[: self.shared], indices.shape[: self.shared])
         return TensorType(self.result_shape(table.shape, indices.shape), table.dtype)
 
     def result_shape(self, table: Shape, indices: Shape) -> Shape:
@@ -89,13 +96,17 @@ class ScatterAdd(Op):
     shape: Shape
 
     def infer(self, *pairs: Node) -> TensorType:
+        for indices, updates in zip(pairs[::2], pairs[1::2], strict=True):
+            _require_equal(self.shape[: self.gather.shared], indices.shape[: self.gather.shared])
+            _require_equal(self.gather.result_shape(self.shape, indices.shape), updates.shape)
         return TensorType(self.shape, pairs[1].dtype)
 
     def reference(self, *pairs: np.ndarray) -> np.ndarray:
         shape: Any = self.shape
-        total = np.zeros(shape, FLOAT64)  # wide, so that many small updates are not lost
+        wide = FLOAT64 if pairs[1].dtype.kind == "f" else pairs[1].dtype  # loses no small update
+        total = np.zeros(shape, wide)
         for indices, updates in zip(pairs[::2], pairs[1::2], strict=True):
-            np.add.at(total, self.gather.numpy_index(shape, indices), updates.astype(FLOAT64))
+            np.add.at(total, self.gather.numpy_index(shape, indices), updates.astype(wide))
         return total.astype(pairs[1].dtype)
 
     def vjp(self, grad: Node, out: Node, *pairs: Node) -> Sequence[Node | None]:

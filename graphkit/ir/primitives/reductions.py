@@ -17,8 +17,9 @@ def identity_of(combine: str, dtype: np.dtype) -> float:
     """The value that the elementwise function `combine` leaves every other value unchanged by."""
     if combine in ("add", "multiply"):
         return int(combine == "multiply")
-    largest = math.inf if dtype.kind == "f" else np.iinfo(dtype).max
-    return largest if combine == "minimum" else -largest
+    if dtype.kind == "f":
+        return math.inf if combine == "minimum" else -math.inf
+    return np.iinfo(dtype).max if combine == "minimum" else np.iinfo(dtype).min
 
 
 class Reduce(Op):

@@ -15,13 +15,13 @@ import numpy as np
 from graphkit import ir
 from graphkit.ir import FLOAT32, INT64, Node
 from graphkit.ir.rewrite import Rules
-from graphkit.onnx.builder import Builder, element_type
+from graphkit.onnx.writing.builder import Builder, element_type
 from graphkit.ops import composites
 
 _FUNCTIONS = {
     **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"},
     **{"maximum": "Max", "minimum": "Min", "power": "Pow", "select": "Where"},
-    "less_equal": "LessOrEqual",
+    **{"less_equal": "LessOrEqual", "quotient": "Div"},
 }
 _REDUCTIONS = {
     "add": "ReduceSum",
@@ -133,6 +133,12 @@ def _elementwise(op: ir.Elementwise, graph: Builder, node: Node) -> str:
     is_product = isinstance(first.op, ir.MatMul) and first.rank == 2 and first.shape == node.shape
     if op.name == "add" and is_product:
         return graph.op("Gemm", *first.inputs, node.inputs[1])
+    if op.name == "fmod":
+        return graph.op("Mod", *node.inputs, fmod=1)
+    if op.name in ("shift_left", "shift_right"):
+        return graph.op("BitShift", *node.inputs, direction=op.name.removeprefix("shift_").upper())
+    if op.name in ("and", "or", "xor", "not") and node.dtype != ir.BOOL:
+        return graph.op(f"Bitwise{op.name.capitalize()}", *node.inputs)
     return graph.op(_FUNCTIONS.get(op.name, op.name.capitalize()), *node.inputs)
 
 
@@ -211,14 +217,16 @@ def _concatenate(op: ir.Concatenate, graph: Builder, node: Node) -> str:
 def _to_index(op: ir.ToIndex, graph: Builder, node: Node) -> str:
     whole, bound = _indices(graph, node), graph.size(op.bound)
     is_negative = graph.op("Less", whole, graph.constant(0))
-    return graph.op("Where", is_negative, graph.op("Add", whole, bound), whole)
+    position = graph.op("Where", is_negative, graph.op("Add", whole, bound), whole)
+    return graph.op("Cast", position, to=element_type(node.dtype))
 
 
 def _indices(graph: Builder, node: Node) -> str:
     """ONNX's gathers count negative indices from the end, and check the range, themselves."""
-    if isinstance(node.op, ir.ToIndex):
-        return graph.op("Cast", *node.inputs, to=element_type(INT64))
-    return graph.values[node]
+    (source,) = node.inputs if isinstance(node.op, ir.ToIndex) else (node,)
+    if source.dtype == INT64:
+        return graph.values[source]
+    return graph.op("Cast", source, to=element_type(INT64))
 
 
 @write.register

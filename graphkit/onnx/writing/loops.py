@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from graphkit import ir
 from graphkit.ir import Node
 from graphkit.ir.program import body_of, parts_by_owner
-from graphkit.onnx.builder import Builder
-from graphkit.onnx.operators import TO_ONNX_OPS, write
+from graphkit.onnx.writing.builder import Builder
+from graphkit.onnx.writing.operators import TO_ONNX_OPS, write
 
 
 def write_graph(graph: Builder, roots: Sequence[Node]) -> list[str]:

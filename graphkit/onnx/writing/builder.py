@@ -12,21 +12,16 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from graphkit.ir import INT32, INT64, Node, Size
+from graphkit.ir import INT64, Node, Size
 from graphkit.ir.sizes import evaluate
 
 #: The inputs or outputs of a graph: each name, with a node of its type.
 Interface = Sequence[tuple[str, Node]]
 
 
-def onnx_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype of a value in the file. Several ONNX operators take indices only as int64."""
-    return INT64 if dtype == INT32 else dtype
-
-
 def element_type(dtype: np.dtype) -> int:
     """ONNX's number for a dtype."""
-    return helper.np_dtype_to_tensor_dtype(onnx_dtype(dtype))
+    return helper.np_dtype_to_tensor_dtype(dtype)
 
 
 class Builder:
@@ -78,7 +73,7 @@ class Builder:
 
     def constant(self, value: Any, dtype: np.dtype = INT64) -> str:
         """A small value that an operator needs. Equal ones are stored once."""
-        array = np.asarray(value, onnx_dtype(dtype))
+        array = np.asarray(value, dtype)
         key = array.shape, array.dtype, array.tobytes()
         if key not in self._constants:
             self._constants[key] = self.tensor(array, "constant")

@@ -7,8 +7,8 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.ir import Node, Size, Window
-from graphkit.onnx.builder import Builder
-from graphkit.onnx.operators import TO_ONNX_OPS, keep, write
+from graphkit.onnx.writing.builder import Builder
+from graphkit.onnx.writing.operators import TO_ONNX_OPS, keep, write
 
 # onnxruntime has these operators only in float32. In float64 they are written out.
 

@@ -16,9 +16,9 @@ from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.variables import Stored, Variable
-from graphkit.onnx import windows  # noqa: F401 (it adds its operators)
-from graphkit.onnx.builder import Builder, Interface
-from graphkit.onnx.loops import write_graph
+from graphkit.onnx.writing import windows  # noqa: F401 (it adds its operators)
+from graphkit.onnx.writing.builder import Builder, Interface
+from graphkit.onnx.writing.loops import write_graph
 from graphkit.version import __version__
 
 #: The defaults of onnx itself are newer than onnxruntime accepts.

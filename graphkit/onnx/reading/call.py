@@ -1,0 +1,164 @@
+"""What a rule is, and what it can ask for."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import onnx
+
+from graphkit import ir
+from graphkit.graph.lowering import Lowering
+from graphkit.graph.tensor import common_size
+from graphkit.ir import Node, ShapeError, Size
+from graphkit.onnx.reading.known import Known
+
+
+class Unsupported(ValueError):
+    """Valid ONNX that graphkit cannot run. The message completes "the node ..."."""
+
+
+class NotKnown(Unsupported):
+    """A shape depends on the data."""
+
+
+class Rule(NamedTuple):
+    """The meaning of an operator."""
+
+    function: Callable[..., Node | Sequence[Node]]
+    attributes: frozenset[str]
+    sees_float16: bool
+
+
+RULES: dict[str, Rule] = {}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def rule(*operators: str, sees_float16: bool = False) -> Callable[[_Function], _Function]:
+    """Register `function(call, *inputs, **attributes)`. An absent input is None.
+
+    The attributes are its keyword-only parameters, and a file that has any other is refused.
+    Unless it `sees_float16`, it gets those inputs as float32, and its results are rounded back.
+    An operator without a rule is run through the definition that ONNX gives for it, if any.
+    """
+
+    def register(function: _Function) -> _Function:
+        parameters = inspect.signature(function).parameters.values()
+        attributes = frozenset(x.name for x in parameters if x.kind == x.KEYWORD_ONLY)
+        RULES.update(dict.fromkeys(operators, Rule(function, attributes, sees_float16)))
+        return function
+
+    return register
+
+
+class Scope(Protocol):
+    """The part of the interpreter that rules use."""
+
+    lowering: Lowering
+    known: Known
+    #: Whether the nodes being built are wanted: not in an untaken branch, or after a loop's end.
+    is_wanted: Node | None
+
+    def only_if(self, condition: Node) -> AbstractContextManager[None]: ...
+
+    def constant(self, array: np.ndarray) -> Node: ...
+
+    def run(self, graph: onnx.GraphProto, inputs: Sequence[Node]) -> list[Node]: ...
+
+    def random_uniform(self, shape: ir.Shape, dtype: np.dtype, seed: float | None) -> Node: ...
+
+
+class Call(NamedTuple):
+    """One use of an operator, in the version that the model's opset has."""
+
+    operator: str
+    opset: int
+    output_count: int
+    scope: Scope
+
+    def constant(self, value: Any, dtype: np.dtype | None = None) -> Node:
+        """An array as a node."""
+        return self.scope.constant(np.asarray(value, dtype))
+
+    def sizes(self, operand: Node | Sequence[int]) -> list[Size]:
+        """The integers, perhaps symbolic, in an input that decides a shape, or in an attribute."""
+        if not isinstance(operand, Node):
+            return list(operand)
+        if (value := self.scope.known.value(operand)) is None:
+            raise NotKnown("has a shape that depends on the values of its data")
+        return value.ravel().tolist()
+
+    def numbers(self, operand: Node | Sequence[Any]) -> list[Any]:
+        """Like `sizes`, for what must not be symbolic, such as axes, and may be floats."""
+        values = self.sizes(operand)
+        if not all(isinstance(value, (int, float)) for value in values):
+            raise NotKnown("needs a fixed number where the model has a free length")
+        return values
+
+    def positions(self, indices: Node, bound: Size) -> Node:
+        """Indices from the data as checked positions. Negative ones count from the end."""
+        is_wanted = self.scope.is_wanted
+        return ir.ToIndex(bound)(indices if is_wanted is None else ir.select(is_wanted, indices, 0))
+
+    def is_at_least(self, size: Size, bound: Size) -> bool:
+        """`size >= bound`, also for symbols: it is a guess that is checked when they are known."""
+        return self.scope.known.is_at_least_zero(size - bound)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis that may count from the end."""
+    if not -rank <= axis < rank:
+        raise ShapeError(f"has no axis {axis} among {rank}.")
+    return axis % rank
+
+
+def axes_of(axes: Sequence[int], rank: int) -> list[int]:
+    """Distinct axes that may count from the end, in the order given."""
+    found = [axis_of(axis, rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise ShapeError(f"repeats an axis in {list(axes)}.")
+    return found
+
+
+def same_size(*sizes: Size) -> Size:
+    """The size that all must be. Restate the operands' shapes with `ir.assume_shape`."""
+    if (size := common_size(sizes)) is None:
+        raise ShapeError(f"needs the lengths {list(sizes)} to be equal.")
+    return size
+
+
+def aligned(*nodes: Node) -> list[Node]:
+    """The nodes, with the symbolic sizes that meet in broadcasting restated as equal."""
+    common = {
+        axis: same_size(*sizes)
+        for axis in range(-max(x.rank for x in nodes), 0)
+        if (sizes := [x.shape[axis] for x in nodes if x.rank >= -axis and x.shape[axis] != 1])
+    }
+    shapes = [[1 if n == 1 else common[k] for k, n in enumerate(x.shape, -x.rank)] for x in nodes]
+    return [ir.assume_shape(x, tuple(shape)) for x, shape in zip(nodes, shapes, strict=True)]
+
+
+def dtype_of(element_type: int) -> np.dtype:
+    """The dtype for one of ONNX's element types."""
+    names = onnx.TensorProto.DataType
+    name = names.Name(element_type) if element_type in names.values() else str(element_type)
+    if name not in _ELEMENT_TYPES:
+        raise Unsupported(f"has elements of type {name}")
+    return onnx.helper.tensor_dtype_to_np_dtype(element_type)
+
+
+_INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+_ELEMENT_TYPES = {"FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_INTEGERS}
+
+
+def array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    """A tensor's elements."""
+    dtype_of(tensor.data_type)
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:  # loading a file has brought it all in
+        raise ValueError(f"the tensor {tensor.name!r} is in another file; load the model by path")
+    if min(tensor.dims, default=0) < 0:
+        raise ValueError(f"the tensor {tensor.name!r} has a negative length")
+    return np.array(onnx.numpy_helper.to_array(tensor), order="C")

@@ -1,0 +1,184 @@
+"""Running an ONNX graph on IR values."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import defs, helper
+
+from graphkit import ir
+from graphkit.graph.lowering import Lowering, new_random_stream
+from graphkit.initializer import resolve_seed
+from graphkit.ir import FLOAT16, FLOAT32, Node
+from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
+from graphkit.onnx.reading.call import RULES, Call, Unsupported, array_of, dtype_of
+from graphkit.onnx.reading.known import Known
+
+_known: weakref.WeakKeyDictionary[Lowering, Known] = weakref.WeakKeyDictionary()
+
+
+class Interpreter:
+    """One scope of names. `arrays` keeps constants and random states between lowerings."""
+
+    def __init__(self, lowering: Lowering, opset: int, arrays: dict[Any, np.ndarray]) -> None:
+        self.lowering, self._opset, self._arrays = lowering, opset, arrays
+        self.known = _known.setdefault(lowering, Known(lowering.assumed.add))
+        self.is_wanted: Node | None = None
+        self._values: ChainMap[str, Node] = ChainMap()
+
+    def _with(self, values: ChainMap[str, Node], opset: int) -> Interpreter:
+        inner = copy.copy(self)
+        inner._values, inner._opset = values, opset
+        return inner
+
+    @contextmanager
+    def only_if(self, condition: Node) -> Iterator[None]:
+        """Within it, what is built is computed in any case, but fails only if `condition` holds."""
+        before = self.is_wanted
+        self.is_wanted = condition if before is None else before & condition
+        try:
+            yield
+        finally:
+            self.is_wanted = before
+
+    def constant(self, array: np.ndarray) -> Node:
+        """An array as a node whose value is known."""
+        if array.size == 1:
+            return ir.full(array.shape, array.item(), array.dtype)
+        key = array.shape, array.dtype, array.tobytes()
+        array = self._arrays.setdefault(key, np.ascontiguousarray(array))
+        node = ir.cast(self.lowering.read(array), array.dtype)
+        self.known.define(node, array)
+        return node
+
+    def random_uniform(self, shape: ir.Shape, dtype: np.dtype, seed: float | None) -> Node:
+        """Fresh numbers in (0, 1) on every run."""
+        if ("stream", seed) not in self._arrays:
+            bits = None if seed is None else int(np.float32(seed).view(np.uint32))
+            self._arrays["stream", seed] = new_random_stream(resolve_seed(bits))
+        return self.lowering.random_uniform(self._arrays["stream", seed], shape, dtype)
+
+    def run(self, graph: onnx.GraphProto, inputs: Sequence[Node]) -> list[Node]:
+        """The outputs of a graph, which also sees the names of this scope."""
+        values = {x.name: self.constant(array_of(x)) for x in graph.initializer}
+        values.update(zip([x.name for x in graph.input], inputs, strict=True))
+        inner = self._with(self._values.new_child(values), self._opset)
+        return inner._run_nodes(graph.node, [x.name for x in graph.output])
+
+    def _run_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Node]:
+        for node in nodes:
+            results = self._apply(
+                node, [self._values[name] if name else None for name in node.input]
+            )
+            if any(node.output[len(results) :]):
+                raise Unsupported(f"has {node.op_type} with more than {len(results)} outputs")
+            self._values.update(zip(node.output, results, strict=False))
+        return [self._values[name] for name in outputs]
+
+    def _apply(self, node: onnx.NodeProto, inputs: list[Node | None]) -> Sequence[Node]:
+        if problem := obstacle(node, self._opset):
+            raise Unsupported(f"is defined by {node.op_type}, which {problem}")
+        if node.op_type not in RULES:
+            return self._through_definition(node, inputs)
+        function, _, sees_float16 = RULES[node.op_type]
+        floats = [x.dtype for x in inputs if x is not None and x.dtype.kind == "f"]
+        if not sees_float16:
+            inputs = [x if x is None or x.dtype != FLOAT16 else ir.cast(x, FLOAT32) for x in inputs]
+        call = Call(node.op_type, self._opset, len(node.output), self)
+        found = function(call, *inputs, **{x.name: _attribute(x) for x in node.attribute})
+        results = [found] if isinstance(found, Node) else found
+        if floats[:1] == [FLOAT16] and not sees_float16:
+            return [ir.cast(x, FLOAT16) if x.dtype == FLOAT32 else x for x in results]
+        return results
+
+    def _through_definition(self, node: onnx.NodeProto, inputs: list[Node | None]) -> list[Node]:
+        schema = defs.get_schema(node.op_type, self._opset)
+        body = _definition(schema, node, inputs, self._opset)
+        attributes = {
+            name: x.default_value for name, x in schema.attributes.items() if x.default_value.type
+        }
+        attributes |= {x.name: x for x in node.attribute}
+        given = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
+        for inner in nodes_in(body.node):
+            inner.input[:] = ["" if x in body.input and x not in given else x for x in inner.input]
+            _fill_in(inner, attributes)
+        opset = next((x.version for x in body.opset_import if not x.domain), self._opset)
+        wanted = [inner for inner, outer in zip(body.output, node.output, strict=False) if outer]
+        results = iter(self._with(ChainMap(given), opset)._run_nodes(body.node, wanted))
+        return [next(results) if name else ir.literal(0, FLOAT32) for name in node.output]
+
+
+def obstacle(node: onnx.NodeProto, opset: int) -> str | None:
+    """Why a node cannot be run, as far as that shows without its inputs."""
+    if node.domain not in ("", "ai.onnx"):
+        return f"is from the domain {node.domain!r}"
+    if not defs.has(node.op_type, opset):
+        return f"is not an operator of opset {opset}"
+    if node.op_type not in RULES:
+        schema = defs.get_schema(node.op_type, opset)
+        has_definition = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+        return None if has_definition else "is not implemented"
+    if unknown := [x.name for x in node.attribute if x.name not in RULES[node.op_type].attributes]:
+        return f"has the attribute {unknown[0]!r}"
+    try:
+        for attribute in node.attribute:
+            if attribute.type == attribute.TENSOR:
+                dtype_of(attribute.t.data_type)
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+def nodes_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those in the graphs that they hold."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes_in(attribute.g.node)
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == attribute.STRINGS:
+        return [item.decode() for item in value]
+    if attribute.type == attribute.TENSOR:
+        return array_of(value)
+    return value.decode() if attribute.type == attribute.STRING else value
+
+
+def _definition(
+    schema: Any, node: onnx.NodeProto, inputs: list[Node | None], opset: int
+) -> onnx.FunctionProto:
+    versions = schema.all_function_opset_versions
+    version = max([x for x in versions if x <= opset], default=min(versions))
+    if version in schema.function_opset_versions:
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    types = [b"" if x is None else _type(x).SerializeToString() for x in inputs]
+    build = schema.get_context_dependent_function_with_opset_version
+    body = onnx.FunctionProto.FromString(build(version, node.SerializeToString(), types))
+    if not body.node:
+        raise Unsupported("has inputs or attributes for which ONNX gives no definition")
+    return body
+
+
+def _type(node: Node) -> onnx.TypeProto:
+    shape = [size if isinstance(size, int) else str(size) for size in node.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype), shape)
+
+
+def _fill_in(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:
+    """Replace the attributes that refer to those of the caller."""
+    for attribute in [x for x in node.attribute if x.ref_attr_name]:
+        if attribute.ref_attr_name in given:
+            name = attribute.name
+            attribute.CopyFrom(given[attribute.ref_attr_name])
+            attribute.name = name
+        else:
+            node.attribute.remove(attribute)

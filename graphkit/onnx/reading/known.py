@@ -1,0 +1,148 @@
+"""Values that are known before the data is: constants, and arithmetic on sizes.
+
+They are NumPy arrays. Where a size is symbolic, the array holds its polynomial as an object, so
+`Reshape(x, Concat(Gather(Shape(x), 0), -1))` keeps the batch free.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.ir import Node, Size
+from graphkit.ir.sizes import Polynomial, evaluate, symbols_of
+
+#: Nothing larger decides a shape, and a file must not make loading compute much.
+_MAX_ELEMENTS = 2**16
+
+
+class Known:
+    """Evaluates nodes. What it has to guess about symbols, it reports to `assume`."""
+
+    def __init__(self, assume: Callable[[Size], None]) -> None:
+        self._assume = assume
+        self._values: dict[Node, np.ndarray | None] = {}
+
+    def define(self, node: Node, value: np.ndarray) -> None:
+        """Say what an input holds."""
+        self._values[node] = value
+
+    def value(self, root: Node) -> np.ndarray | None:
+        """The node's value, or None if it depends on the data."""
+
+        def pending(node: Node) -> tuple[Node, ...]:
+            is_large = not isinstance(node.size, int) or node.size > _MAX_ELEMENTS
+            is_source = not node.inputs and not isinstance(
+                node.op, (ir.Literal, ir.Iota, ir.SizeValue)
+            )
+            if node not in self._values and (is_large or is_source or node.op.has_parts):
+                self._values[node] = None
+            return () if node in self._values else node.inputs
+
+        for node in ir.postorder([root], pending):
+            if node not in self._values:
+                self._values[node] = self._compute(node)
+        return self._values[root]
+
+    def is_at_least_zero(self, size: Size) -> bool:
+        """The answer for typical sizes. For the others, the program is built again with numbers."""
+        if isinstance(size, int):
+            return size >= 0
+        for answer, bound in ((True, size), (False, -size - 1)):
+            if _is_surely_at_least_zero(bound):
+                return answer
+        # Unequal symbols are most often meant to be equal, and this makes them so.
+        answer = evaluate(size, dict.fromkeys(symbols_of(size), 128)) >= 0
+        self._assume(size if answer else -size - 1)
+        return bool(answer)
+
+    def _compute(self, node: Node) -> np.ndarray | None:
+        op, operands = node.op, [self._values[operand] for operand in node.inputs]
+        if isinstance(op, ir.SizeValue):
+            return _plain(np.array(op.size, object), node.dtype)
+        if isinstance(op, ir.RandomUniform) or any(x is None for x in operands):
+            return None
+        if isinstance(op, ir.Composite):
+            return self.value(op.expand(*node.inputs))
+        arrays: list[Any] = operands
+        with np.errstate(all="ignore"):
+            if not any(array.dtype.hasobject for array in arrays):
+                return None if _is_symbolic(op) else np.asarray(op.reference(*arrays), node.dtype)
+            result = self._symbolic(node, arrays)
+        return None if result is None else _plain(np.asarray(result, object), node.dtype)
+
+    def _symbolic(self, node: Node, arrays: list[np.ndarray]) -> Any:
+        op = node.op
+        if node.dtype.kind == "f" or _is_symbolic(op):
+            return None
+        if isinstance(op, ir.Gather) and not arrays[1].dtype.hasobject:
+            return op.reference(*arrays)
+        objects = [array.astype(object) for array in arrays]
+        if isinstance(op, (ir.View, ir.Concatenate)):
+            return op.reference(*objects)
+        if isinstance(op, ir.Cast):
+            return (
+                np.frompyfunc(lambda x: not self._equal(x, 0), 1, 1)(*objects)
+                if op.dtype == ir.BOOL
+                else objects[0]
+            )
+        name = op.combine if isinstance(op, ir.Reduce) else getattr(op, "name", None)
+        if (function := self._function(name)) is None:
+            return None
+        each = np.frompyfunc(function, 2 if isinstance(op, ir.Reduce) else len(objects), 1)
+        if not isinstance(op, ir.Reduce):
+            return each(*objects)
+        for axis in op.axes:
+            objects[0] = each.reduce(objects[0], axis, keepdims=True)
+        return objects[0]
+
+    def _function(self, name: str | None) -> Callable[..., Any] | None:
+        holds = self.is_at_least_zero
+        functions: dict[str | None, Callable[..., Any]] = {
+            "copy": lambda x: x,
+            "negative": operator.neg,
+            "abs": lambda x: x if holds(x) else -x,
+            "add": operator.add,
+            "subtract": operator.sub,
+            "multiply": operator.mul,
+            "quotient": lambda x, y: (
+                x // y if holds(x) and holds(y - 1) else _truncated(x, y, holds)
+            ),
+            "maximum": lambda x, y: x if holds(x - y) else y,
+            "minimum": lambda x, y: y if holds(x - y) else x,
+            "select": lambda flag, x, y: x if flag else y,
+            "equal": self._equal,
+            "not_equal": lambda x, y: not self._equal(x, y),
+            "less": lambda x, y: holds(y - x - 1),
+            "less_equal": lambda x, y: holds(y - x),
+        }
+        return functions.get(name)
+
+    def _equal(self, x: Size, y: Size) -> bool:
+        return self.is_at_least_zero(x - y) and self.is_at_least_zero(y - x)
+
+
+def _truncated(x: Size, y: Size, holds: Callable[[Size], bool]) -> Size:
+    signs = [1 if holds(size) else -1 for size in (x, y)]
+    return 0 if y == 0 else (x * signs[0]) // (y * signs[1]) * signs[0] * signs[1]
+
+
+def _is_surely_at_least_zero(size: Size) -> bool:
+    """Symbols are at least 1, and their quotients at least 0."""
+    if isinstance(size, int):
+        return size >= 0
+    terms = size.terms.items()
+    least = sum(count for factors, count in terms if all(isinstance(x, str) for x in factors))
+    return least >= 0 and all(count > 0 for factors, count in terms if factors)
+
+
+def _is_symbolic(op: ir.Op) -> bool:
+    return any(isinstance(attribute, Polynomial) for attribute in op._key)
+
+
+def _plain(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return array if any(isinstance(x, Polynomial) for x in array.flat) else array.astype(dtype)

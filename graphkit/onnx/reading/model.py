@@ -1,0 +1,222 @@
+"""An ONNX model as a function."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from graphkit import ops
+from graphkit.axis import Axis, FreeDimension
+from graphkit.graph.function import Function
+from graphkit.graph.tensor import BATCH_AXIS
+from graphkit.graph.variables import Constant, Parameter, Type, Variable
+from graphkit.ir import INT64
+from graphkit.onnx.metadata import Metadata
+from graphkit.onnx.reading.call import NotKnown, Unsupported, array_of, dtype_of
+from graphkit.onnx.reading.interpreter import nodes_in, obstacle
+from graphkit.onnx.reading.node import OnnxNode
+from graphkit.ops import sequence
+
+#: The float inputs, by position, that are statistics or settings and not weights.
+_NOT_TRAINED = {
+    "BatchNormalization": (3, 4),
+    **dict.fromkeys(["Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "OneHot"], (1, 2)),
+    **dict.fromkeys(["Range", "QuantizeLinear", "DequantizeLinear"], (0, 1, 2)),
+}
+#: A float constant up to this size is part of the node that takes it, as all integers are.
+_MAX_EMBEDDED = 16
+
+
+def to_function(model: onnx.ModelProto, fixed: Mapping[str, np.ndarray] | None = None) -> Function:
+    """The model's graph. The inputs in `fixed` become constants."""
+    builder = _Builder(model, fixed or {})
+    for node in _needed(model.graph):
+        builder.add(node)
+    builder.raise_problems()
+    outputs = [builder.output(declared.name) for declared in builder.declared_outputs]
+    owner = outputs[0]._owner
+    is_whole = len(outputs) == 1 and owner is not None and len(owner.outputs) == 1
+    return Function._of(owner.handle if owner and is_whole else tuple(outputs), builder.inputs)
+
+
+class _Builder:
+    def __init__(self, model: onnx.ModelProto, fixed: Mapping[str, np.ndarray]) -> None:
+        graph, self._metadata = model.graph, Metadata.read(model)
+        versions = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
+        self._opset = max(versions, default=onnx.defs.onnx_opset_version())
+        self._problems: dict[str, list[str]] = defaultdict(list)
+        self._has_unknown_shape = False
+        self._variables: dict[str, Variable] = {}
+        self._embedded = {name: numpy_helper.from_array(x, name) for name, x in fixed.items()}
+        #: The values that are missing because of a problem that has been noted.
+        self._lost: set[str] = set()
+        self._sequences: dict[str, Variable] = {}
+        self.inputs: list[Variable] = []
+        lengths = {name for _, name in self._metadata.sequences.values()}
+        self.declared_outputs = [x for x in graph.output if x.name not in lengths]
+        if not self.declared_outputs:
+            raise ValueError("the model has no outputs")
+        if self._opset > onnx.defs.onnx_opset_version():
+            self._problems["is newer than the installed onnx package"].append(
+                f"opset {self._opset}"
+            )
+        for tensor in graph.sparse_initializer:
+            self._note("is a sparse initializer", "the tensor", tensor.values.name)
+        settings = {
+            node.input[position]
+            for node in nodes_in(graph.node)
+            for position in _NOT_TRAINED.get(node.op_type, ())
+            if position < len(node.input)
+        }
+        for tensor in graph.initializer:
+            trained = self._metadata.parameters
+            is_weight = tensor.name not in settings and len(tensor.dims) > 0
+            self._add_tensor(
+                tensor.name, tensor, is_weight if trained is None else tensor.name in trained
+            )
+        given = {*self._variables, *self._embedded, *self._lost, *lengths}
+        self._add_inputs([x for x in graph.input if x.name not in given])
+
+    def _note(self, problem: str, subject: str, *names: str) -> None:
+        self._problems[problem].append(f"{subject} {names[0]!r}" if names else subject)
+        self._lost.update(names)
+
+    def raise_problems(self) -> None:
+        lines = [
+            f"{subjects[0]}{f' (and {len(subjects) - 1} more)' * (len(subjects) > 1)} {problem}"
+            for problem, subjects in self._problems.items()
+        ]
+        if lines:
+            kind = NotKnown if self._has_unknown_shape else Unsupported
+            raise kind("\n  ".join(["graphkit cannot run all of this ONNX model:", *lines]))
+
+    def _add_tensor(self, name: str, tensor: onnx.TensorProto, is_trained: bool) -> None:
+        try:
+            array = array_of(tensor)
+        except Unsupported as error:
+            return self._note(str(error), "the tensor", name)
+        if array.dtype.kind == "f" and is_trained:
+            self._variables[name] = Parameter(init=array, dtype=array.dtype, name=name)
+        elif array.dtype.kind == "f" and array.size > _MAX_EMBEDDED:
+            self._variables[name] = Constant(array, dtype=array.dtype, name=name)
+        else:
+            self._embedded[name] = numpy_helper.from_array(array, name)
+
+    def _add_inputs(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
+        batch_name = None
+        for declared in inputs:
+            name, tensor = declared.name, declared.type.tensor_type
+            try:
+                if not tensor.HasField("shape"):
+                    raise Unsupported("is not a tensor of known rank")
+                dtype = dtype_of(tensor.elem_type)
+            except Unsupported as error:
+                self._note(str(error), "the input", name)
+                continue
+            dims = tensor.shape.dim
+            shape = tuple(
+                x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else FreeDimension
+                for x in dims
+            )
+            axes: tuple[Axis, ...] = ()
+            if shape[:1] == (FreeDimension,) and name not in self._metadata.unbatched:
+                batch_name = batch_name or dims[0].dim_param or name
+                axes = (BATCH_AXIS,) if batch_name == (dims[0].dim_param or name) else ()
+            if name in self._metadata.sequences:
+                axes = (BATCH_AXIS, Axis(self._metadata.sequences[name][0]))
+            variable = Variable._of_kind("Input", Type(shape[len(axes) :], dtype, axes), name)
+            variable._is_sparse = name in self._metadata.sparse
+            variable._needs_gradient = name in self._metadata.differentiable
+            self.inputs.append(variable)
+            self._variables[name] = self._padded(variable) if len(axes) > 1 else variable
+
+    def _padded(self, variable: Variable) -> Variable:
+        """A sequence as the file takes it. This also defines its lengths."""
+        lengths = self._metadata.sequences[variable.name][1]
+        if self._sequences.setdefault(lengths, variable) is variable:
+            counted = sequence.reduce_sum(ops.cast(sequence.is_last(variable) >= 0, np.float64))
+            cast = helper.make_node(
+                "Cast", ["count"], [lengths], to=helper.np_dtype_to_tensor_dtype(INT64)
+            )
+            self._variables[lengths] = self._apply(cast, {"count": counted.output}).outputs[0]
+        return sequence.unpack(variable, 0, no_mask_output=True).output
+
+    def add(self, node: onnx.NodeProto) -> None:
+        """Build a node, or note why not."""
+        outputs, names = [name for name in node.output if name], _names_used(node)
+        for inner in nodes_in([node]):
+            if problem := obstacle(inner, self._opset):
+                self._note(problem, inner.op_type)
+                self._lost.update(outputs)
+        if not self._lost.isdisjoint([*names, *outputs]):
+            return self._lost.update(outputs)
+        if missing := [x for x in names if x not in self._variables and x not in self._embedded]:
+            raise ValueError(
+                f"{node.op_type} takes {missing[0]!r}, which nothing before it computes"
+            )
+        if node.op_type == "Constant" and [x.name for x in node.attribute] == ["value"]:
+            return self._add_tensor(outputs[0], node.attribute[0].t, is_trained=False)
+        try:
+            applied = self._apply(
+                node, {x: self._variables[x] for x in names if x in self._variables}
+            )
+        except Unsupported as error:
+            self._has_unknown_shape |= isinstance(error, NotKnown)
+            return self._note(str(error), f"the {node.op_type} for", *outputs)
+        self._variables.update(zip(outputs, applied.outputs, strict=True))
+
+    def _apply(self, node: onnx.NodeProto, operands: Mapping[str, Variable]) -> OnnxNode:
+        outputs = [name for name in node.output if name]
+        constants = [self._embedded[name] for name in _names_used(node) if name not in operands]
+        takes, gives = [[onnx.ValueInfoProto(name=x) for x in side] for side in (operands, outputs)]
+        graph = helper.make_graph([node], "", takes, gives, constants)
+        applied = OnnxNode(graph, self._opset, list(operands.values()), outputs[0])
+        applied.refresh()
+        return applied
+
+    def output(self, name: str) -> Variable:
+        """One of the model's results, under its name."""
+        if name not in self._variables and name not in self._embedded:
+            raise ValueError(f"nothing computes the output {name!r}")
+        variable = self._variables.get(name)
+        if variable is None or not isinstance(variable._owner, OnnxNode):
+            operands = {} if variable is None else {name: variable}
+            variable = self._apply(helper.make_node("Identity", [name], [name]), operands).outputs[
+                0
+            ]
+        if name not in self._metadata.sequences:
+            return variable
+        variable._name = variable._owner.name = ""  # type: ignore[union-attr]
+        lengths = self._metadata.sequences[name][1]
+        if lengths in self._sequences:
+            return ops.to_sequence_like(variable, self._sequences[lengths], name).output
+        counted = ops.cast(self._variables[lengths], variable.dtype)
+        self._sequences[lengths] = ops.to_sequence(variable, counted, name=name).output
+        return self._sequences[lengths]
+
+
+def _names_used(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and the values from outside that its graphs use."""
+    names = list(node.input)
+    for graph in [attribute.g for attribute in node.attribute]:
+        own = {x.name for x in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [
+            *[x for inner in graph.node for x in _names_used(inner)],
+            *[x.name for x in graph.output],
+        ]
+        names += [name for name in used if name not in own]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    wanted, nodes = {x.name for x in graph.output}, []
+    for node in reversed(graph.node):
+        if not wanted.isdisjoint(node.output):
+            wanted.update(_names_used(node))
+            nodes.append(node)
+    return nodes[::-1]

@@ -1,0 +1,3 @@
+"""The meaning of ONNX's operators, a module for each family."""
+
+from graphkit.onnx.reading.rules import arithmetic, control, reductions, shapes

@@ -1,0 +1,152 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from onnx import GraphProto
+
+from graphkit import ir
+from graphkit.ir import BOOL, INT64, Node, Size
+from graphkit.onnx.reading.call import Call, NotKnown, Unsupported, axis_of, rule, same_size
+
+#: A loop whose shapes change from turn to turn is unrolled, up to this many turns.
+_MAX_UNROLLED = 256
+#: Exporters write a `while` loop with a larger limit than this.
+_MAX_TURNS = 2**24
+
+
+def _like(x: Node, model: Node) -> Node:
+    """`x` with the shape of `model`, which only symbols may keep it from having."""
+    pairs = list(zip(x.shape, model.shape, strict=False))
+    differs = any(isinstance(a - b, int) and a != b for a, b in pairs)
+    if differs or (x.rank, x.dtype) != (model.rank, model.dtype):
+        raise NotKnown("has a shape that depends on the values of its data")
+    return ir.assume_shape(x, model.shape)
+
+
+@rule("If", sees_float16=True)
+def _if(
+    call: Call, condition: Node, *, then_branch: GraphProto, else_branch: GraphProto
+) -> list[Node]:
+    if (known := call.scope.known.value(condition)) is not None:
+        return call.scope.run(then_branch if known.item() else else_branch, [])
+    flag = ir.reshape(condition, ())
+    with call.scope.only_if(flag):
+        if_true = call.scope.run(then_branch, [])
+    with call.scope.only_if(~flag):
+        if_false = call.scope.run(else_branch, [])
+    return [ir.select(flag, a, _like(b, a)) for a, b in zip(if_true, if_false, strict=True)]
+
+
+@contextmanager
+def _stepping(call: Call, loop: ir.Loop) -> Iterator[Node]:
+    """Gives the number of the turn, which also makes each turn's random numbers its own."""
+    lowering, now = call.scope.lowering, loop.slice(ir.Iota(loop.length, INT64)())
+    outer, asked = lowering.step, len(lowering.questions)
+    lowering.step = now if outer is None else outer * ir.size_value(loop.length, INT64) + now
+    try:
+        yield now
+    finally:
+        lowering.step = outer
+    if len(lowering.questions) > asked:
+        raise NotKnown("has a loop inside whose length depends on the values of its data")
+
+
+@rule("Scan", sees_float16=True)
+def _scan(
+    call: Call,
+    *inputs: Node,
+    body: GraphProto,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Node]:
+    if call.opset < 9:
+        raise Unsupported("is from before opset 9")
+    count, sliced = len(inputs) - num_scan_inputs, []
+    for k, x in enumerate(inputs[count:]):
+        x = ir.move_axis(x, axis_of(scan_input_axes[k] if scan_input_axes else 0, x.rank), 0)
+        sliced.append(ir.flip(x, 0) if scan_input_directions and scan_input_directions[k] else x)
+    loop = ir.Loop(same_size(*[x.shape[0] for x in sliced]))
+    states = [loop.state(first) for first in inputs[:count]]
+    slices = [loop.slice(ir.assume_shape(x, (loop.length, *x.shape[1:]))) for x in sliced]
+    with _stepping(call, loop):
+        results = call.scope.run(body, [*states, *slices])
+    for state, value in zip(states, results, strict=False):
+        loop.update(state, _like(value, state))
+    stacks, finals = loop.finish(results[count:])
+    for k, x in enumerate(stacks):
+        x = ir.flip(x, 0) if scan_output_directions and scan_output_directions[k] else x
+        stacks[k] = ir.move_axis(
+            x, 0, axis_of(scan_output_axes[k] if scan_output_axes else 0, x.rank)
+        )
+    return [*map(finals.__getitem__, states), *stacks]
+
+
+@rule("Loop", sees_float16=True)
+def _loop(
+    call: Call, limit: Node | None, condition: Node | None, *firsts: Node, body: GraphProto
+) -> list[Node]:
+    goes_on = ir.literal(True, BOOL) if condition is None else ir.reshape(condition, ())
+    try:
+        return _rolled(call, limit, goes_on, condition is not None, firsts, body)
+    except NotKnown:
+        return _unrolled(call, limit, goes_on, condition is not None, firsts, body)
+
+
+def _rolled(
+    call: Call,
+    limit: Node | None,
+    goes_on: Node,
+    can_stop: bool,
+    firsts: Sequence[Node],
+    body: GraphProto,
+) -> list[Node]:
+    """One compiled loop of `limit` turns. Once the condition fails, its states stand still."""
+    known, lowering = call.scope.known, call.scope.lowering
+    if limit is None:
+        raise NotKnown("is a loop without a limit on its turns")
+    limit = ir.reshape(limit, ())
+    length: Size = lowering.longest(limit) if (most := known.value(limit)) is None else most.item()
+    if isinstance(length, int) and length > _MAX_TURNS:
+        raise NotKnown("is a loop without a limit on its turns")
+    loop = ir.Loop(length if call.is_at_least(length, 1) else 1)
+    is_going, states = loop.state(goes_on), [loop.state(first) for first in firsts]
+    with _stepping(call, loop) as now:
+        is_active = is_going & (now < limit)
+        with call.scope.only_if(is_active):
+            again, *results = call.scope.run(body, [now, ir.literal(True, BOOL), *states])
+    loop.update(is_going, is_going & ir.reshape(again, ()) if can_stop else is_going)
+    for state, value in zip(states, results, strict=False):
+        loop.update(state, ir.select(is_active, _like(value, state), state))
+    (active, *stacks), finals = loop.finish([is_active, *results[len(states) :]])
+    flags = [known.value(flag) for flag in ([goes_on, again] if can_stop else [goes_on])]
+    if stacks and not (most is not None and all(x is not None and x.all() for x in flags)):
+        turns = ir.reduce_sum(ir.cast(active, INT64), [0])
+        lowering.require(turns > 0, "an ONNX Loop that stacks values must make at least one turn.")
+        length = lowering.longest(turns)
+    kept = length if call.is_at_least(length, 0) else 0
+    return [*map(finals.__getitem__, states), *[ir.narrow(x, 0, 0, kept) for x in stacks]]
+
+
+def _unrolled(
+    call: Call,
+    limit: Node | None,
+    goes_on: Node,
+    can_stop: bool,
+    states: Sequence[Node],
+    body: GraphProto,
+) -> list[Node]:
+    most = _MAX_TURNS if limit is None else call.numbers(limit)[0]
+    turns: list[list[Node]] = []
+    while len(turns) < most and call.numbers(goes_on)[0]:
+        if len(turns) == _MAX_UNROLLED:
+            raise Unsupported(f"changes shape from turn to turn, for over {_MAX_UNROLLED} turns")
+        again, *results = call.scope.run(body, [ir.literal(len(turns), INT64), goes_on, *states])
+        goes_on, states = again if can_stop else goes_on, results[: len(states)]
+        turns.append([ir.expand_dims(x, 0) for x in results[len(states) :]])
+    return [*states, *[ir.concatenate(column, 0) for column in zip(*turns, strict=True)]]

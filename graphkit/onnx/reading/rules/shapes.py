@@ -1,0 +1,229 @@
+"""Operators that make constants, read shapes, or rearrange elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.ir import FLOAT32, INT64, Node, ShapeError, Size
+from graphkit.onnx.reading.call import Call, aligned, axes_of, axis_of, rule, same_size
+
+#: Slices use the largest integers to mean "to the end".
+_FAR = 2**31 - 1
+
+
+@rule("Identity", sees_float16=True)
+def _identity(call: Call, x: Node) -> Node:
+    return x
+
+
+@rule("Constant", sees_float16=True)
+def _constant(
+    call: Call,
+    *,
+    value: np.ndarray | None = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Node:
+    forms = [
+        (value, None),
+        (value_float, FLOAT32),
+        (value_floats, FLOAT32),
+        (value_int, INT64),
+        (value_ints, INT64),
+    ]
+    ((given, dtype),) = [form for form in forms if form[0] is not None]
+    return call.constant(given, dtype)
+
+
+def lengths_in(call: Call, shape: Node | Sequence[int]) -> ir.Shape:
+    """The shape that an input or attribute holds."""
+    lengths = tuple(call.sizes(shape))
+    if any(isinstance(length, int) and length < 0 for length in lengths):
+        raise ShapeError(f"is given a negative length in {lengths}.")
+    return lengths
+
+
+@rule("ConstantOfShape", sees_float16=True)
+def _constant_of_shape(call: Call, shape: Node, *, value: np.ndarray | None = None) -> Node:
+    value = np.zeros(1, FLOAT32) if value is None else value
+    return ir.full(lengths_in(call, shape), value.item(), value.dtype)
+
+
+@rule("Range")
+def _range(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+    (first,), (last,), (step,) = call.sizes(start), call.sizes(limit), call.numbers(delta)
+    if start.dtype.kind == "f":
+        count: Size = math.ceil((last - first) / step)
+    else:
+        span = last - first if step > 0 else first - last
+        count = (span + abs(step) - 1) // abs(step)
+    count = count if call.is_at_least(count, 0) else 0
+    return ir.reshape(start, ()) + ir.cast(ir.Iota(count, INT64)(), start.dtype) * ir.reshape(
+        delta, ()
+    )
+
+
+@rule("Shape")
+def _shape(call: Call, x: Node, *, start: int = 0, end: int | None = None) -> Node:
+    sizes = x.shape[start:end]
+    if all(isinstance(size, int) for size in sizes):
+        return call.constant(sizes, INT64)
+    return ir.concatenate([ir.reshape(ir.size_value(size, INT64), (1,)) for size in sizes], 0)
+
+
+@rule("Size")
+def _size(call: Call, x: Node) -> Node:
+    return ir.size_value(x.size, INT64)
+
+
+@rule("Reshape")
+def _reshape(call: Call, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
+    lengths = [
+        x.shape[k] if n == 0 and not allowzero else n for k, n in enumerate(call.sizes(shape))
+    ]
+    if lengths.count(-1) == 1:
+        lengths[lengths.index(-1)] = x.size // ir.product(n for n in lengths if n != -1)
+    return ir.reshape(x, lengths_in(call, lengths))  # type: ignore[arg-type]
+
+
+@rule("Flatten")
+def _flatten(call: Call, x: Node, *, axis: int = 1) -> Node:
+    return ir.reshape(x, (ir.product(x.shape[:axis]), ir.product(x.shape[axis:])))
+
+
+@rule("Squeeze")
+def _squeeze(
+    call: Call, x: Node, given: Node | None = None, *, axes: Sequence[int] | None = None
+) -> Node:
+    named = axes if given is None else call.numbers(given)
+    if named is None:
+        is_one = [call.is_at_least(size, 1) and not call.is_at_least(size, 2) for size in x.shape]
+        named = [axis for axis in range(x.rank) if is_one[axis]]
+    dropped = axes_of(named, x.rank)
+    shape = [same_size(1, size) if axis in dropped else size for axis, size in enumerate(x.shape)]
+    kept = tuple(size for axis, size in enumerate(shape) if axis not in dropped)
+    return ir.reshape(ir.assume_shape(x, tuple(shape)), kept)
+
+
+@rule("Unsqueeze")
+def _unsqueeze(call: Call, x: Node, given: Node | None = None, *, axes: Sequence[int] = ()) -> Node:
+    named = call.numbers(axes if given is None else given)
+    added, sizes = axes_of(named, x.rank + len(named)), iter(x.shape)
+    return ir.reshape(
+        x, tuple(1 if k in added else next(sizes) for k in range(x.rank + len(added)))
+    )
+
+
+@rule("Transpose")
+def _transpose(call: Call, x: Node, *, perm: Sequence[int] | None = None) -> Node:
+    order = axes_of(range(x.rank)[::-1] if perm is None else perm, x.rank)
+    if len(order) != x.rank:
+        raise ShapeError(f"needs each of the {x.rank} axes once, not {order}.")
+    return ir.transpose(x, order)
+
+
+@rule("Expand")
+def _expand(call: Call, x: Node, shape: Node) -> Node:
+    x, like = aligned(x, ir.full(lengths_in(call, shape), 0, x.dtype))
+    return ir.broadcast(x, ir.broadcast_shapes(x.shape, like.shape))
+
+
+@rule("Tile")
+def _tile(call: Call, x: Node, repeats: Node) -> Node:
+    pairs = list(zip(lengths_in(call, repeats), x.shape, strict=True))
+    spaced = ir.reshape(x, tuple(n for size in x.shape for n in (1, size)))
+    tiled = ir.broadcast(spaced, tuple(n for pair in pairs for n in pair))
+    return ir.reshape(tiled, tuple(count * size for count, size in pairs))
+
+
+@rule("Concat")
+def _concat(call: Call, *parts: Node, axis: int) -> Node:
+    axis = axis_of(axis, parts[0].rank)
+    others = [ir.with_axis(part.shape, axis, 0) for part in parts]
+    shape = tuple(same_size(*sizes) for sizes in zip(*others, strict=True))
+    if len({part.dtype for part in parts}) > 1:
+        raise ShapeError("needs operands of one dtype.")
+    return ir.concatenate(
+        [ir.assume_shape(x, ir.with_axis(shape, axis, x.shape[axis])) for x in parts], axis
+    )
+
+
+@rule("Split")
+def _split(
+    call: Call,
+    x: Node,
+    given: Node | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[int] | None = None,
+    num_outputs: int | None = None,
+) -> list[Node]:
+    axis, count = axis_of(axis, x.rank), num_outputs or call.output_count
+    if given is not None or split is not None:
+        lengths = list(lengths_in(call, split or () if given is None else given))
+    else:
+        most = (x.shape[axis] + count - 1) // count
+        lengths = [*[most] * (count - 1), x.shape[axis] - most * (count - 1)]
+    x = ir.assume_shape(x, ir.with_axis(x.shape, axis, same_size(x.shape[axis], sum(lengths))))
+    starts = itertools.accumulate(lengths, initial=0)
+    return [
+        ir.narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)
+    ]
+
+
+@rule("Slice")
+def _slice(
+    call: Call,
+    x: Node,
+    *given: Node | None,
+    starts: Sequence[int] = (),
+    ends: Sequence[int] = (),
+    axes: Sequence[int] | None = None,
+) -> Node:
+    bounds: list[Any] = [*given, None, None][:4] if given else [starts, ends, axes, None]
+    firsts, lasts = call.sizes(bounds[0]), call.sizes(bounds[1])
+    along = axes_of(range(len(firsts)) if bounds[2] is None else call.numbers(bounds[2]), x.rank)
+    steps = [1] * len(firsts) if bounds[3] is None else call.numbers(bounds[3])
+    for axis, first, last, step in zip(along, firsts, lasts, steps, strict=True):
+        size = x.shape[axis]
+        if step > 0:
+            start, end = [_place(call, bound, size, 0, size) for bound in (first, last)]
+        else:
+            start, end = (
+                _place(call, first, size, 0, size - 1),
+                _place(call, last, size, -1, size - 1),
+            )
+        span = end - start if step > 0 else start - end
+        count = (
+            (span + abs(step) - 1) // abs(step) if call.is_at_least(span, 1) and size != 0 else 0
+        )
+        x = ir.narrow(x, axis, start if count != 0 else 0, count, step)
+    return x
+
+
+def _place(call: Call, bound: Size, size: Size, lowest: Size, highest: Size) -> Size:
+    if isinstance(bound, int) and abs(bound) >= _FAR and not isinstance(size, int):
+        return highest if bound > 0 else lowest
+    bound = bound if call.is_at_least(bound, 0) else bound + size
+    bound = bound if call.is_at_least(highest, bound) else highest
+    return bound if call.is_at_least(bound, lowest) else lowest
+
+
+@rule("Gather")
+def _gather(call: Call, table: Node, indices: Node, *, axis: int = 0) -> Node:
+    axis = axis_of(axis, table.rank)
+    size, known = table.shape[axis], call.scope.known.value(indices)
+    if known is not None and known.size == 1 and isinstance(index := known.item(), int):
+        if isinstance(size, int) and not -size <= index < size:
+            raise ShapeError(str(ir.index_error(index, size)))
+        one = ir.narrow(table, axis, index + size if index < 0 else index, 1)
+        return ir.reshape(one, ir.Gather(axis, 0).result_shape(table.shape, indices.shape))
+    return ir.Gather(axis, 0)(table, call.positions(indices, size))
