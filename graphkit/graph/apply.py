@@ -105,7 +105,7 @@ class Apply:
         while self._is_stale():  # inferring can settle a parameter that earlier nodes wait for
             for group in components([self], Apply._stale_dependencies):
                 if len(group) > 1:
-                    _infer_cycle(group)
+                    _infer_together(group)
                 else:
                     group[0]._infer()
 
@@ -119,10 +119,12 @@ class Apply:
 
     def _infer(self) -> None:
         edits = Variable._edits
+        self._retype()
+        self._inferred_at = None if all(x._type.is_settled for x in self.outputs) else edits
+
+    def _retype(self) -> bool:
         with self.explaining_errors():
-            types = self.output_types()
-        self._take_types(types)
-        self._inferred_at = None if all(type.is_settled for type in types) else edits
+            return self._take_types(self.output_types())
 
     def _take_types(self, types: Sequence[Type]) -> bool:
         """Returns whether anything changed."""
@@ -147,37 +149,49 @@ class Apply:
             raise ir.ShapeError("\n  ".join([*lines, cure] if cure else lines)) from None
 
 
-def _infer_cycle(nodes: list[Apply]) -> None:
-    """Guess types round the cycle until they stay the same, then infer and check them."""
-    members = set(nodes)
-    operands = [(node, x._resolved()) for node in nodes for x in node.inputs]
-    outside = [(node, x) for node, x in operands if x._owner not in members]
-    sequences = [x._type for node, x in outside if len(x._type.axes or ()) > 1 and not node.delay]
-    is_ready = all(x._type.is_settled or isinstance(x, Stored) for _, x in outside)
+def _infer_together(nodes: list[Apply]) -> None:
+    """Infer nodes that depend on each other. Of a block's outputs, only some may be on a cycle."""
+    owners = {output: node for node in nodes for output in node.outputs}
+    edits = Variable._edits
     for node in nodes:
         node._inferred_at = None  # so that asking for a type does not start all this again
-        for output in node.outputs:
-            # What a delay had before the cycle was closed is the best first guess.
-            output._type = Type(output._type.shape if node.delay else None, None, None)
     try:
-        if is_ready and sequences:
-            for _ in range(len(nodes) + 2):
-                if not [x for x in nodes if x._take_types(x.guess_types(sequences[0]))]:
-                    break
-            for node in [*nodes, *nodes]:  # the first round may settle parameters
-                with node.explaining_errors():
-                    has_changed = node._take_types(node.output_types())
-                    if has_changed and node.delay and node.outputs[0]._type.is_settled:
-                        raise ir.ShapeError(
-                            "is in a loop whose state changes shape with each step."
-                        )
+        for group in components(owners, lambda x: [y for y in _operands_of(x) if y in owners]):
+            if len(group) > 1:
+                _infer_cycle({output: owners[output] for output in group})
+            else:
+                owners[group[0]]._retype()
     except Exception:
         for node in nodes:
             node.forget_types()
         raise
-    is_settled = all(output._type.is_settled for node in nodes for output in node.outputs)
+    is_settled = all(output._type.is_settled for output in owners)
     for node in nodes:
-        node._inferred_at = None if is_settled else Variable._edits
+        node._inferred_at = None if is_settled else edits
+
+
+def _infer_cycle(owners: dict[Variable, Apply]) -> None:
+    """Guess types round the cycle until they stay the same, then infer them until they do."""
+    outside = [(node, y) for x, node in owners.items() for y in _operands_of(x) if y not in owners]
+    sequences = [x._type for node, x in outside if len(x._type.axes or ()) > 1 and not node.delay]
+    for output, node in owners.items():
+        # What a delay had before the cycle was closed is the best first guess.
+        output._type = Type(output._type.shape if node.delay else None, None, None)
+    if not sequences or not all(x._type.is_settled or isinstance(x, Stored) for _, x in outside):
+        return
+    nodes, rounds = list(owners.values()), range(len(owners) + 2)
+    for _ in rounds:
+        if not [x for x in nodes if x._take_types(x.guess_types(sequences[0]))]:
+            break
+    for _ in rounds:
+        if not [x for x in nodes if x._retype()]:
+            return
+    with next(node for node in nodes if node.delay).explaining_errors():
+        raise ir.ShapeError("is in a loop whose state changes shape with each step.")
+
+
+def _operands_of(variable: Variable) -> list[Variable]:
+    return [source._resolved() for source in sources_of(variable)]
 
 
 def _describe(variable: Variable, shape: ir.Shape) -> str:

@@ -48,11 +48,7 @@ def _beyond(lowering: Lowering, delay: Apply, initial: Tensor, shape: Shape) -> 
         node = take_steps(node, ir.minimum(ir.maximum(wanted, 0), lengths - 1))
     elif initial.axes:
         node = ir.expand_dims(ir.assume_shape(node, (shape[0], *node.shape[1:])), 1)
-    node = ir.broadcast(node, shape)
-    if delay not in lowering.resumed:
-        return node
-    continues, earlier = [lowering.tensors[variable].node for variable in lowering.resumed[delay]]
-    return ir.select(per_step(continues > 0, node), ir.assume_shape(earlier, shape), node)
+    return lowering.resume(delay, ir.broadcast(node, shape))
 
 
 def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
@@ -64,7 +60,7 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
         whole = _sequence_to_follow(delays, outside)
     (batch, padded), axis = whole.dynamic_shape, whole.whole_steps
     loop = ir.Loop(padded, is_reversed=delays[0].delay < 0)
-    now = loop.slice(ir.Iota(padded, ir.INT64)())
+    now = turn_of(loop)
     in_loop = (whole.axes[0], Steps(axis.name, axis.lengths, current=now))
 
     inner = dict(outside)
@@ -87,13 +83,11 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
     finally:
         lowering.tensors, lowering.step = outer, None
 
-    # On padding a state stands still, so that the turn repeats the sequence's last one.
-    is_moving = now < (axis.column if loop.is_reversed else axis.column - 1)
     for delay, state in states.items():
         newest = inner[delay.inputs[0]].with_rank(state.rank - 2).node
         parts = [ir.narrow(state, 1, int(delay.delay > 0), abs(delay.delay) - 1)]
         parts.insert(delay.delay > 0, _fitted(newest, ir.with_axis(state.shape, 1, 1)))
-        loop.update(state, ir.select(per_step(is_moving, state), ir.concatenate(parts, 1), state))
+        advance(loop, axis, state, ir.concatenate(parts, 1))
 
     computed = {x: tensor for x, tensor in inner.items() if x not in outside}
     stepping = [x for x, tensor in computed.items() if tensor.axes == whole.axes]
@@ -104,6 +98,17 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
     for delay in delays:  # for what the next minibatch may continue from
         initial = _in_dtype_of(outer[delay.inputs[1]], delay.outputs[0])
         delayed(lowering, delay, outer[delay.inputs[0]], initial)
+
+
+def turn_of(loop: ir.Loop) -> Node:
+    """The int64 number of the step that a loop is at."""
+    return loop.slice(ir.Iota(loop.length, ir.INT64)())
+
+
+def advance(loop: ir.Loop, steps: Steps, state: Node, value: Node) -> None:
+    """Update a state. On padding it stands still, so that the turn repeats the sequence's last."""
+    is_moving = turn_of(loop) < (steps.lengths if loop.is_reversed else steps.lengths - 1)
+    loop.update(state, ir.select(per_step(is_moving, state), value, state))
 
 
 def _sequence_to_follow(delays: list[Apply], outside: dict[Variable, Tensor]) -> Tensor:

@@ -45,10 +45,8 @@ class Value(Wrapper):
     def _from_rows(rows: Any, lengths: Any, starts: Any = None) -> Value:
         """Sequences from all their steps, one after another, in an array or a CSR matrix."""
         value = Value.__new__(Value)
-        value._data, value._lengths = (
-            rows,
-            None if lengths is None else np.asarray(lengths, np.int64),
-        )
+        value._data = rows
+        value._lengths = None if lengths is None else np.asarray(lengths, np.int64)
         value._mark_starts(starts)
         return value
 
@@ -76,21 +74,15 @@ class Value(Wrapper):
     @staticmethod
     def _for(variable: Any, data: Any) -> Value:
         """The user's data for a variable, cut into sequences if it has them. Nothing is copied."""
-        what, dtype, rank = (
-            f"the data for {variable!r}",
-            np.dtype(variable.dtype),
-            len(variable.shape),
-        )
+        what, dtype = f"the data for {variable!r}", np.dtype(variable.dtype)
+        rank = len(variable.shape)
         data, starts = split_starts(data)
         data = data.data if isinstance(getattr(data, "data", None), Value) else data
         if isinstance(data, Value) and (data._lengths is not None or data.is_sparse):
-            rows, lengths, starts = (
-                data._data,
-                data._lengths,
-                data._starts if starts is None else starts,
-            )
+            rows, lengths = data._data, data._lengths
+            starts = data._starts if starts is None else starts
             if lengths is None and variable.has_sequence_axis():
-                lengths = np.ones(rows.shape[0])
+                lengths = [rows.shape[0]]
             return Value._from_rows(rows, lengths, starts)
         data = data._data if isinstance(data, Wrapper) else data
         is_list = isinstance(data, (list, tuple)) and len(data) > 0
@@ -107,6 +99,8 @@ class Value(Wrapper):
             isinstance(data, np.ndarray) and data.dtype.hasobject
         )
         is_many = is_many and not (is_list and rank and np.isscalar(data[0]))  # that is one step
+        if is_many and variable.shape == (1,):  # a sequence may then be a vector of its steps
+            data = [np.reshape(x, (-1, 1)) if np.ndim(x) == 1 else x for x in data]
         return Value._from_rows(*packed(data if is_many else [data], rank, dtype, what), starts)
 
     @staticmethod
@@ -212,9 +206,8 @@ def packed(
     if len(shapes := {piece.shape[1:] for piece in pieces if piece.shape[0]}) > 1:
         raise ShapeError(f"{what} has steps of different shapes: {sorted(shapes)}.")
     filled = [piece for piece in pieces if piece.shape[0]] or [np.zeros(0, dtype)]
-    return (join if shapes else np.concatenate)(filled), np.array(
-        [x.shape[0] for x in pieces], np.int64
-    )
+    lengths = np.array([piece.shape[0] for piece in pieces], np.int64)
+    return (join if shapes else np.concatenate)(filled), lengths
 
 
 def wrap(result: np.ndarray | Value, as_numpy: bool) -> Any:

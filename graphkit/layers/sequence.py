@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 from graphkit import ops
@@ -16,13 +17,18 @@ _ZERO: Any = default_override_or(0)
 _FORWARDS: Any = default_override_or(False)
 
 
+def _as_state(initial: Any) -> Any:
+    """As in CNTK, a number has shape (1,) here, so a layer's scalar steps gain that axis."""
+    return [initial] if isinstance(initial, Real) else initial
+
+
 def Delay(T: int = 1, initial_state: Any = _ZERO, name: str = "") -> Function:
-    """The sequence `T` steps later, or for a negative `T` earlier."""
+    """At each step, the value from `T` steps earlier, or for a negative `T` later."""
     initial_state = get_default_override(Delay, initial_state=initial_state)
 
     @BlockFunction("Delay", name)
     def delay(x: Any) -> Any:
-        return sequence.delay(x, initial_state, T)
+        return sequence.delay(x, _as_state(initial_state), T)
 
     return delay
 
@@ -65,7 +71,8 @@ def _closed_loop(cell: Function, initial: Any, x: Any, is_backwards: bool) -> Fu
     gaps = [ops.placeholder() for _ in initial]
     direction = -1 if is_backwards else 1
     previous = [
-        sequence.delay(gap, state, direction) for gap, state in zip(gaps, initial, strict=True)
+        sequence.delay(gap, _as_state(state), direction)
+        for gap, state in zip(gaps, initial, strict=True)
     ]
     states = cell(*previous, x)
     return states.replace_placeholders(dict(zip(gaps, states.outputs, strict=True)))

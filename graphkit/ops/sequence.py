@@ -11,7 +11,7 @@ from typing import Any
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import Context, operation, settle_by_broadcasting
 from graphkit.graph.recurrence import delayed
 from graphkit.graph.tensor import BATCH_AXIS, Steps, Tensor, take_steps
 from graphkit.graph.variables import DEFAULT_DTYPE, Variable
@@ -41,6 +41,7 @@ __all__ = [
 ]
 
 _DEFAULT_AXIS = Axis.default_dynamic_axis()
+_MOST_REPEATS = 2**23
 
 
 def input_variable(
@@ -64,12 +65,12 @@ input = input_variable
 # ---- Delays
 
 
-@operation("PastValue", delay_sign=1)
+@operation("PastValue", settle=settle_by_broadcasting, delay_sign=1)
 def _past_value(x: Tensor, initial_state: Tensor, offset: int, *, context: Context) -> Tensor:
     return delayed(context.lowering, context.node, x, initial_state)
 
 
-@operation("FutureValue", delay_sign=-1)
+@operation("FutureValue", settle=settle_by_broadcasting, delay_sign=-1)
 def _future_value(x: Tensor, initial_state: Tensor, offset: int, *, context: Context) -> Tensor:
     return delayed(context.lowering, context.node, x, initial_state)
 
@@ -111,9 +112,12 @@ def delay(x: Any, initial_state: Any = None, time_step: int = 1, name: str = "")
 
 
 @operation("Sequence::IsFirst")
-def is_first(seq: Tensor) -> Tensor:
-    """1 at the first step and 0 at the others."""
-    return seq.holding(ir.equal(ir.minimum(seq.positions, seq.steps.column - 1), 0))
+def is_first(seq: Tensor, *, context: Context) -> Tensor:
+    """1 at the first step and 0 at the others. A sequence that is continued has no first step."""
+    column, dtype = seq.steps.column, seq.node.dtype
+    context.lowering.carried[context.node] = ir.full(column.shape, 0, dtype)
+    starts = context.lowering.resume(context.node, ir.full(column.shape, 1, dtype))
+    return seq.holding(ir.select(ir.equal(ir.minimum(seq.positions, column - 1), 0), starts, 0))
 
 
 @operation("Sequence::IsLast")
@@ -218,9 +222,8 @@ def _unpack(x: Tensor, padding_value: float, *, context: Context) -> tuple[Tenso
 def _unpacked(x: Tensor, padding_value: float, context: Context) -> tuple[Tensor, Tensor]:
     steps = x.whole_steps
     x = x if steps.is_tight else x.padded_to(context.lowering.longest(steps.lengths))
-    return Tensor(x.masked(padding_value), x.axes[:1]), Tensor(
-        x.positions < steps.column, x.axes[:1]
-    )
+    is_real = x.positions < steps.column
+    return Tensor(x.masked(padding_value), x.axes[:1]), Tensor(is_real, x.axes[:1])
 
 
 @operation("UnpackSequenceOp")
@@ -287,34 +290,47 @@ def _require_unpacked(x: Tensor) -> None:
 # ---- Choosing steps
 
 
-def _running_total(values: Node) -> Node:
-    """Along axis 1 of a matrix."""
+def running(combine: str, values: Node) -> Node:
+    """Internal: the running "add" or "maximum" along each row of a matrix, starting from 0."""
     loop = ir.Loop(values.shape[1])
-    total = loop.state(ir.full(values.shape[:1], 0, values.dtype))
-    loop.update(total, following := total + loop.slice(ir.transpose_matrix(values)))
+    so_far = loop.state(ir.full(values.shape[:1], 0, values.dtype))
+    following = ir.elementwise(combine, so_far, loop.slice(ir.transpose_matrix(values)))
+    loop.update(so_far, following)
     return ir.transpose_matrix(loop.finish([following])[0][0])
+
+
+def repeated_positions(ends: Node, count: Size) -> Node:
+    """Internal: `count` positions for each row, where `ends` counts the repeats up to each one.
+
+    After the last repeat comes the length of the row.
+    """
+    # A result comes from the first position whose repeats have not ended before it.
+    scatter = ir.ScatterAdd(ir.Gather(1, 1), (ends.shape[0], count + 1))
+    return running("add", ir.narrow(scatter(ends, ir.full(ends.shape, 1, INT64)), 1, 0, count))
+
+
+def last_column(matrix: Node) -> Node:
+    """Internal: the last entry of each row."""
+    return ir.reshape(ir.narrow(matrix, 1, matrix.shape[1] - 1, 1), matrix.shape[:1])
 
 
 def _repeats(condition: Tensor, name: str, context: Context) -> Tensor:
     """The int64 positions that `where` gives."""
     if ir.product(condition.shape) != 1:
         raise ShapeError("needs a condition with one number for each step.")
-    counts = composites.stop_gradient(condition.reshaped(()).masked(0))
-    ends = -ir.floor(-_running_total(ir.maximum(counts, 0)))
-    is_valid = ends < 2**24
-    context.require(is_valid, "needs a condition without NaN whose sum is below 2**24.")
+    counts = ir.cast(composites.stop_gradient(condition.reshaped(()).masked(0)), ir.FLOAT64)
+    totals = running("maximum", running("add", counts))
+    is_valid = totals < _MOST_REPEATS
+    context.require(is_valid, f"needs a condition without NaN whose sum is below {_MOST_REPEATS}.")
+    # Ten times float32's 1.1 is a little over 11, and must not be rounded up to 12.
+    ends = -ir.floor(-totals * (1 - 1 / _MOST_REPEATS))
     ends = ir.cast(ir.select(is_valid, ends, 0), INT64)
-    batch, padded = ends.shape
-    lengths = ir.reshape(ir.narrow(ends, 1, padded - 1, 1), (batch,))
-    context.require(lengths > 0, "leaves a sequence without steps: its condition is never true.")
-    longest = context.lowering.longest(lengths)
-    # A result step comes from the first position whose repeats have not ended before it.
-    ended = ir.ScatterAdd(ir.Gather(1, 1), (batch, longest + 1))(
-        ends, ir.full(ends.shape, 1, INT64)
+    steps = Steps(name, last_column(ends))
+    context.require(
+        steps.lengths > 0, "leaves a sequence without steps: its condition is never true."
     )
-    steps = Steps(name, lengths)
-    found = Tensor(_running_total(ir.narrow(ended, 1, 0, longest)), (BATCH_AXIS, steps))
-    return context.sequence(found.repadded().node, steps)
+    found = repeated_positions(ends, context.lowering.longest(steps.lengths))
+    return context.sequence(Tensor(found, (BATCH_AXIS, steps)).repadded().node, steps)
 
 
 def _where_axis(context: Context, position: int, source: Tensor, typeinfo: Any = None) -> str:
