@@ -14,6 +14,7 @@ from graphkit import (
     logging,
     losses,
     metrics,
+    misc,
     onnx,
     ops,
     random,

@@ -11,6 +11,7 @@ from graphkit.graph.tensor import Tensor
 from graphkit.ir import ShapeError
 from graphkit.ops import composites
 from graphkit.ops.activations import one_at_maximum
+from graphkit.ops.edit_distance import edit_distance_error
 from graphkit.ops.reductions import reduced_axes
 from graphkit.ops.scoring import (
     LAST_AXIS,
@@ -21,7 +22,7 @@ from graphkit.ops.scoring import (
     without_axes,
 )
 
-__all__ = ["classification_error", "ndcg_at_1"]
+__all__ = ["classification_error", "edit_distance_error", "ndcg_at_1"]
 
 
 @operation("ClassificationError", settle=settle_by_broadcasting)

@@ -25,6 +25,8 @@ WITHOUT_ROWS = {
 MODULES_WITHOUT_ROWS = (
     "graphkit.ops.sampling",
     "graphkit.ops.sequence",
+    "graphkit.ops.ctc",
+    "graphkit.ops.rnn_stack",
     "graphkit.ops.functions",
     "graphkit.ops.convolutions",
     "graphkit.ops.poolings",
