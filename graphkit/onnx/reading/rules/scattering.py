@@ -1,0 +1,117 @@
+"""Operators that write at positions which come from the data.
+
+The IR can only add at positions, which would spoil -0.0, infinity and NaN. So these find out which
+update each position gets, and gather it.
+"""
+
+from __future__ import annotations
+
+from graphkit import ir
+from graphkit.ir import BOOL, INT64, Node, ShapeError
+from graphkit.onnx.reading.call import Call, Unsupported, axis_of, rule
+from graphkit.onnx.reading.rules.indexing import (
+    length_of,
+    offsets,
+    require_within,
+    tuple_offsets,
+    with_shape,
+    wrapped,
+)
+
+_OF_NUMBERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_OF_FLAGS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
+_ROWS = ir.Gather(0, 0)
+
+
+def _scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> Node:
+    """A matrix with a row of `updates` for each target. Without a reduction, the last one wins."""
+    if reduction != "none" and reduction not in _OF_NUMBERS:
+        raise Unsupported(f"has the reduction {reduction!r}")
+    if updates.size == 0:
+        return table
+    if reduction == "add" and table.dtype != BOOL:
+        return table + ir.ScatterAdd(_ROWS, table.shape)(targets, updates)
+
+    # Sorting brings the updates of each target together, in their order.
+    (count,) = targets.shape
+    order, place = ir.TopIndices(count)(targets), ir.Iota(count, INT64)()
+    targets, updates, last = _ROWS(targets, order), _ROWS(updates, order), length_of(count - 1)
+    is_last = ir.equal(place, last) | ir.not_equal(
+        targets, _ROWS(targets, ir.minimum(place + 1, last))
+    )
+    if reduction != "none":
+        combine = (_OF_FLAGS if table.dtype == BOOL else _OF_NUMBERS)[reduction]
+        updates = _fold_runs(combine, _ROWS(table, targets), updates, is_last)
+    # Counted from 1, so that 0 is a row without an update.
+    winner = ir.ScatterAdd(_ROWS, table.shape[:1])(targets, ir.select(is_last, place + 1, 0))
+    return ir.select(
+        ir.expand_dims(winner > 0, 1), _ROWS(updates, ir.maximum(winner - 1, 0)), table
+    )
+
+
+def _fold_runs(combine: str, firsts: Node, rows: Node, is_last: Node) -> Node:
+    """Running totals of `rows`, which begin anew from `firsts` after each that `is_last`."""
+    loop = ir.Loop(rows.shape[0])
+    is_first = loop.state(ir.literal(True, BOOL))
+    before = loop.state(ir.full(rows.shape[1:], 0, rows.dtype))
+    total = ir.elementwise(
+        combine, ir.select(is_first, loop.slice(firsts), before), loop.slice(rows)
+    )
+    loop.update(is_first, loop.slice(is_last))
+    loop.update(before, total)
+    return loop.finish([total])[0][0]
+
+
+@rule("ScatterElements", "Scatter")
+def _scatter_elements(
+    call: Call, data: Node, indices: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
+) -> Node:
+    axis = axis_of(axis, data.rank)
+    require_within(call, indices, data, axis)
+    coordinates = [ir.positions(indices.shape, k, INT64) for k in range(data.rank)]
+    coordinates[axis] = call.positions(indices, data.shape[axis])
+    targets = ir.reshape(offsets(coordinates, data.shape), (indices.size,))
+    table, rows = [ir.reshape(x, (x.size, 1)) for x in (data, with_shape(updates, indices.shape))]
+    return ir.reshape(_scatter_rows(table, targets, rows, reduction), data.shape)
+
+
+@rule("ScatterND")
+def _scatter_nd(
+    call: Call, data: Node, indices: Node, updates: Node, *, reduction: str = "none"
+) -> Node:
+    targets, depth = tuple_offsets(call, indices, data.shape)
+    updates = with_shape(updates, targets.shape + data.shape[depth:])
+    width = ir.product(data.shape[depth:])
+    table = ir.reshape(data, (ir.product(data.shape[:depth]), width))
+    targets, rows = ir.reshape(targets, (targets.size,)), ir.reshape(updates, (targets.size, width))
+    return ir.reshape(_scatter_rows(table, targets, rows, reduction), data.shape)
+
+
+@rule("TensorScatter")
+def _tensor_scatter(
+    call: Call,
+    cache: Node,
+    update: Node,
+    starts: Node | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Node:
+    axis = axis_of(axis, cache.rank)
+    if mode not in ("linear", "circular"):
+        raise Unsupported(f"has the mode {mode!r}")
+    batch, size, count = cache.shape[0], cache.shape[axis], update.shape[axis]
+    update = with_shape(update, ir.with_axis(cache.shape, axis, count))
+    if axis == 0 or not call.is_at_least(size, count):
+        raise ShapeError(f"cannot write {update.shape} into {cache.shape} along axis {axis}.")
+    if update.size == 0:
+        return cache
+    starts = ir.full((batch,), 0, INT64) if starts is None else with_shape(starts, (batch,))
+    if mode == "linear":  # the last step must fit
+        starts = ir.cast(call.positions(starts + length_of(count - 1), size), INT64)
+        starts = starts - length_of(count - 1)
+    source = wrapped(ir.Iota(size, INT64)() - ir.expand_dims(starts, 1), size)
+    is_written = source < length_of(count)
+    moved = ir.Gather(axis, 1)(update, ir.select(is_written, source, 0))
+    flags = ir.reshape(is_written, ir.with_axis((batch, *[1] * (cache.rank - 1)), axis, size))
+    return ir.select(flags, moved, cache)
