@@ -27,7 +27,7 @@ Source: TypeAlias = FileName | bytes | bytearray | memoryview
 #: How other files begin that users may take for ours.
 _STRANGERS = {
     rb"\Z": "is empty",
-    rb"\x08[\x01\x02]\x12|ktnc|B\0C\0N\0": "was saved by CNTK, whose files graphkit cannot read",
+    rb"\x08[\x01\x02]\x12|ktnc|B\0C\0N\0": "was saved by CNTK, so only load_model can open it",
     rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": (
         "is an ONNX model, which graphkit can write but not read"
     ),

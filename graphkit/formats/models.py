@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graphkit.files import FileName, replacing
+from graphkit import cntk_files
+from graphkit.files import FileName, replacing, user_path
 from graphkit.formats import archive
 from graphkit.formats.building import build
 from graphkit.formats.describing import Listing
@@ -17,7 +18,14 @@ def save(function: Function, filename: FileName, use_external_files: bool = Fals
 
 
 def load(source: archive.Source) -> Function:
-    """A new graph with values of its own."""
+    """A new graph with values of its own, from a file of graphkit's or of CNTK's."""
+    if isinstance(source, (bytes, bytearray, memoryview)):
+        if cntk_files.is_cntk_file(bytes(source[:8])):
+            return cntk_files.load(bytes(source))
+    elif (path := user_path(source)).is_file():
+        with path.open("rb") as file:
+            if cntk_files.is_cntk_file(file.peek(8)):
+                return cntk_files.load(file.read(), str(source))
     with archive.read(source, "model") as document:
         return build(document)
 

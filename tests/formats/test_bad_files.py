@@ -56,7 +56,7 @@ def test_a_changed_weight(model, saved):
     ("contents", "message"),
     [
         (b"", "is empty"),
-        (b"\x08\x02\x12\x11\n\x07version", "saved by CNTK"),
+        (b"\x08\x02\x12\x11\n\x07version", "incomplete CNTK model"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
         (b"<!DOCTYPE html>", "not saved by graphkit"),
     ],

@@ -1,0 +1,83 @@
+"""The readers of convolutions and poolings. `operators` says what a reader is."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from graphkit import ops
+from graphkit.cntk_files.model import Attributes, Builder, Unsupported
+from graphkit.graph.function import Function
+from graphkit.ops.windows import per_axis
+
+
+def convolution(stored: Attributes) -> Builder:
+    """A convolution, a transposed one or one along a sequence. The operand has a channel axis."""
+    options = _placement(stored) | {
+        "dilation": stored.get("dilation", (1,)),
+        "sharing": stored["sharing"][::-1],
+    }
+    if not all(stored["sharing"]):
+        raise Unsupported("Convolution without shared filters")
+    groups, is_sequential = stored.get("groups", 1), stored.get("sequential", False)
+    if stored["transpose"]:
+        if groups != 1 or _has_margins(stored):
+            raise Unsupported("transposed Convolution with groups or explicit padding")
+        return partial(ops.convolution_transpose, output_shape=stored.get("outputShape"), **options)
+    convolve = partial(ops.convolution, groups=groups, sequential=is_sequential, **options)
+    return lambda filters, x, name: convolve(filters, _with_margins(x, stored, 0), name=name)
+
+
+def pooling(stored: Attributes) -> Builder:
+    """A maximum or average pooling."""
+    kind, counts_padding = stored["poolingType"], stored.get("includePad", False)
+    pool = partial(
+        ops.pooling,
+        pooling_type=kind,
+        pooling_window_shape=stored["poolingWindowShape"],
+        ceil_out_dim=stored.get("ceilOutDim", False),
+        include_pad=counts_padding,
+        **_placement(stored),
+    )
+    if kind == ops.MAX_POOLING:
+        return lambda x, name: pool(_with_margins(x, stored, -math.inf), name=name)
+    if counts_padding or not _has_margins(stored):
+        return lambda x, name: pool(_with_margins(x, stored, 0), name=name)
+
+    def average_inside(x: Any, name: str) -> Function:
+        total, share = [pool(_with_margins(y, stored, 0)) for y in (x, ops.ones_like(x))]
+        return ops.element_divide(total, share, name=name)
+
+    return average_inside
+
+
+def unpooling(stored: Attributes) -> Builder:
+    """The reverse of a maximum pooling."""
+    if _has_margins(stored):
+        raise Unsupported("Unpooling with explicit padding")
+    return partial(
+        ops.unpooling,
+        unpooling_type=stored["poolingType"],
+        unpooling_window_shape=stored["unpoolingWindowShape"],
+        **_placement(stored),
+    )
+
+
+def _placement(stored: Attributes) -> dict[str, Any]:
+    return {"strides": stored["strides"], "auto_padding": tuple(stored["autoPadding"][::-1])}
+
+
+def _has_margins(stored: Attributes) -> bool:
+    """Python cannot ask for these, but models from BrainScript, Caffe and ONNX have them."""
+    return any(stored["lowerPad"] + stored["upperPad"])
+
+
+def _with_margins(x: Any, stored: Attributes, fill: float) -> Any:
+    """`x` with the explicit padding, which counts on the axes that are not padded automatically."""
+    if not _has_margins(stored):
+        return x
+    options = stored["lowerPad"], stored["upperPad"], _placement(stored)["auto_padding"]
+    rows = zip(*[per_axis(option, len(x.shape), "the padding") for option in options], strict=True)
+    pattern = [(0, 0) if is_automatic else (before, after) for before, after, is_automatic in rows]
+    return ops.pad(x, pattern, constant_value=fill)
