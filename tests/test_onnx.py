@@ -4,6 +4,7 @@ import onnxruntime
 import pytest
 
 import graphkit as C
+from graphkit.onnx.writing import operators as operators_module
 from tests.ops.table import CASES
 
 
@@ -93,3 +94,98 @@ def test_a_refusal_names_the_line_and_keeps_the_old_file(tmp_path):
 def test_float64_that_onnxruntime_lacks_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="tan in float64"):
         C.tan(C.input_variable(1, np.float64)).save(tmp_path / "a.onnx", format=C.ModelFormat.ONNX)
+
+
+L = C.layers
+
+
+@pytest.mark.parametrize(
+    ("build", "wanted"),
+    [
+        (lambda: L.Recurrence(L.LSTM(4, init_bias=0.3)), {"LSTM": 1}),
+        (lambda: L.Fold(L.LSTM(4), go_backwards=True, initial_state=(0.1, 0.3)), {"LSTM": 1}),
+        (lambda: L.Recurrence(L.GRU(4, init_bias=0.2), go_backwards=True), {"GRU": 1}),
+        (lambda: L.Recurrence(L.LSTM(4, use_peepholes=True)), {"Scan": 1, "LSTM": 0}),
+        (lambda: L.Recurrence(L.LSTM(4, activation=C.softsign)), {"Scan": 1, "LSTM": 0}),
+        (lambda: L.LayerNormalization(epsilon=0.5), {"LayerNormalization": 1}),
+        (
+            lambda: (
+                lambda x: C.optimized_rnnstack(x, C.parameter((-1, 1), C.normal(0.5)), 3, 2, True)
+            ),
+            {"LSTM": 4},
+        ),
+    ],
+)
+def test_sequence_models_use_the_operator_for_them_and_ignore_padding(
+    build, wanted, export, tmp_path, rng
+):
+    model = build()(C.sequence.input_variable(5, name="x"))
+    session = export(model, verify=True)
+    operators = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert {name: operators.count(name) for name in wanted} == wanted
+    data = rng.normal(size=(2, 6, 5)).astype("f")
+    data[0, 2:] = np.nan
+    got = session.run(None, {"x": data, "x_lengths": np.array([2, 6])})[0]
+    want = model.eval([data[0, :2], data[1]], as_numpy=False).asarray()
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_an_image_model_takes_any_size(export, tmp_path, rng):
+    image = C.input_variable((3, C.FreeDimension, C.FreeDimension), name="image")
+    convolved = L.Convolution2D(3, 4, pad=True, strides=2)(image)
+    model = L.Sequential([L.BatchNormalization(map_rank=1), L.MaxPooling((2, 2), 2)])(convolved)
+    session = export(L.ConvolutionTranspose2D(3, 2, strides=2)(model), verify=True)
+    operators = {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
+    assert operators >= {"Conv", "BatchNormalization", "MaxPool", "ConvTranspose"}
+    assert session.run(None, {"image": np.zeros((2, 3, 12, 17), "f")})[0].shape == (2, 2, 7, 9)
+
+
+def test_a_mismatch_is_refused_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(operators_module._FUNCTIONS, "add", "Sub")
+    with pytest.raises(ValueError, match="in onnxruntime"):
+        (C.input_variable(2) + 1).save(tmp_path / "a.onnx", format=C.ModelFormat.ONNX, verify=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_imported_model_is_an_ordinary_graph(tmp_path, rng, backend):
+    x = C.input_variable(4, name="x")
+    frozen = L.Dense(5, activation=C.tanh, name="features")(x).clone("freeze", {x: x})
+    L.Dense(2, name="scores")(frozen).save(tmp_path / "a.onnx", format=C.ModelFormat.ONNX)
+    model = C.load_model(tmp_path / "a.onnx", format=C.ModelFormat.ONNX)
+    assert (model.name, model.shape, [p.shape for p in model.parameters]) == (
+        "scores",
+        (2,),
+        [(5, 2), (2,)],
+    )
+    data = rng.normal(size=(3, 4)).astype("f")
+    np.testing.assert_allclose(
+        C.combine(model.find_by_name("features")).eval(data), frozen.eval(data), atol=1e-6
+    )
+
+    trainer = C.Trainer(model, C.reduce_sum_square(model), C.sgd(model.parameters, 0.1))
+    before = np.abs(model.eval(data)).sum()
+    trainer.train_minibatch(data)
+    assert np.abs(model.eval(data)).sum() < before
+    model.save(tmp_path / "own")
+    np.testing.assert_array_equal(C.load_model(tmp_path / "own").eval(data), model.eval(data))
+
+
+def test_integer_inputs_stay_exact_and_refuse_fractions(tmp_path, backend):
+    text = """<ir_version: 10, opset_import: ["" : 21]>
+        twice (int64[n] x) => (int64[n] y) { y = Add(x, x) }"""
+    model = C.load_model(
+        onnx.parser.parse_model(text).SerializeToString(), format=C.ModelFormat.ONNX
+    )
+    model.save(tmp_path / "own")
+    assert C.load_model(tmp_path / "own").eval([2**60 + 1]).tolist() == [2**61 + 2]
+    with pytest.raises(ValueError, match=r"has 1\.5, which int64 cannot hold"):
+        model.eval([1.5])
+    with pytest.raises(ValueError, match=r"C\.cast"):
+        C.tanh(model)
+    assert (C.cast(model, np.float32) / 4).eval([3]).tolist() == [1.5]
+
+
+def test_a_layer_on_a_comparison(export):
+    model = L.Dense(1, init=1)(C.input_variable(3, name="x") > 0)
+    assert model.eval([[1, -1, 2]]).tolist() == [[2]]
+    assert export(model).run(None, {"x": np.float32([[1, -1, 2]])})[0].tolist() == [[2]]

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.formats.archive import Unusable
@@ -99,6 +101,10 @@ class _Builder:
                 return self._block(entry, inputs)
             case "Combine":
                 return Combine(inputs, entry["name"])
+            case "OnnxNode":
+                from graphkit.onnx.reading.node import OnnxNode
+
+                return OnnxNode.from_bytes(entry["graph"], entry["opset"], inputs, entry["name"])
             case "UserFunction":
                 return _user_node(entry, inputs)
         raise Unusable(f"has a node of the unknown kind {entry['kind']!r}; upgrade graphkit")
@@ -107,7 +113,7 @@ class _Builder:
         shape, dtype, axes = entry["shape"], entry["dtype"], entry["dynamic_axes"]
         type = Type(
             None if shape is None else as_shape(shape),
-            None if dtype is None else float_dtype(dtype),
+            dtype if dtype is None or np.dtype(dtype).kind in "biu" else float_dtype(dtype),
             None if axes is None else as_dynamic_axes(self._with_new_uids(axes)),
         )
         leaf = Variable._of_kind(entry["kind"], type, entry["name"])

@@ -99,8 +99,13 @@ class Listing:
                 "body": self.positions[node.body],
                 "arguments": self.references(node.placeholders),
             }
-        user = node.handle
-        assert isinstance(user, UserFunction)
+        if not isinstance(user := node.handle, UserFunction):
+            imported: Any = node  # importing its class would import onnx
+            return {
+                "kind": "OnnxNode",
+                "graph": imported.graph.SerializeToString(),
+                "opset": imported.opset,
+            }
         return {
             "kind": "UserFunction",
             "op_name": user.op_name,

@@ -16,7 +16,7 @@ from graphkit.graph.operation import Primitive
 from graphkit.graph.variables import Stored, fits
 
 #: What makes two entries the same part of a graph, besides their shapes and attributes.
-_STRUCTURE = ("kind", "key", "op_name", "inputs", "body", "arguments")
+_STRUCTURE = ("kind", "key", "op_name", "inputs", "body", "arguments", "graph")
 #: The attributes that `set_attribute` can change.
 _ADJUSTABLE = ("dropout_rate", "seed")
 
@@ -61,7 +61,7 @@ def _difference(own: Entry, saved: Entry) -> str | None:
         compared.append(("dtype", own["dtype"].name, saved["dtype"].name))
     for key, here, there in compared:
         if here != there:
-            return f"the file has {key}={there!r} in place of {here!r}"
+            return f"the file has {key}={there!r:.80} in place of {here!r:.80}"
     return None
 
 

@@ -54,8 +54,11 @@ def as_array(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
     if data.dtype.kind not in "biuf":
         found = type(data.flat[0]).__name__ if data.size else data.dtype
         raise TypeError(f"{what} must be real numbers, not {found}.")
-    with np.errstate(over="ignore"):
-        return data.astype(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = data.astype(dtype)
+    if dtype.kind != "f" and (is_changed := converted != data).any():
+        raise ValueError(f"{what} has {data[is_changed][0]}, which {dtype} cannot hold.")
+    return converted
 
 
 class Wrapper:

@@ -37,12 +37,22 @@ class Saving:
         filename: FileName,
         format: ModelFormat = ModelFormat.CNTKv2,
         use_external_files_to_store_parameters: bool = False,
+        *,
+        opset: int | None = None,
+        verify: Any = False,
     ) -> None:
         """Write the graph and its values. If that fails, an earlier file stays as it was.
 
-        Only ONNX has external files; the default format is one file of any size.
+        The other arguments are for ONNX; the default format is one file of any size. `opset` is 21
+        by default. `verify=True` runs the file in onnxruntime on random data, and raises ValueError
+        if the results differ. `verify` may also be the data to use.
         """
-        WRITERS[ModelFormat(format)](self, filename, use_external_files_to_store_parameters)
+        options = {} if opset is None and verify is False else {"opset": opset, "verify": verify}
+        if options and ModelFormat(format) is not ModelFormat.ONNX:
+            raise ValueError("opset and verify need format=C.ModelFormat.ONNX.")
+        WRITERS[ModelFormat(format)](
+            self, filename, use_external_files_to_store_parameters, **options
+        )
 
     @staticmethod
     def load(
@@ -50,9 +60,7 @@ class Saving:
     ) -> Function:
         """A new graph from a saved model: the name of its file, or its bytes."""
         require_device(device)
-        if (format := ModelFormat(format)) not in READERS:
-            raise ValueError(f"graphkit can write {format.name} models, but not read them.")
-        return READERS[format](model)
+        return READERS[ModelFormat(format)](model)
 
     def restore(self, filename: FileName) -> None:
         """Take the parameters, constants and random state of a saved model that is built alike."""

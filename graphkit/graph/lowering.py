@@ -26,7 +26,7 @@ _SEED_STEP = 0x2545F4914F6CDD1D
 
 def needed_inputs(variables: Iterable[Variable]) -> list[Variable]:
     """The inputs that must be fed to compute `variables`."""
-    leaves = [x for x in ir.postorder(variables, sources_of) if not (x._owner or x._binding)]
+    leaves = [x for x in ir.postorder(variables, sources_of) if x._owner is x._binding is None]
     if gaps := [leaf for leaf in leaves if leaf.is_placeholder]:
         raise ValueError(
             f"the function still has placeholders: {gaps}. Apply it to input variables first, or "

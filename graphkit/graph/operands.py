@@ -60,7 +60,7 @@ def as_operands(values: Sequence[Any]) -> list[Variable]:
 
 def _precise(dtype: np.dtype, beside_variables: bool) -> np.dtype:
     # Arithmetic on float16 variables is done in float32, where 1e-8 is not 0.
-    return FLOAT32 if dtype == FLOAT16 and beside_variables else dtype
+    return FLOAT32 if (dtype == FLOAT16 and beside_variables) or dtype.kind != "f" else dtype
 
 
 def _deciding(operands: Sequence[Variable]) -> list[Variable]:

@@ -169,6 +169,8 @@ class Primitive(Apply):
 
     def output_types(self) -> Sequence[Type]:
         dtype = common_dtype(self.inputs)
+        if dtype is not None and dtype.kind != "f" and self.op_name not in ("Cast", "NoOp"):
+            raise ShapeError(f"works on floats, not on {dtype}.\nConvert the operand with C.cast.")
         self._settle_operands()
         types = [variable._resolved()._type for variable in self.inputs]
         try:

@@ -29,7 +29,7 @@ __all__ = [
 #: As a `minibatch_size`: the value applies to a minibatch as a whole, whatever its size.
 IGNORE = 0
 #: As an `epoch_size`, CNTK's `FULL_DATA_SWEEP` is the same as none.
-_FULL_DATA_SWEEP = 2**64 - 1
+_FULL_DATA_SWEEP = 2**64 - 2
 
 
 class UnitType(enum.Enum):

@@ -11,8 +11,8 @@ _KEY = "graphkit"
 class Metadata(NamedTuple):
     """Values are given by their names in the file."""
 
-    #: The initializers that are trainable, or None in a file from elsewhere.
-    parameters: list[str] | None = None
+    #: The initializers that are trainable, with their own names; None in a file from elsewhere.
+    parameters: dict[str, str] | None = None
     #: The inputs that have no batch axis, or are sparse, or have a gradient.
     unbatched: list[str] = []  # noqa: RUF012
     sparse: list[str] = []  # noqa: RUF012

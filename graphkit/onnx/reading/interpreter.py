@@ -29,7 +29,7 @@ class Interpreter:
 
     def __init__(self, lowering: Lowering, opset: int, arrays: dict[Any, np.ndarray]) -> None:
         self.lowering, self._opset, self._arrays = lowering, opset, arrays
-        self.known = _known.setdefault(lowering, Known(lowering.assumed.add))
+        self.known = _known.setdefault(lowering, Known(lowering))
         self.is_wanted: Node | None = None
         self._values: ChainMap[str, Node] = ChainMap()
 

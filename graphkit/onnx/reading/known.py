@@ -7,12 +7,14 @@ They are NumPy arrays. Where a size is symbolic, the array holds its polynomial 
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
+from graphkit.graph.lowering import Lowering
 from graphkit.ir import Node, Size
 from graphkit.ir.sizes import Polynomial, evaluate, symbols_of
 
@@ -21,10 +23,10 @@ _MAX_ELEMENTS = 2**16
 
 
 class Known:
-    """Evaluates nodes. What it has to guess about symbols, it reports to `assume`."""
+    """Evaluates the nodes of a lowering, and tells it what it has had to guess about symbols."""
 
-    def __init__(self, assume: Callable[[Size], None]) -> None:
-        self._assume = assume
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering = weakref.proxy(lowering)
         self._values: dict[Node, np.ndarray | None] = {}
 
     def define(self, node: Node, value: np.ndarray) -> None:
@@ -57,13 +59,16 @@ class Known:
                 return answer
         # Unequal symbols are most often meant to be equal, and this makes them so.
         answer = evaluate(size, dict.fromkeys(symbols_of(size), 128)) >= 0
-        self._assume(size if answer else -size - 1)
+        self._lowering.assumed.add(size if answer else -size - 1)
         return bool(answer)
 
     def _compute(self, node: Node) -> np.ndarray | None:
         op, operands = node.op, [self._values[operand] for operand in node.inputs]
         if isinstance(op, ir.SizeValue):
             return _plain(np.array(op.size, object), node.dtype)
+        if self._is_length_from_data(node, operands):
+            size = np.full((1,) * node.rank, self._lowering.longest(node), object)
+            return _plain(size, node.dtype)
         if isinstance(op, ir.RandomUniform) or any(x is None for x in operands):
             return None
         if isinstance(op, ir.Composite):
@@ -74,6 +79,15 @@ class Known:
                 return None if _is_symbolic(op) else np.asarray(op.reference(*arrays), node.dtype)
             result = self._symbolic(node, arrays)
         return None if result is None else _plain(np.asarray(result, object), node.dtype)
+
+    def _is_length_from_data(self, node: Node, operands: list[np.ndarray | None]) -> bool:
+        """`max(n, 1)` is a size that a program can measure before it runs, whatever n is."""
+        is_maximum = node.op == ir.Elementwise("maximum") and (node.size, node.dtype) == (
+            1,
+            ir.INT64,
+        )
+        is_from_data = is_maximum and operands[0] is None and self._lowering.step is None
+        return is_from_data and np.array_equal(operands[1], 1)  # type: ignore[arg-type]
 
     def _symbolic(self, node: Node, arrays: list[np.ndarray]) -> Any:
         op = node.op

@@ -100,7 +100,8 @@ class _Builder:
         except Unsupported as error:
             return self._note(str(error), "the tensor", name)
         if array.dtype.kind == "f" and is_trained:
-            self._variables[name] = Parameter(init=array, dtype=array.dtype, name=name)
+            own_name = (self._metadata.parameters or {}).get(name, name)
+            self._variables[name] = Parameter(init=array, dtype=array.dtype, name=own_name)
         elif array.dtype.kind == "f" and array.size > _MAX_EMBEDDED:
             self._variables[name] = Constant(array, dtype=array.dtype, name=name)
         else:

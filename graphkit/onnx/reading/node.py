@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from graphkit import ir
 from graphkit.graph.apply import Apply
@@ -37,6 +38,14 @@ class OnnxNode(Apply):
         self._known: list[np.ndarray | None] = []
         for output, declared in zip(self.outputs, graph.output, strict=True):
             output._name = declared.name
+
+    @staticmethod
+    def from_bytes(graph: bytes, opset: int, inputs: Sequence[Variable], name: str) -> OnnxNode:
+        """The node of a saved model."""
+        try:
+            return OnnxNode(onnx.GraphProto.FromString(graph), opset, inputs, name)
+        except DecodeError as error:
+            raise ValueError(f"an ONNX node is damaged: {error}") from None
 
     def copy(self, cloner: Cloner) -> Apply:
         return OnnxNode(self.graph, self.opset, cloner.all(self.inputs), self.name)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from graphkit.ir import INT64, Node, Size
+from graphkit.ir import INT64, Input, Node, Shape, Size
 from graphkit.ir.sizes import evaluate
 
 #: The inputs or outputs of a graph: each name, with a node of its type.
@@ -27,12 +27,14 @@ def element_type(dtype: np.dtype) -> int:
 class Builder:
     """Collects nodes and tensors. A value is its name, and no two share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
         #: The value of each IR node that has been written.
         self.values: dict[Node, str] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._outermost = self
         self._tensors: dict[str, np.ndarray] = {}
+        self._trained: set[str] = set()
         self._constants: dict[tuple[Any, ...], str] = {}
         self._symbols: dict[str, _Length] = {}
         self._sizes: dict[Size, str] = {}
@@ -66,10 +68,22 @@ class Builder:
         self._nodes.append(helper.make_node(operator, names, outputs, outputs[0], **attributes))
         return outputs
 
-    def tensor(self, array: np.ndarray, wish: str) -> str:
+    def tensor(self, array: np.ndarray, wish: str, is_trained: bool = False) -> str:
         """A stored value of its own, such as a parameter."""
         self._tensors[name := self.name(wish)] = array
+        self._trained.update([name] if is_trained else [])
         return name
+
+    def fixed_value(self, node: Node) -> np.ndarray | None:
+        """What a node holds, if it is a constant."""
+        name = self.values.get(node, "")
+        return None if name in self._trained else self._tensors.get(name)
+
+    def source(self, value: str, shape: Shape, dtype: np.dtype) -> Node:
+        """A node to stand for a value that has been written."""
+        node = Input(-len(self._taken), shape, dtype)()
+        self.values[node] = value
+        return node
 
     def constant(self, value: Any, dtype: np.dtype = INT64) -> str:
         """A small value that an operator needs. Equal ones are stored once."""
@@ -100,9 +114,17 @@ class Builder:
         )
 
     def finish(
-        self, name: str, inputs: Interface, outputs: Interface, results: Sequence[str]
+        self,
+        name: str,
+        inputs: Interface,
+        outputs: Interface,
+        results: Sequence[str],
+        wishes: Mapping[str, str] | None = None,
     ) -> onnx.GraphProto:
-        """The graph of what it takes to compute each of `results` under its output's name."""
+        """The graph of what it takes to compute each of `results` under its output's name.
+
+        `wishes` has better names for other values.
+        """
         computed = {name for node in self._nodes for name in node.output}
         renamed: dict[str, str] = {}
         for (output, _), value in zip(outputs, results, strict=True):
@@ -110,6 +132,9 @@ class Builder:
                 value = self.op("Identity", value)
             renamed[value] = output
         needed, kept = set(renamed), []
+        for value, wish in (wishes or {}).items():
+            if value in computed and value not in renamed:
+                renamed[value] = self.name(wish)
         for node in reversed(self._nodes):
             if not needed.isdisjoint(node.output):
                 for inner in _with_bodies(node):
@@ -118,11 +143,12 @@ class Builder:
                 node.output[:] = [renamed.get(name, name) for name in node.output]
                 kept.append(node)
         takes, gives = [[_declared(*item) for item in side] for side in (inputs, outputs)]
-        graph = helper.make_graph(kept[::-1], name, takes, gives)
-        for name, array in self._tensors.items():
-            if name in needed and self is self._outermost:
-                graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
-        return graph
+        return helper.make_graph(kept[::-1], name, takes, gives)
+
+    def tensors_used_by(self, graph: onnx.GraphProto) -> dict[str, np.ndarray]:
+        """What a finished graph needs as initializers."""
+        used = {name for node in graph.node for inner in _with_bodies(node) for name in inner.input}
+        return {name: array for name, array in self._tensors.items() if name in used}
 
 
 def _with_bodies(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:

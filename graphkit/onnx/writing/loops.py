@@ -8,17 +8,25 @@ from graphkit import ir
 from graphkit.ir import Node
 from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.onnx.writing.builder import Builder
+from graphkit.onnx.writing.normalization import RECOGNISE
 from graphkit.onnx.writing.operators import TO_ONNX_OPS, write
+from graphkit.onnx.writing.recurrent import write_cell
+
+
+def in_onnx_ops(roots: Sequence[Node]) -> list[Node]:
+    """The same values from ops that can be written."""
+    return TO_ONNX_OPS.apply(RECOGNISE.apply(roots))
 
 
 def write_graph(graph: Builder, roots: Sequence[Node]) -> list[str]:
     """Write whatever `roots` need, and return their values. The inputs have theirs."""
-    roots = TO_ONNX_OPS.apply(roots)
-    order = ir.toposort(roots)
+    roots = in_onnx_ops(roots)
+    order = ir.postorder(roots, lambda node: () if node in graph.values else node.inputs)
+    order = [node for node in order if node not in graph.values]
     parts = parts_by_owner(order)
     for node in order:
         if isinstance(node.op, ir.Scan):
-            if not all(part in graph.values for part in parts[node]):
+            if not write_cell(graph, node, parts[node], write_graph):
                 _write_scan(graph, node, parts[node])
         elif node not in graph.values:
             graph.values[node] = write(node.op, graph, node)

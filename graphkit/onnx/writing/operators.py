@@ -17,6 +17,7 @@ from graphkit.ir import FLOAT32, INT64, Node
 from graphkit.ir.rewrite import Rules
 from graphkit.onnx.writing.builder import Builder, element_type
 from graphkit.ops import composites
+from graphkit.ops.error_function import Erf
 
 _FUNCTIONS = {
     **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"},
@@ -48,6 +49,7 @@ def keep(*composites: type) -> Callable[[_Condition], _Condition]:
 
 
 keep(composites.Relu, composites.Sigmoid, ir.RandomUniform)(lambda node: True)
+keep(Erf)(lambda node: node.dtype == FLOAT32)
 keep(composites.Softmax, composites.LogSoftmax)(lambda node: len(node.op.axes) == 1)
 
 
@@ -138,12 +140,14 @@ def _elementwise(op: ir.Elementwise, graph: Builder, node: Node) -> str:
     if op.name in ("shift_left", "shift_right"):
         return graph.op("BitShift", *node.inputs, direction=op.name.removeprefix("shift_").upper())
     if op.name in ("and", "or", "xor", "not") and node.dtype != ir.BOOL:
+        if graph.opset < 18:
+            raise ValueError("bitwise operations need opset 18 or later.")
         return graph.op(f"Bitwise{op.name.capitalize()}", *node.inputs)
     return graph.op(_FUNCTIONS.get(op.name, op.name.capitalize()), *node.inputs)
 
 
 @write.register
-def _activation(op: composites.Relu | composites.Sigmoid, graph: Builder, node: Node) -> str:
+def _activation(op: composites.Relu | composites.Sigmoid | Erf, graph: Builder, node: Node) -> str:
     return graph.op(type(op).__name__, *node.inputs)
 
 
@@ -159,6 +163,8 @@ def _cast(op: ir.Cast, graph: Builder, node: Node) -> str:
 
 @write.register
 def _reduce(op: ir.Reduce, graph: Builder, node: Node) -> str:
+    if graph.opset < 18 and op.combine != "add":
+        return graph.op(_REDUCTIONS[op.combine], *node.inputs, axes=op.axes, keepdims=1)
     return graph.op(_REDUCTIONS[op.combine], *node.inputs, graph.constant(op.axes), keepdims=1)
 
 

@@ -62,7 +62,7 @@ def _attributes(windows: Sequence[Window], pads: Sequence[Size]) -> dict[str, An
     return {
         "kernel_shape": [window.taps for window in windows],
         "strides": [window.stride for window in windows],
-        "dilations": [window.gap for window in windows],
+        "dilations": [x.gap for x in windows] if any(x.gap > 1 for x in windows) else None,
         "pads": pads,
     }
 
@@ -78,8 +78,8 @@ def _exact_pads(windows: Sequence[Window], lengths: ir.Shape) -> list[Size]:
 
 
 def _padded(graph: Builder, x: Node | str, pads: Sequence[Size]) -> str:
-    axes = graph.constant(range(2, 2 + len(pads) // 2))
-    return graph.op("Pad", x, graph.sizes(pads), "", axes)
+    before, after = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    return graph.op("Pad", x, graph.sizes([0, 0, *before, 0, 0, *after]))
 
 
 @write.register
