@@ -90,6 +90,10 @@ def _reverse_sequence(
     return ir.move_axis(ir.Gather(1, 1)(x, call.positions(source, steps)), 0, batch_axis)
 
 
+def _largest(keys: Node, count: Size) -> Node:
+    return ir.full((*keys.shape[:-1], 0), 0, INT64) if count == 0 else ir.TopIndices(count)(keys)
+
+
 @rule("TopK")
 def _top_k(
     call: Call,
@@ -106,7 +110,7 @@ def _top_k(
     if not (call.is_at_least(count, 0) and call.is_at_least(x.shape[axis], count)):
         raise ShapeError(f"cannot take {count} of {x.shape[axis]} elements.")
     keys = x if largest else -x if x.dtype.kind == "f" else ~x
-    found = ir.move_axis(ir.TopIndices(count)(ir.move_axis(keys, axis, last)), last, axis)
+    found = ir.move_axis(_largest(ir.move_axis(keys, axis, last), count), last, axis)
     return [ir.take_along_axis(x, found, axis), found]
 
 
@@ -115,7 +119,7 @@ def _places_of_true(call: Call, flags: Node) -> Node:
     ones = ir.cast(flags, INT64)
     # A measured size is at least 1, but there may be no True.
     count = call.scope.lowering.longest(ir.reduce_sum(ones, [0]) + 1) - 1
-    return ir.TopIndices(count)(ones)
+    return _largest(ones, count)
 
 
 @rule("NonZero")

@@ -7,7 +7,7 @@ update each position gets, and gather it.
 from __future__ import annotations
 
 from graphkit import ir
-from graphkit.ir import BOOL, INT64, Node, ShapeError
+from graphkit.ir import BOOL, FLOAT64, INT64, Node, ShapeError
 from graphkit.onnx.reading.call import Call, Unsupported, axis_of, rule
 from graphkit.onnx.reading.rules.indexing import (
     length_of,
@@ -25,10 +25,15 @@ _ROWS = ir.Gather(0, 0)
 
 def _scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> Node:
     """A matrix with a row of `updates` for each target. Without a reduction, the last one wins."""
-    if reduction != "none" and reduction not in _OF_NUMBERS:
-        raise Unsupported(f"has the reduction {reduction!r}")
+    if reduction not in ("none", *_OF_NUMBERS) and (reduction, table.dtype.kind) != ("mean", "f"):
+        raise Unsupported(f"has the reduction {reduction!r} for {table.dtype}")
     if updates.size == 0:
         return table
+    if reduction == "mean":
+        wide = ir.cast(table, FLOAT64), targets, ir.cast(updates, FLOAT64)
+        ones = [ir.full((x.shape[0], 1), 1, FLOAT64) for x in (table, updates)]
+        counts = _scatter_rows(ones[0], targets, ones[1], "add")
+        return ir.cast(_scatter_rows(*wide, "add") / counts, table.dtype)
     if reduction == "add" and table.dtype != BOOL:
         return table + ir.ScatterAdd(_ROWS, table.shape)(targets, updates)
 
