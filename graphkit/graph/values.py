@@ -77,12 +77,13 @@ class Value(Wrapper):
         what, dtype = f"the data for {variable!r}", np.dtype(variable.dtype)
         rank = len(variable.shape)
         data, starts = split_starts(data)
-        data = data.data if isinstance(getattr(data, "data", None), Value) else data
+        if not isinstance(data, Value) and isinstance(getattr(data, "data", None), Value):
+            data = data.data  # a reader's minibatch. A Value's own `data` would make it dense
         if isinstance(data, Value) and (data._lengths is not None or data.is_sparse):
             rows, lengths = data._data, data._lengths
             starts = data._starts if starts is None else starts
             if lengths is None and variable.has_sequence_axis():
-                lengths = [rows.shape[0]]
+                lengths = np.array(rows.shape[:1])
             return Value._from_rows(rows, lengths, starts)
         data = data._data if isinstance(data, Wrapper) else data
         is_list = isinstance(data, (list, tuple)) and len(data) > 0

@@ -83,7 +83,7 @@ def forward_backward(
 
 
 def _labels_of(graph: Tensor, blank: int, context: Context) -> tuple[Node, Node, Node]:
-    """Each sequence's labels and the steps where they start, with room for one more; and a count."""
+    """Each sequence's labels and the steps where they start, with room for one more; a count."""
     marks = graph.holding(ir.reduce("maximum", graph.node, [2])).reshaped(()).masked(0)
     classes = ir.reshape(first_extreme("maximum", graph.node, 2), marks.shape)
     is_start = ir.equal(marks, 2)
