@@ -1,0 +1,179 @@
+"""Resize and Upsample: an interpolation along one axis after another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.ir import FLOAT32, INT64, Node, ShapeError, Size
+from graphkit.onnx.reading.call import Call, Unsupported, axes_of, rule
+from graphkit.onnx.reading.rules.sampling import RADII, is_inside, nearest_inside, tap_weight
+from graphkit.onnx.reading.rules.shapes import lengths_in
+
+_ROUNDINGS: dict[str, Callable[[Node], Node]] = {
+    "floor": ir.floor,
+    "ceil": lambda x: -ir.floor(-x),
+    "round_prefer_floor": lambda x: -ir.floor(0.5 - x),
+    "round_prefer_ceil": lambda x: ir.floor(x + 0.5),
+}
+
+
+class _Stretch(NamedTuple):
+    """An axis that goes from the length `old` to `new`. Without a `scale`, it is their ratio."""
+
+    old: Size
+    new: Size
+    scale: float | None
+
+    def sources(self, transformation: str, dtype: np.dtype, box: Sequence[Node]) -> Node:
+        """Where on the old axis each new element lies."""
+        old, new = ir.size_value(self.old, dtype), ir.size_value(self.new, dtype)
+        scale = new / old if self.scale is None else ir.literal(self.scale, dtype)
+        x = ir.cast(ir.Iota(self.new, INT64)(), dtype)
+        centred, steps = (x + 0.5) / scale - 0.5, ir.maximum(new - 1, 1)
+        match transformation:
+            case "half_pixel":
+                return centred
+            case "half_pixel_symmetric":
+                return old / 2 * (1 - new / (scale * old)) + centred
+            case "pytorch_half_pixel":
+                return ir.select(new > 1, centred, 0)
+            case "tf_half_pixel_for_nn":
+                return (x + 0.5) / scale
+            case "asymmetric":
+                return x / scale
+            case "align_corners":
+                return x * (old - 1) / steps
+            case "tf_crop_and_resize":
+                start, end = [ir.cast(edge, dtype) for edge in box]
+                spaced = start * (old - 1) + x * (end - start) * (old - 1) / steps
+                return ir.select(new > 1, spaced, 0.5 * (start + end) * (old - 1))
+        raise Unsupported(f"has the coordinate_transformation_mode {transformation!r}")
+
+
+def _scaled(call: Call, length: Size, scale: float) -> Size:
+    """The product in float32, rounded down: 10 times 0.7 is 7."""
+    if not 0 < scale < math.inf:
+        raise ShapeError(f"needs positive scales, not {scale}.")
+    if isinstance(length, int):
+        return int(np.float32(length) * np.float32(scale))
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator <= 256:
+        return length * numerator // denominator
+    # No polynomial says how that product is rounded, so it is measured when the length is known.
+    product = ir.cast(ir.size_value(length, FLOAT32) * scale, INT64)
+    call.scope.lowering.require(product > 0, "an ONNX Resize would leave nothing of an axis.")
+    return call.scope.lowering.longest(product)
+
+
+def _stretches(
+    call: Call, lengths: list[Any], scales: Any, sizes: Node | None, policy: str
+) -> list[_Stretch]:
+    if sizes is None:
+        pairs = zip(lengths, call.numbers(scales), strict=True)
+        return [_Stretch(old, _scaled(call, old, scale), scale) for old, scale in pairs]
+    if policy == "stretch":
+        return [
+            _Stretch(*pair, None) for pair in zip(lengths, lengths_in(call, sizes), strict=True)
+        ]
+    ratios = [
+        new / old for old, new in zip(call.numbers(lengths), call.numbers(sizes), strict=True)
+    ]
+    scale = {"not_larger": min, "not_smaller": max}[policy](ratios)
+    return [_Stretch(old, math.floor(scale * old + 0.5), scale) for old in lengths]
+
+
+def _along(vector: Node, x: Node, axis: int) -> Node:
+    return ir.reshape(vector, vector.shape + (1,) * (x.rank - 1 - axis))
+
+
+def _interpolated(
+    call: Call,
+    x: Node,
+    axis: int,
+    sources: Node,
+    mode: str,
+    blur: float,
+    cubic_a: float,
+    excludes_outside: bool,
+) -> Node:
+    """A weighted sum of the neighbours of each of `sources`, by a kernel `blur` times as wide."""
+    if x.dtype.kind != "f":
+        raise Unsupported("interpolates between integers")
+    reach, length = math.ceil(RADII[mode] * blur), x.shape[axis]
+    taps = ir.floor(sources) + (ir.positions((2 * reach, 1), 0, x.dtype) + (1 - reach))
+    weights = tap_weight(mode, ir.absolute(taps - sources) / blur, cubic_a)
+    if excludes_outside:
+        weights = ir.select(is_inside(taps, length), weights, 0)
+    if excludes_outside or blur > 1:
+        weights = weights / ir.reduce_sum(weights, [0])
+    terms = ir.Gather(axis, 0)(x, nearest_inside(call, taps, length)) * _along(weights, x, axis)
+    return ir.reshape(ir.reduce_sum(terms, [axis]), ir.with_axis(x.shape, axis, sources.size))
+
+
+@rule("Resize", "Upsample")
+def _resize(
+    call: Call,
+    x: Node,
+    *given: Node | None,
+    mode: str = "nearest",
+    scales: Sequence[float] | Node | None = None,
+    axes: Sequence[int] = (),
+    antialias: int = 0,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    nearest_mode: str = "round_prefer_floor",
+) -> Node:
+    is_old = call.opset < 11 or call.operator == "Upsample"
+    transformation = "asymmetric" if is_old else coordinate_transformation_mode
+    operands = [None if node is None or node.size == 0 else node for node in given]
+    roi, factors, sizes = [*[None] * is_old, *operands, None, None, None][:3]
+    scales, crops = scales if factors is None else factors, transformation == "tf_crop_and_resize"
+    if (scales is None) == (sizes is None):
+        raise ShapeError("needs either scales or sizes.")
+    if mode != "nearest" and mode not in RADII:
+        raise Unsupported(f"has the mode {mode!r}")
+    if crops and (sizes is None or roi is None):
+        raise Unsupported("crops without both a roi and sizes")
+    along = axes_of(axes or range(x.rank), x.rank)
+    stretches = _stretches(
+        call, [x.shape[k] for k in along], scales, sizes, keep_aspect_ratio_policy
+    )
+    is_cropped = []
+    for k, (axis, stretch) in enumerate(zip(along, stretches, strict=True)):
+        old, new, scale = stretch
+        box = []
+        if crops and roi is not None:
+            box = [
+                ir.narrow(ir.reshape(roi, (2 * len(along),)), 0, k + n, 1) for n in (0, len(along))
+            ]
+        elif old == new and scale in (None, 1):
+            continue
+        sources = stretch.sources(transformation, FLOAT32 if mode == "nearest" else x.dtype, box)
+        if mode == "nearest":
+            rounding = ("floor" if (scale or 1) >= 1 else "ceil") if is_old else nearest_mode
+            x = ir.Gather(axis, 0)(x, nearest_inside(call, _ROUNDINGS[rounding](sources), old))
+        else:
+            blur = _blur(call, stretch) if antialias else 1
+            x = _interpolated(
+                call, x, axis, sources, mode, blur, cubic_coeff_a, bool(exclude_outside)
+            )
+        is_cropped += [_along(~is_inside(sources, old), x, axis)] * crops
+    for is_outside in is_cropped:
+        x = ir.select(is_outside, extrapolation_value, x)
+    return x
+
+
+def _blur(call: Call, stretch: _Stretch) -> float:
+    """How many old elements a new one stands for."""
+    if stretch.scale is not None:
+        return max(1, 1 / stretch.scale)
+    old, new = call.numbers(stretch[:2])  # type: ignore[arg-type]
+    return max(1, old / new)
