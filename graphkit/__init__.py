@@ -27,7 +27,7 @@ from graphkit.default_options import *
 from graphkit.device import *
 from graphkit.eval import *
 from graphkit.initializer import *
-from graphkit.io import INFINITELY_REPEAT, MinibatchData
+from graphkit.io import MinibatchData
 from graphkit.ir import ShapeError
 from graphkit.learners import *
 from graphkit.losses import *

@@ -6,12 +6,14 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.device import require_device
+from graphkit.graph.apply import sources_of
 from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import as_variable
 from graphkit.graph.plan import Plan
 from graphkit.graph.running import inputs_under
+from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import Variable
 from graphkit.logging.writer import as_writers
 from graphkit.ops import combine
@@ -23,11 +25,19 @@ def criterion_function(criterion: Any) -> Function:
     return criterion if isinstance(criterion, Function) else combine(variable)
 
 
+def _first_with_samples(lowering: Lowering, criterion: Variable) -> Tensor | None:
+    """The criterion or, if it has been summed over the minibatch, the first such thing under it."""
+    reached = ir.postorder([criterion], lambda x: () if x.dynamic_axes else sources_of(x))
+    return next((lowering.tensor(variable) for variable in reached if variable.dynamic_axes), None)
+
+
 def total(lowering: Lowering, criterion: Variable) -> ir.Node:
     """Internal: the sum over elements and samples. The criterion's samples are the ones counted."""
     tensor = lowering.tensor(criterion)
-    if tensor.axes:
-        lowering.sample_count = tensor.sample_count if tensor.is_sequence else tensor.node.shape[0]
+    if (counted := _first_with_samples(lowering, criterion)) is not None:
+        lowering.sample_count = (
+            counted.sample_count if counted.is_sequence else counted.node.shape[0]
+        )
     return ir.reshape(ir.reduce_sum(tensor.masked(0), range(tensor.node.rank)), ())
 
 

@@ -329,8 +329,12 @@ class Function(Operators, Fitting, Saving):
         substitutions = {x: x for x in function.arguments} | _as_substitutions(given)
         return Function._around(Cloner(CloneMethod.share, substitutions).root(self._root))
 
-    def __rshift__(self, other: Callable[..., Any]) -> Any:
-        """`f >> g` applies g to the outputs of f."""
+    def __rshift__(self, other: Any) -> Any:
+        """`f >> g` applies g to the outputs of f. A tuple of functions runs side by side."""
+        if isinstance(other, tuple):
+            inputs = self.outputs * len(other) if len(self.outputs) == 1 else self.outputs
+            results = [g(x) for g, x in zip(other, inputs, strict=True)]
+            return Function._around(Combine(flatten_outputs(results), ""))
         return other(*self.outputs) if len(self.outputs) > 1 else other(self)
 
     def __rrshift__(self, other: Any) -> Any:

@@ -27,16 +27,20 @@ import numpy as np
 from graphkit import ir
 from graphkit.axis import Axis, InferredDimension
 from graphkit.graph.apply import Apply
+from graphkit.graph.arrays import own_dtype
 from graphkit.graph.cloning import Cloner
 from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, new_random_stream
 from graphkit.graph.operands import as_operands, common_dtype, working_dtype
 from graphkit.graph.tensor import BATCH, BATCH_AXIS, Steps, Tensor, align
-from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable
+from graphkit.graph.variables import UNKNOWN, Constant, Stored, Type, Variable
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, Shape, ShapeError
 from graphkit.ir.sizes import estimate
+
+#: In CNTK, the other operations of one operand make a NumPy array a constant of the default dtype.
+_KEEP_DTYPE_OF_ARRAY = ("floor", "ceil", "round", "stop_gradient", "cast")
 
 #: From the operands' shapes, some with inferred lengths, and the attributes, to better shapes.
 Settle = Callable[..., Sequence[Shape]]
@@ -358,7 +362,14 @@ def _build(operation: Operation, signature: inspect.Signature, args: Any, kwargs
     bound.apply_defaults()
     given = bound.arguments
     name, operands = given.pop("name"), [given.pop(key) for key in operation.operand_names]
-    inputs = as_operands(operands[0] if operation.is_variadic else operands)
+    operands = list(operands[0]) if operation.is_variadic else operands
+    if (
+        len(operands) == 1
+        and own_dtype(operands[0])
+        and operation.key.split("/")[-1] not in _KEEP_DTYPE_OF_ARRAY
+    ):
+        operands = [Constant(operands[0])]
+    inputs = as_operands(operands)
     attributes = {key: _frozen(value) for key, value in given.items()}
     node = Primitive(operation, inputs, attributes, name)
     node.refresh()

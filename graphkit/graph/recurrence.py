@@ -28,15 +28,28 @@ def delayed(lowering: Lowering, delay: Apply, x: Tensor, initial: Tensor) -> Ten
         raise ShapeError("needs an initial state that broadcasts against a step.") from None
     steps = ir.broadcast(x.with_rank(len(shape)).node, (batch, padded, *shape))
     beyond = _beyond(lowering, delay, initial, (batch, abs(offset), *shape))
+    is_plain = initial.node.size == 1 and delay not in lowering.resumed
+    fill = ir.reshape(initial.node, ()) if is_plain else None
+
+    def at(position: Node) -> Node:
+        """Positions count through the steps beyond and the sequence's own, in their order."""
+        if not (isinstance(steps.op, ir.Sparse) and fill is not None):
+            joined = [beyond, steps] if offset > 0 else [steps, beyond]
+            return take_steps(ir.concatenate(joined, 1), position)
+        # Sparse rows stay so: the initial state is a number that is added to a row of zeros.
+        position = position - max(offset, 0)
+        is_own = (position >= 0) & (position < lengths)
+        indices, values = take_steps(steps, ir.select(is_own, position, 0)).inputs
+        is_own = per_step(is_own, values)
+        return steps.op(indices, ir.select(is_own, values, 0)) + ir.select(is_own, 0, fill)
+
     position = ir.minimum(x.positions, lengths - 1)
     if offset > 0:
-        joined = ir.concatenate([beyond, steps], 1)
-        lowering.carried[delay] = take_steps(joined, lengths + ir.Iota(offset, ir.INT64)())
-        return x.holding(take_steps(joined, position))
+        lowering.carried[delay] = at(lengths + ir.Iota(offset, ir.INT64)())
+        return x.holding(at(position))
     position = position - offset
     past_the_end = position - lengths + ir.size_value(padded, ir.INT64)
-    position = ir.select(position < lengths, position, past_the_end)
-    return x.holding(take_steps(ir.concatenate([steps, beyond], 1), position))
+    return x.holding(at(ir.select(position < lengths, position, past_the_end)))
 
 
 def _beyond(lowering: Lowering, delay: Apply, initial: Tensor, shape: Shape) -> Node:

@@ -8,9 +8,8 @@ import numpy as np
 
 from graphkit.graph.values import Value
 from graphkit.io.chunks import Sequences
+from graphkit.ops import INFINITELY_REPEAT as INFINITELY_REPEAT
 
-#: As `max_samples` or `max_sweeps`: no limit.
-INFINITELY_REPEAT = 2**64 - 1
 #: As `max_samples`: all of the data, once.
 FULL_DATA_SWEEP = 2**64 - 2
 

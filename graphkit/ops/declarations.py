@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from graphkit.graph.arrays import float_dtype, own_dtype
 from graphkit.graph.tensor import BATCH_AXIS
 from graphkit.graph.variables import (
@@ -18,7 +20,22 @@ from graphkit.graph.variables import (
     new_placeholder,
 )
 
-__all__ = ["constant", "input", "input_variable", "output_variable", "parameter", "placeholder"]
+__all__ = [
+    "DATATYPE",
+    "INFINITELY_REPEAT",
+    "constant",
+    "input",
+    "input_variable",
+    "output_variable",
+    "parameter",
+    "placeholder",
+]
+
+
+#: The default dtype.
+DATATYPE = np.float32
+#: As a reader's `max_samples` or `max_sweeps`: no limit.
+INFINITELY_REPEAT = 2**64 - 1
 
 
 def input_variable(

@@ -27,7 +27,7 @@ def step_size(learner, is_sweep_end=False):
         (schedule([3, 2, 1], epoch_size=10), {9: 3, 10: 2, 20: 1, 10**9: 1}),
         (schedule([(2, 3), (0, 1)], epoch_size=10), {19: 3, 20: 1}),
         (schedule([3, 2]), {0: 3, 1: 2}),
-        (schedule([3, 2], epoch_size=2**64 - 1), {0: 3, 1: 2}),
+        (schedule([3, 2], epoch_size=C.io.FULL_DATA_SWEEP), {0: 3, 1: 2}),
         (C.momentum_as_time_constant_schedule([0, 20], 5), {4: 0, 5: math.exp(-1 / 20)}),
     ],
 )
