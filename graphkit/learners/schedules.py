@@ -29,7 +29,7 @@ __all__ = [
 #: As a `minibatch_size`: the value applies to a minibatch as a whole, whatever its size.
 IGNORE = 0
 #: As an `epoch_size`, CNTK's `FULL_DATA_SWEEP` is the same as none.
-_FULL_DATA_SWEEP = 2**64 - 2
+_FULL_DATA_SWEEP = (2**64 - 2, 2**64 - 1)
 
 
 class UnitType(enum.Enum):
@@ -54,7 +54,7 @@ class Schedule:
                 "a schedule is a number, or a list of numbers or of (count, number) pairs, "
                 f"not {values!r}."
             )
-        epoch_size = None if epoch_size == _FULL_DATA_SWEEP else epoch_size
+        epoch_size = None if epoch_size in _FULL_DATA_SWEEP else epoch_size
         self.epoch_size = _optional_count(epoch_size, "epoch_size")
         self._reference_size = _optional_count(minibatch_size, "minibatch_size")
         self._values = [float(value) for _, value in pairs]
