@@ -88,7 +88,7 @@ class _Stop(UserFunction):
         (x,) = self.inputs
         return [output_variable(x.shape, x.dtype, x.dynamic_axes, x.needs_gradient)]
 
-    def forward(self, value: Any, *_: Any) -> Any:  # type: ignore[override]
+    def forward(self, value: Any, *_: Any) -> Any:
         self._prompt.visit("forward", value, self._node)
         return None, value
 
