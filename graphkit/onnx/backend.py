@@ -10,7 +10,8 @@ import onnx
 from onnx.backend import base
 
 from graphkit.graph.function import Function
-from graphkit.onnx.reading.call import NotKnown
+from graphkit.onnx.reading.call import NotKnown, Unsupported, array_of
+from graphkit.onnx.reading.interpreter import nodes_in
 from graphkit.onnx.reading.loading import with_functions_inlined
 from graphkit.onnx.reading.model import to_function
 
@@ -18,19 +19,23 @@ __all__ = ["Backend", "BackendRep", "prepare", "run_model", "run_node", "support
 
 #: The most elements that an input which decides a shape is taken to have.
 _MAX_SETTING = 64
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 class BackendRep(base.BackendRep):
     """A model that is ready to run.
 
     If the values of some inputs decide shapes, as a fed list of axes does, the model is built anew
-    when they change.
+    when they change. A backend is judged by recorded results, so a run that would draw random
+    numbers is refused. `Function.load` takes such models.
     """
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = with_functions_inlined(model)
         constants = {tensor.name for tensor in model.graph.initializer}
         self._names = [x.name for x in model.graph.input if x.name not in constants]
+        nodes = nodes_in(self._model.graph.node)
+        self._drawing = [x for x in nodes if x.op_type.startswith((*_RANDOM, "Dropout"))]
         self._special: tuple[Any, Function] | None = None
         try:
             self._general: Function | None = to_function(self._model)
@@ -42,12 +47,29 @@ class BackendRep(base.BackendRep):
         if not isinstance(inputs, Mapping):
             arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
             inputs = dict(zip(self._names, arrays, strict=True))
+        if any(self._is_random(node, inputs) for node in self._drawing):
+            raise Unsupported(
+                "the model draws random numbers, for which ONNX has no fixed results."
+            )
         function = self._general or self._specialised(inputs)
         values = function.eval(
             {x: np.asarray(inputs[x.name]) for x in function.signature}, function.outputs
         )
         results = [values[x] if isinstance(values, dict) else values for x in function.outputs]
         return base.namedtupledict("Outputs", [x.name for x in self._model.graph.output])(*results)
+
+    def _is_random(self, node: onnx.NodeProto, inputs: Mapping[str, Any]) -> bool:
+        if node.op_type != "Dropout":
+            return True
+        _, ratio, is_training = [*node.input, "", ""][:3]
+        return bool(is_training) and not any(self._is_zero(x, inputs) for x in (ratio, is_training))
+
+    def _is_zero(self, name: str, inputs: Mapping[str, Any]) -> bool:
+        graph = self._model.graph
+        constants = [x for x in nodes_in(graph.node) if x.op_type == "Constant"]
+        tensors = {x.output[0]: x.attribute[0].t for x in constants if x.attribute[0].HasField("t")}
+        tensors |= {x.name: x for x in graph.initializer}
+        return not np.any(array_of(tensors[name]) if name in tensors else inputs.get(name, 1))
 
     def _specialised(self, inputs: Mapping[str, Any]) -> Function:
         arrays = {name: np.asarray(inputs[name]) for name in self._names}

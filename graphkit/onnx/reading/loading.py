@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 
 import onnx
 import onnx.inliner
@@ -17,6 +18,8 @@ from graphkit.onnx.reading.model import to_function
 
 #: Functions that call each other twice can make a small file stand for a vast graph.
 _MAX_INLINED_NODES = 10**6
+_LFS_START = b"version https://git-lfs"
+_LFS_ADVICE = "it is a Git LFS pointer; fetch the file with `git lfs pull`"
 
 
 def load(source: FileName | bytes) -> Function:
@@ -27,9 +30,9 @@ def load(source: FileName | bytes) -> Function:
             model = onnx.load_model_from_string(source)
         else:  # onnx refuses external data from outside the model's folder
             model = onnx.load_model(user_path(source), format="protobuf")
-        if not model.HasField("graph"):
-            raise ValueError("it has no graph")
-        return to_function(with_functions_inlined(model))
+        model = with_functions_inlined(model)
+        _require_well_formed(model)
+        return to_function(model)
     except (Unsupported, ShapeError):
         raise
     except (
@@ -40,7 +43,34 @@ def load(source: FileName | bytes) -> Function:
         LookupError,
         RuntimeError,
     ) as error:
-        raise ValueError(f"{what} is not a valid ONNX model: {error}") from None
+        problem = _LFS_ADVICE if _start_of(source).startswith(_LFS_START) else error
+        raise ValueError(f"{what} is not a valid ONNX model: {problem}") from None
+
+
+def _start_of(source: FileName | bytes) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    with user_path(source).open("rb") as file:
+        return file.read(len(_LFS_START))
+
+
+def _require_well_formed(model: onnx.ModelProto) -> None:
+    """Faults that would otherwise go unnoticed. onnx's checker is too strict for real files."""
+    if not model.HasField("graph"):
+        raise ValueError("it has no graph")
+    if not model.opset_import:  # it comes after the graph, so the file may have been cut
+        raise ValueError("it names no opset")
+    given = {x.name for x in (*model.graph.input, *model.graph.initializer)}
+    names = Counter([*given, *[name for node in model.graph.node for name in node.output if name]])
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"it defines {repeated[0]!r} twice")
+    opsets = {x.domain: x.version for x in model.opset_import}
+    for node in nodes_in(model.graph.node):
+        key = node.op_type, opsets.get(node.domain, 0), node.domain
+        if onnx.defs.has(*key):
+            schema = onnx.defs.get_schema(*key)
+            if not schema.min_input <= len(node.input) <= schema.max_input:
+                raise ValueError(f"{node.op_type} cannot take {len(node.input)} inputs")
 
 
 def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:

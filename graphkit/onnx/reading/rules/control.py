@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from onnx import GraphProto
 
 from graphkit import ir
-from graphkit.ir import BOOL, INT64, Node, Size
+from graphkit.ir import BOOL, INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, NotKnown, Unsupported, axis_of, rule, same_size
+from graphkit.onnx.reading.rules.indexing import count_of_true
 
 #: A loop whose shapes change from turn to turn is unrolled, up to this many turns.
 _MAX_UNROLLED = 256
@@ -41,7 +42,7 @@ def _if(
 
 
 @contextmanager
-def _stepping(call: Call, loop: ir.Loop) -> Iterator[Node]:
+def _stepping(call: Call, loop: ir.Loop, varying: Sequence[Node]) -> Iterator[Node]:
     """Gives the number of the turn, which also makes each turn's random numbers its own."""
     lowering, now = call.scope.lowering, loop.slice(ir.Iota(loop.length, INT64)())
     outer, asked = lowering.step, len(lowering.questions)
@@ -50,8 +51,9 @@ def _stepping(call: Call, loop: ir.Loop) -> Iterator[Node]:
         yield now
     finally:
         lowering.step = outer
-    if len(lowering.questions) > asked:
-        raise NotKnown("has a loop inside whose length depends on the values of its data")
+    measured = ir.toposort(question.value for question in lowering.questions[asked:])
+    if not {now, *varying}.isdisjoint(measured):  # sizes are measured before any loop runs
+        raise NotKnown("has a length inside that may change from turn to turn")
 
 
 @rule("Scan", sees_float16=True)
@@ -67,18 +69,26 @@ def _scan(
 ) -> list[Node]:
     if call.opset < 9:
         raise Unsupported("is from before opset 9")
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ShapeError(f"cannot scan {num_scan_inputs} of {len(inputs)} inputs.")
     count, sliced = len(inputs) - num_scan_inputs, []
     for k, x in enumerate(inputs[count:]):
         x = ir.move_axis(x, axis_of(scan_input_axes[k] if scan_input_axes else 0, x.rank), 0)
         sliced.append(ir.flip(x, 0) if scan_input_directions and scan_input_directions[k] else x)
-    loop = ir.Loop(same_size(*[x.shape[0] for x in sliced]))
+    length = same_size(*[x.shape[0] for x in sliced])
+    if length == 0:  # a turn on zeros, whose results are dropped, gives their shapes
+        sliced = [ir.full((1, *x.shape[1:]), 0, x.dtype) for x in sliced]
+    loop = ir.Loop(1 if length == 0 else length)
     states = [loop.state(first) for first in inputs[:count]]
     slices = [loop.slice(ir.assume_shape(x, (loop.length, *x.shape[1:]))) for x in sliced]
-    with _stepping(call, loop):
+    with _stepping(call, loop, [*states, *slices]):
         results = call.scope.run(body, [*states, *slices])
     for state, value in zip(states, results, strict=False):
         loop.update(state, _like(value, state))
     stacks, finals = loop.finish(results[count:])
+    if length == 0:
+        stacks = [ir.full((0, *x.shape[1:]), 0, x.dtype) for x in stacks]
+        finals = dict(zip(states, inputs, strict=False))
     for k, x in enumerate(stacks):
         x = ir.flip(x, 0) if scan_output_directions and scan_output_directions[k] else x
         stacks[k] = ir.move_axis(
@@ -92,10 +102,16 @@ def _loop(
     call: Call, limit: Node | None, condition: Node | None, *firsts: Node, body: GraphProto
 ) -> list[Node]:
     goes_on = ir.literal(True, BOOL) if condition is None else ir.reshape(condition, ())
+    questions = call.scope.lowering.questions
+    asked = len(questions)
     try:
         return _rolled(call, limit, goes_on, condition is not None, firsts, body)
-    except NotKnown:
-        return _unrolled(call, limit, goes_on, condition is not None, firsts, body)
+    except NotKnown as reason:
+        del questions[asked:]
+        try:
+            return _unrolled(call, limit, goes_on, condition is not None, firsts, body)
+        except NotKnown:
+            raise reason from None
 
 
 def _rolled(
@@ -111,12 +127,14 @@ def _rolled(
     if limit is None:
         raise NotKnown("is a loop without a limit on its turns")
     limit = ir.reshape(limit, ())
-    length: Size = lowering.longest(limit) if (most := known.value(limit)) is None else most.item()
+    if (most := known.value(limit)) is None:
+        lowering.require(limit <= _MAX_TURNS, f"an ONNX Loop's limit must be at most {_MAX_TURNS}.")
+    length: Size = lowering.longest(limit) if most is None else most.item()
     if isinstance(length, int) and length > _MAX_TURNS:
         raise NotKnown("is a loop without a limit on its turns")
     loop = ir.Loop(length if call.is_at_least(length, 1) else 1)
     is_going, states = loop.state(goes_on), [loop.state(first) for first in firsts]
-    with _stepping(call, loop) as now:
+    with _stepping(call, loop, [is_going, *states]) as now:
         is_active = is_going & (now < limit)
         with call.scope.only_if(is_active):
             again, *results = call.scope.run(body, [now, ir.literal(True, BOOL), *states])
@@ -126,9 +144,7 @@ def _rolled(
     (active, *stacks), finals = loop.finish([is_active, *results[len(states) :]])
     flags = [known.value(flag) for flag in ([goes_on, again] if can_stop else [goes_on])]
     if stacks and not (most is not None and all(x is not None and x.all() for x in flags)):
-        turns = ir.reduce_sum(ir.cast(active, INT64), [0])
-        lowering.require(turns > 0, "an ONNX Loop that stacks values must make at least one turn.")
-        length = lowering.longest(turns)
+        length = count_of_true(call, active)
     kept = length if call.is_at_least(length, 0) else 0
     return [*map(finals.__getitem__, states), *[ir.narrow(x, 0, 0, kept) for x in stacks]]
 

@@ -39,6 +39,8 @@ class _Term(NamedTuple):
 
 @rule("Einsum")
 def _einsum(call: Call, *operands: Node, equation: str) -> Node:
+    if len({x.dtype for x in operands}) > 1:
+        raise ShapeError("needs operands of one dtype.")
     inputs, output = _parse(equation.replace(" ", ""), [x.rank for x in operands])
     sizes: dict[_Label, Size] = {label: 1 for labels in inputs for label in labels}
     for x, labels in zip(operands, inputs, strict=True):

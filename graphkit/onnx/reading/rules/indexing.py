@@ -37,7 +37,7 @@ def offsets(coordinates: list[Node], shape: ir.Shape) -> Node:
 
 def tuple_offsets(call: Call, tuples: Node, shape: ir.Shape) -> tuple[Node, int]:
     """The offsets of tuples of indices into the first axes of `shape`, and how many those are."""
-    (depth,) = call.numbers(tuples.shape[-1:])  # type: ignore[arg-type]
+    (depth,) = call.numbers(tuples.shape[-1:])
     if depth > len(shape):
         raise ShapeError(f"cannot index {len(shape)} axes with {depth} indices.")
     columns = [ir.narrow(tuples, tuples.rank - 1, k, 1) for k in range(depth)]
@@ -114,12 +114,14 @@ def _top_k(
     return [ir.take_along_axis(x, found, axis), found]
 
 
+def count_of_true(call: Call, flags: Node) -> Size:
+    """How many of a vector's elements are True, as a size."""
+    # A measured size is at least 1, but there may be none.
+    return call.scope.lowering.longest(ir.reduce_sum(ir.cast(flags, INT64), [0]) + 1) - 1
+
+
 def _places_of_true(call: Call, flags: Node) -> Node:
-    """The positions in a vector that hold True, in order."""
-    ones = ir.cast(flags, INT64)
-    # A measured size is at least 1, but there may be no True.
-    count = call.scope.lowering.longest(ir.reduce_sum(ones, [0]) + 1) - 1
-    return _largest(ones, count)
+    return _largest(ir.cast(flags, INT64), count_of_true(call, flags))
 
 
 @rule("NonZero")
