@@ -1,0 +1,201 @@
+"""Internal: the `graphkit` command. See docs/command-line.md."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import runpy
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from graphkit.cntk_files import is_cntk_file
+from graphkit.files import replacing, user_path
+from graphkit.graph.formats import ModelFormat
+from graphkit.graph.function import Function
+from graphkit.graph.lowering import needed_inputs
+from graphkit.graph.variables import Variable
+from graphkit.logging.graph import depth_first_search, get_node_outputs
+from graphkit.onnx.verification import difference, working_feeds
+from graphkit.version import __version__
+
+__all__ = ["main"]
+
+_FORMAT_OF_EXTENSION = {".onnx": "onnx", ".model": "graphkit", ".graphkit": "graphkit"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Carry out a command, and give its exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "convert":
+            _convert(options)
+        elif options.command == "inspect":
+            print("\n".join(map(_printable, _summary(options.model))))
+        else:
+            Path(options.script[0]).open("rb").close()
+    except (ValueError, OSError, ImportError) as error:
+        print(f"graphkit: {_printable(_one_line(error))}", file=sys.stderr)
+        return 1
+    if options.command == "run":  # a script's own errors keep their tracebacks
+        _run(options.script)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("graphkit", description="Work with models and CNTK scripts.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    convert = commands.add_parser("convert", help="write a model in another format")
+    convert.add_argument("source", metavar="IN", type=user_path, help="CNTK, ONNX or graphkit")
+    convert.add_argument("target", metavar="OUT", type=user_path)
+    convert.add_argument("--format", choices=["onnx", "graphkit"], help="default: by extension")
+    convert.add_argument(
+        "--output", metavar="NAME", action="append", help="keep this value; may be repeated"
+    )
+    convert.add_argument("--opset", type=int, help="of an ONNX file")
+    convert.add_argument(
+        "--no-verify", dest="verify", action="store_false", help="do not run OUT to compare it"
+    )
+
+    inspect = commands.add_parser("inspect", help="list a model's inputs, outputs and ops")
+    inspect.add_argument("model", metavar="MODEL", type=user_path)
+
+    run = commands.add_parser("run", help="run a script in which `import cntk` gives graphkit")
+    run.add_argument("script", metavar="SCRIPT", nargs=argparse.PARSER, help="with its arguments")
+    return parser
+
+
+def _one_line(error: Exception) -> str:
+    message = "; ".join(line.strip().rstrip(".") for line in str(error).splitlines())
+    return message.replace(":; ", ": ").replace("pass data as `verify`", "use --no-verify")
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def _load(path: Path) -> tuple[str, Function]:
+    """The name of the file's format, and its model."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    if is_cntk_file(start):
+        return "CNTK", Function.load(path)
+    if start.startswith(b"\x08"):  # the tag of the first field, `ir_version`
+        return "ONNX", Function.load(path, format=ModelFormat.ONNX)
+    return "graphkit", Function.load(path)
+
+
+# ---- convert
+
+
+def _convert(options: argparse.Namespace) -> None:
+    source, target = options.source, options.target
+    if not (format := options.format or _FORMAT_OF_EXTENSION.get(target.suffix.lower())):
+        raise ValueError(f"end {target} with {', '.join(_FORMAT_OF_EXTENSION)}, or give --format.")
+    if format != "onnx" and options.opset is not None:
+        raise ValueError("--opset is only for ONNX.")
+    if target.exists() and target.samefile(source):
+        raise ValueError(f"{target} is the file that is read; choose another name.")
+    model = _load(source)[1]
+    if options.output:
+        outputs = tuple(_output_called(name, model) for name in options.output)
+        needed = needed_inputs(outputs)
+        model = Function._of(outputs, [x for x in model.signature if x in needed])
+    if format == "onnx":
+        model.save(target, ModelFormat.ONNX, opset=options.opset, verify=options.verify)
+        return
+    with replacing(target) as path:
+        model.save(path)
+        if options.verify:
+            _require_same_results(model, Function.load(path))
+
+
+def _output_called(name: str, model: Function) -> Variable:
+    """One of the model's outputs, or else a value inside it."""
+    for candidates in (model.outputs, get_node_outputs(model)):
+        found = list(dict.fromkeys(x for x in candidates if name in (x.name, x.uid)))
+        if len(found) > 1:
+            raise ValueError(f"{name!r} may mean any of {', '.join(x.uid for x in found)}.")
+        if found:
+            return found[0]
+    names = ", ".join(x.name or x.uid for x in model.outputs)
+    raise ValueError(f"nothing in the model is called {name!r}. Its outputs are {names}.")
+
+
+def _require_same_results(model: Function, copy: Function) -> None:
+    def results(function: Function, data: list[Any]) -> list[np.ndarray]:
+        found = function.eval(dict(zip(function.signature, data, strict=True)), function.outputs)
+        values = [found[x] if isinstance(found, dict) else found for x in function.outputs]
+        return [np.concatenate(x) if isinstance(x, list) else x for x in values]
+
+    for feed in working_feeds(model, model.signature):
+        runs = [results(function, [*feed.values()]) for function in (copy, model, model)]
+        for output, got, want, again in zip(model.outputs, *runs, strict=True):
+            if problem := difference(got, want, is_random=difference(again, want) is not None):
+                raise ValueError(f"in the new file, {output!r} {problem}.")
+
+
+# ---- inspect
+
+
+def _summary(path: Path) -> Iterator[str]:
+    format, model = _load(path)
+    yield f"format: {format}"
+    for title, variables in (("inputs", model.signature), ("outputs", model.outputs)):
+        yield f"{title}: {len(variables)}"
+        yield from map(_row, variables)
+    count = sum(int(np.prod(x.shape)) for x in model.parameters if min(x.shape, default=0) >= 0)
+    yield f"parameters: {len(model.parameters)}, with {count:,} values"
+    yield from map(_row, model.parameters)
+    nodes = depth_first_search(model, lambda x: isinstance(x, Function) and x.op_name != "Combine")
+    yield f"ops: {len(nodes)}"
+    for name, uses in sorted(Counter(node.op_name for node in nodes).items()):
+        yield f"  {name}: {uses}"
+
+
+def _row(variable: Variable) -> str:
+    name = variable.name or variable.uid
+    if not variable._known().is_settled:
+        return f"  {name}: unknown"
+    axes = ["batch", "sequence"][: len(variable.dynamic_axes)]
+    lengths = ", ".join([*axes, *[str(n) if n >= 0 else "?" for n in variable.shape]])
+    return f"  {name}: {'sparse ' * variable.is_sparse}{np.dtype(variable.dtype)}[{lengths}]"
+
+
+# ---- run
+
+
+def _run(command: list[str]) -> None:
+    # Importing a module anew would hide a function of the same name, such as `default_options`.
+    loaded = {name: x for name, x in sys.modules.items() if name.split(".")[0] == "graphkit"}
+    sys.modules.update({name.replace("graphkit", "cntk", 1): x for name, x in loaded.items()})
+    sys.meta_path.insert(0, _CntkImporter())
+    sys.argv = command
+    sys.path.insert(0, str(Path(command[0]).resolve().parent))
+    runpy.run_path(command[0], run_name="__main__")
+
+
+class _CntkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Gives graphkit's own module for a name under `cntk`, and not a second copy of it."""
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if name.startswith("cntk.") and importlib.util.find_spec(_in_graphkit(name)):
+            return importlib.machinery.ModuleSpec(name, self)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(_in_graphkit(module.__name__))
+
+
+def _in_graphkit(name: str) -> str:
+    return name.replace("cntk", "graphkit", 1)
