@@ -10,6 +10,7 @@ from graphkit.ops.activations import *
 from graphkit.ops.arithmetic import *
 from graphkit.ops.attention import *
 from graphkit.ops.convolutions import *
+from graphkit.ops.counting import *
 from graphkit.ops.ctc import *
 from graphkit.ops.declarations import *
 from graphkit.ops.error_function import *
@@ -24,6 +25,7 @@ from graphkit.ops.reductions import *
 from graphkit.ops.regions import *
 from graphkit.ops.rnn_stack import *
 from graphkit.ops.sampling import *
+from graphkit.ops.scattering import *
 from graphkit.ops.sequence import to_sequence, to_sequence_like
 from graphkit.ops.shapes import *
 from graphkit.ops.slicing import *

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from graphkit import ir
 from graphkit.graph.operation import operation
-from graphkit.graph.tensor import Tensor, share_dynamic_axes
-from graphkit.ir import FLOAT32, FLOAT64, Node, ShapeError, Size
+from graphkit.graph.tensor import Tensor, align, share_dynamic_axes
+from graphkit.ir import FLOAT32, FLOAT64, INT64, Node, ShapeError, Size
 from graphkit.ops import composites
 
-__all__ = ["eye_like", "gather", "one_hot", "top_k"]
+__all__ = ["eye_like", "gather", "gather_elements", "gather_nd", "one_hot", "top_k"]
 
 #: float32 holds every integer up to this, and only every second one beyond.
 _EXACT_IN_FLOAT32 = 2**24
@@ -59,14 +60,75 @@ def gather(reference: Tensor, indices: Tensor, axis: Any = None) -> Tensor:
     each sample.
     """
     along = reference.node_axis(0 if axis is None else axis)
+    positions = to_index(indices.node, reference.node.shape[along])
+    return _take(reference, indices.holding(positions), along)
+
+
+def _take(reference: Tensor, indices: Tensor, along: int) -> Tensor:
+    """`gather` at integers that are in range, along an axis of the node."""
     axes, batch = share_dynamic_axes(reference, indices)
     table = ir.assume_shape(reference.node, (*batch[: len(reference.axes)], *reference.shape))
     positions = ir.assume_shape(indices.node, (*batch[: len(indices.axes)], *indices.shape))
     shared = min(len(reference.axes), len(indices.axes))
-    taken = ir.Gather(along, shared)(table, to_index(positions, table.shape[along]))
+    taken = ir.Gather(along, shared)(table, positions)
     for extra in range(len(indices.axes) - shared):  # dynamic axes that only the indices have
         taken = ir.move_axis(taken, along + extra, shared + extra)
     return Tensor(taken, axes)
+
+
+def take_at(reference: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+    """Internal: NumPy's `reference[*coordinates]`, for integers that are in range."""
+    (offset, *others), axes = align(*coordinates)
+    indexed, rest = reference.shape[: len(coordinates)], reference.shape[len(coordinates) :]
+    for coordinate, length in zip(others, indexed[1:], strict=True):
+        offset = ir.cast(offset, INT64) * ir.size_value(length, INT64) + ir.cast(coordinate, INT64)
+    table = reference.reshaped((ir.product(indexed), *rest))
+    return _take(table, Tensor(offset, axes), len(table.axes))
+
+
+@operation("GatherElements")
+def gather_elements(reference: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
+    """An element for each index, which replaces its own position along `axis`.
+
+    For `axis=1`, the result at `[i, j]` is `reference[i, indices[i, j]]`. The indices have as many
+    axes as `reference`, and are no longer than it on the others.
+    """
+    along = reference.node_axis(axis) - len(reference.axes)
+    if indices.rank != reference.rank or any(
+        isinstance(spare := length - indices.shape[k], int) and spare < 0 and k != along
+        for k, length in enumerate(reference.shape)
+    ):
+        raise ShapeError(
+            "needs indices with as many axes as the reference, and no longer than it but along "
+            "`axis`.\nTo take whole slices, use C.gather."
+        )
+    node, coordinates = reference.node, []
+    for k, node_axis in enumerate(reference.static_axes):
+        if k == along:
+            coordinates.append(indices.holding(to_index(indices.node, reference.shape[k])))
+        else:
+            node = ir.narrow(node, node_axis, 0, indices.shape[k])
+            coordinates.append(Tensor(ir.positions(indices.shape, k, INT64)))
+    return take_at(reference.holding(node), coordinates)
+
+
+@operation("GatherND")
+def gather_nd(reference: Tensor, indices: Tensor) -> Tensor:
+    """The elements or slices at tuples of indices, which lie along the last axis of `indices`.
+
+    With indices of shape (n, 2), the result at `[k]` is `reference[indices[k, 0], indices[k, 1]]`.
+    """
+    depth = indices.shape[-1] if indices.rank else 0
+    if not (isinstance(depth, int) and 1 <= depth <= reference.rank):
+        raise ShapeError(
+            f"needs indices whose last axis has a length from 1 to {reference.rank}: "
+            "one index for each axis that is indexed."
+        )
+    last = indices.node.rank - 1
+    columns = [
+        to_index(ir.narrow(indices.node, last, k, 1), reference.shape[k]) for k in range(depth)
+    ]
+    return take_at(reference, [indices.holding(x).reshaped(indices.shape[:-1]) for x in columns])
 
 
 @operation("OneHotOp")

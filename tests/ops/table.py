@@ -349,6 +349,85 @@ INDEXING = [
 ]
 
 
+def elements(table, indices, axis=0):
+    place = list(np.indices(indices.shape))
+    place[axis] = indices.astype(int)
+    return table[*place]
+
+
+def tuples(table, indices):
+    return table[*np.moveaxis(indices.astype(int), -1, 0)]
+
+
+def scattered(target, indices, updates, axis=0, adds=False):
+    result, before = target.copy(), (slice(None),) * axis
+    updates = np.broadcast_to(updates, take(target, indices, axis).shape)
+    for k in np.ndindex(indices.shape):
+        place = (*before, int(indices[k]))
+        result[place] = updates[*before, *k] + (result[place] if adds else 0)
+    return result
+
+
+def scatter_rows(name, adds):
+    def formula(*operands, axis=0):
+        return scattered(*operands, axis, adds)
+
+    return [
+        row(name, formula, (4, 2), integers((6,), -4, 3), (6, 2)),
+        row(f"{name}-shared_target", formula, shared(4), integers(MATRIX, 0, 3), VECTOR),
+        row(f"{name}-scalar", formula, MATRIX, integers(SCALAR, -2, 2), shared()),
+        row(
+            f"{name}-axis",
+            lambda *operands: formula(*operands, axis=1),
+            CUBE,
+            integers((2, 2), 1, 3, True),
+            (2, 1, 2, 4),
+            axis=-2,
+        ),
+    ]
+
+
+def before_each(x):
+    return np.cumsum(x, -1) - x
+
+
+POSITIONS = [
+    row("gather_elements", elements, (4, 3), integers((5, 3), -4, 4)),
+    row(
+        "gather_elements-axis",
+        lambda x, i: elements(x, i, 2),
+        shared(*CUBE),
+        integers((2, 2, 5), 0, 4),
+        axis=-1,
+    ),
+    row("gather_nd", tuples, (3, 4), integers((5, 2), -3, 3)),
+    row("gather_nd-slices", tuples, shared(*CUBE), integers((2, 3, 2), -2, 2)),
+    row("gather_nd-one_tuple", tuples, MATRIX, integers((2,), 0, 2, True)),
+    *scatter_rows("scatter", adds=False),
+    *scatter_rows("scatter_add", adds=True),
+    row("cumsum", lambda x: np.cumsum(x, -1), MATRIX),
+    row("cumsum-axis", lambda x: np.cumsum(x, 1), CUBE, axis=1),
+    row("cumsum-exclusive", before_each, (5,), exclusive=True),
+    row("cumsum-reverse", lambda x: np.cumsum(x[::-1], 0)[::-1], (5, 2), axis=0, reverse=True),
+    row("cumsum-both", lambda x: before_each(x[::-1])[::-1], (5,), exclusive=True, reverse=True),
+    row("cumsum-batch", lambda x: np.cumsum(x, 0), VECTOR, axis=BATCH, whole_batch=True),
+    Case("arange", lambda x: x * C.arange(3), lambda x: x * [0, 1, 2], MATRIX),
+    Case(
+        "arange-step",
+        lambda x: x * C.arange(1, 0.2, -0.3, x.dtype),
+        lambda x: x * [1, 0.7, 0.4],
+        MATRIX,
+    ),
+    Case("linspace", lambda x: x * C.linspace(-1, 2, 3), lambda x: x * [-1, 0.5, 2], MATRIX),
+    Case(
+        "linspace-no_endpoint",
+        lambda x: x * C.linspace(0, 1, 3, False, x.dtype),
+        lambda x: x * [0, 1 / 3, 2 / 3],
+        MATRIX,
+    ),
+]
+
+
 def standardized(x, axes, epsilon):
     return (x - x.mean(axes, keepdims=True)) / (x.std(axes, keepdims=True) + epsilon)
 
@@ -432,6 +511,7 @@ CASES = [
     *SHAPES,
     *SLICES,
     *INDEXING,
+    *POSITIONS,
     *NORMALIZATION,
     *STRUCTURE,
 ]
