@@ -205,6 +205,8 @@ def matrix_product(a: Node, b: Node) -> Node:
     """NumPy's `matmul`."""
     if 0 in (a.rank, b.rank):
         raise ShapeError("cannot multiply a scalar as a matrix.")
+    if a.dtype != b.dtype:
+        raise ShapeError("needs operands of one dtype.")
     shape = a.shape[-2:-1] + (b.shape[-1:] if b.rank > 1 else ())
     a, b = ir.expand_dims(a, 0) if a.rank == 1 else a, ir.expand_dims(b, 1) if b.rank == 1 else b
     (m, _), (_, n), k = a.shape[-2:], b.shape[-2:], same_size(a.shape[-1], b.shape[-2])

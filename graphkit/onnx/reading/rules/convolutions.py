@@ -45,16 +45,19 @@ def declared_windows(
     return [Window(0, *row) for row in zip(*columns, pads[:rank], pads[rank:], strict=True)]
 
 
-def span(window: Window) -> int:
+def _span(window: Window) -> int:
     """The length from a window's first tap to its last."""
     return (window.taps - 1) * window.gap + 1
 
 
-def placed(window: Window, length: Size) -> Window:
+def _placed(window: Window, length: Size, rounds_up: bool) -> Window:
     """The window at all the places that an axis and its padding have room for."""
-    room = window.before + length + window.after - span(window)
+    if rounds_up:  # that is more padding, though never so much that a window would start on it
+        after: Any = window.after
+        window = window._replace(after=min(after + window.stride, _span(window)) - 1)
+    room = window.before + length + window.after - _span(window)
     if isinstance(room, int) and room < 0:
-        raise ShapeError(f"has a window of {span(window)} on an axis of only {length}.")
+        raise ShapeError(f"has a window of {_span(window)} on an axis of only {length}.")
     return window._replace(places=room // window.stride + 1)
 
 
@@ -64,16 +67,18 @@ def _auto_padded(call: Call, window: Window, total: Size, auto_pad: str) -> Wind
     return window._replace(before=before, after=total - before)
 
 
-def windows_on(call: Call, lengths: Shape, **placement: Any) -> tuple[Window, ...]:
+def windows_on(
+    call: Call, lengths: Shape, ceil_mode: int = 0, **placement: Any
+) -> tuple[Window, ...]:
     """The windows that the attributes in `PLACEMENT` put on an image."""
     windows, auto_pad = [], placement.get("auto_pad", "")
     for window, length in zip(declared_windows(len(lengths), **placement), lengths, strict=True):
         if auto_pad.startswith("SAME"):
             last = (length - 1) // window.stride
-            total = last * window.stride + span(window) - length if window.taps > 1 else 0
+            total = last * window.stride + _span(window) - length if window.taps > 1 else 0
             windows.append(_auto_padded(call, window, total, auto_pad)._replace(places=last + 1))
         else:
-            windows.append(placed(window, length))
+            windows.append(_placed(window, length, bool(ceil_mode)))
     return tuple(windows)
 
 
@@ -82,7 +87,10 @@ def per_channel(values: Node, x: Node) -> Node:
     return ir.reshape(ir.cast(values, x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
 
 
-def _with_channels(images: Node, count: Size) -> Node:
+def _fit_for(filters: Node, images: Node, count: Size) -> Node:
+    """The images, which must have `count` channels."""
+    if images.dtype != filters.dtype or images.dtype.kind != "f":
+        raise ShapeError("needs images and filters of one float type.")
     if isinstance(images.shape[1] - count, int) and images.shape[1] != count:
         raise ShapeError(f"has filters for {count} channels, but gets {images.shape[1]}.")
     return ir.assume_shape(images, ir.with_axis(images.shape, 1, count))
@@ -90,7 +98,7 @@ def _with_channels(images: Node, count: Size) -> Node:
 
 def _with_kernel(call: Call, filters: Node, groups: int, placement: Any) -> dict[str, Any]:
     """The attributes, completed by and checked against the filters."""
-    count, _, *taps = call.numbers(filters.shape)  # type: ignore[arg-type]
+    count, _, *taps = call.numbers(filters.shape)
     if groups < 1 or count % groups:
         raise ShapeError(f"cannot split {count} filters into {groups} groups.")
     if placement.get("kernel_shape", taps) != taps:
@@ -103,7 +111,7 @@ def _conv(
     call: Call, x: Node, w: Node, bias: Node | None = None, *, group: int = 1, **placement: Any
 ) -> Node:
     windows = windows_on(call, x.shape[2:], **_with_kernel(call, w, group, placement))
-    y = ir.Convolution(windows, group)(_with_channels(x, w.shape[1] * group), w)
+    y = ir.Convolution(windows, group)(_fit_for(w, x, w.shape[1] * group), w)
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -125,7 +133,7 @@ def _conv_transpose(
     wanted = _per_axis("output lengths", output_shape[-rank:], rank, 1)
     windows, lengths = [], []
     for window, places, extra, asked in zip(declared, x.shape[2:], extras, wanted, strict=True):
-        whole = (places - 1) * window.stride + span(window) + extra
+        whole = (places - 1) * window.stride + _span(window) + extra
         length = whole - window.before - window.after
         if output_shape or auto_pad.startswith("SAME"):
             length = asked if output_shape else places * window.stride
@@ -133,9 +141,7 @@ def _conv_transpose(
         windows.append(window._replace(places=places))
         lengths.append(length)
     forward = ir.Convolution(tuple(windows), group)
-    y = ir.TransposedConvolution(forward, lengths_in(call, lengths))(  # type: ignore[arg-type]
-        _with_channels(x, w.shape[0]), w
-    )
+    y = ir.TransposedConvolution(forward, lengths_in(call, lengths))(_fit_for(w, x, w.shape[0]), w)
     return y if bias is None else y + per_channel(bias, y)
 
 

@@ -6,14 +6,8 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.ir import FLOAT32, INT64, Node, Window
-from graphkit.onnx.reading.call import Call, rule
-from graphkit.onnx.reading.rules.convolutions import (
-    PLACEMENT,
-    declared_windows,
-    placed,
-    span,
-    windows_on,
-)
+from graphkit.onnx.reading.call import Call, Unsupported, rule
+from graphkit.onnx.reading.rules.convolutions import PLACEMENT, declared_windows, windows_on
 from graphkit.onnx.reading.rules.families import family_rule
 from graphkit.onnx.reading.rules.indexing import with_shape
 from graphkit.onnx.reading.rules.normalization import p_norm
@@ -21,17 +15,6 @@ from graphkit.onnx.reading.rules.scattering import _scatter_rows
 from graphkit.onnx.reading.rules.shapes import lengths_in
 
 _POOLING = ("ceil_mode", *PLACEMENT)
-
-
-def _windows(call: Call, x: Node, ceil_mode: int = 0, **placement: Any) -> tuple[Window, ...]:
-    windows = windows_on(call, x.shape[2:], **placement)
-    if not ceil_mode or placement.get("auto_pad", "").startswith("SAME"):
-        return windows
-    # Rounding up is more padding, though never so much that a window would start on it.
-    return tuple(
-        placed(w._replace(after=min(w.after + w.stride, span(w)) - 1), length)
-        for w, length in zip(windows, x.shape[2:], strict=True)
-    )
 
 
 def _tap_axes(x: Node) -> tuple[int, ...]:
@@ -44,45 +27,54 @@ def _per_window(reduced: Node) -> Node:
 
 @family_rule("MaxPool", _POOLING)
 def _max_pool(call: Call, x: Node, *, storage_order: int = 0, **placement: Any) -> list[Node]:
-    windows, floats = _windows(call, x, **placement), x
-    if x.dtype.kind != "f":
-        floats = ir.cast(x, FLOAT32)
+    windows = windows_on(call, x.shape[2:], **placement)
+    floats = x if x.dtype.kind == "f" else ir.cast(x, FLOAT32)
     largest = ir.MaxPool(windows)(floats)
     if call.output_count == 1:
         return [ir.cast(largest, x.dtype)]
     lengths, area = x.shape[2:], ir.product(x.shape[2:])
-    numbers = ir.Iota(area, INT64)()
-    taps = ir.slide(floats, windows)
-    tapped = ir.slide(ir.reshape(numbers, lengths) + 1, windows) - 1  # -1 on the padding
-    spaced = (*x.shape[:2], *[n for window in windows for n in (window.places, 1)])
-    is_hit = (ir.equal(taps, ir.reshape(largest, spaced)) | ir.is_nan(taps)) & (tapped >= 0)
-    first = _per_window(ir.reduce("minimum", ir.select(is_hit, tapped, 2**62), _tap_axes(x)))
+    found = _first_largest(floats, windows)
     if storage_order:
-        by_columns = ir.transpose(ir.reshape(numbers, lengths[::-1]), range(len(lengths))[::-1])
-        first = ir.Gather(0, 0)(ir.reshape(by_columns, (area,)), call.positions(first, area))
-    plane = ir.reshape(ir.Iota(ir.product(x.shape[:2]), INT64)(), x.shape[:2] + (1,) * len(lengths))
-    return [ir.cast(largest, x.dtype), plane * ir.size_value(area, INT64) + first]
+        numbers = ir.reshape(ir.Iota(area, INT64)(), lengths[::-1])
+        by_columns = ir.reshape(ir.transpose(numbers, range(len(lengths))[::-1]), (area,))
+        found = ir.Gather(0, 0)(by_columns, call.positions(found, area))
+    planes = ir.reshape(
+        ir.Iota(ir.product(x.shape[:2]), INT64)(), x.shape[:2] + (1,) * len(lengths)
+    )
+    return [ir.cast(largest, x.dtype), planes * ir.size_value(area, INT64) + found]
 
 
-@family_rule("AveragePool", _POOLING)
+def _first_largest(x: Node, windows: tuple[Window, ...]) -> Node:
+    """Where in its flattened plane each window has its maximum."""
+    numbers = ir.reshape(ir.Iota(ir.product(x.shape[2:]), INT64)(), x.shape[2:])
+    taps, places = ir.slide(x, windows), ir.slide(numbers + 1, windows) - 1  # -1 on the padding
+    spaced = (*x.shape[:2], *[n for window in windows for n in (window.places, 1)])
+    is_hit = ir.equal(taps, ir.reshape(ir.MaxPool(windows)(x), spaced)) | ir.is_nan(taps)
+    hits = ir.select(is_hit & (places >= 0), places, 2**62)
+    return _per_window(ir.reduce("minimum", hits, _tap_axes(x)))
+
+
+@family_rule("AveragePool", PLACEMENT)
 def _average_pool(
     call: Call, x: Node, *, count_include_pad: int = 0, ceil_mode: int = 0, **placement: Any
 ) -> Node:
-    windows, stated = _windows(call, x, ceil_mode, **placement), _windows(call, x, **placement)
-    if not count_include_pad or windows == stated:
+    windows = windows_on(call, x.shape[2:], ceil_mode, **placement)
+    if not (count_include_pad and ceil_mode) or placement.get("auto_pad", "").startswith("SAME"):
         return ir.AveragePool(windows, bool(count_include_pad))(x)
-    # The stated padding counts, but not what rounding up has added to it.
-    for axis, window in enumerate(stated, 2):
-        x = ir.pad(x, axis, window.before, window.after)
-    pairs = zip(windows, stated, strict=True)
-    return ir.AveragePool(
-        tuple(a._replace(before=0, after=a.after - b.after) for a, b in pairs), False
-    )(x)
+    if any(window.gap > 1 for window in windows):  # ONNX's tests and onnxruntime count differently
+        raise Unsupported("has dilations together with ceil_mode and count_include_pad")
+    # The declared padding counts, but not what rounding up has added to it.
+    overhanging = []
+    for k, declared in enumerate(declared_windows(len(windows), **placement)):
+        x = ir.pad(x, 2 + k, declared.before, declared.after)
+        overhanging.append(windows[k]._replace(before=0, after=windows[k].after - declared.after))
+    return ir.AveragePool(tuple(overhanging), False)(x)
 
 
 @family_rule("LpPool", _POOLING)
 def _lp_pool(call: Call, x: Node, *, p: int = 2, **placement: Any) -> Node:
-    return _per_window(p_norm(ir.slide(x, _windows(call, x, **placement)), _tap_axes(x), p))
+    taps = ir.slide(x, windows_on(call, x.shape[2:], **placement))
+    return _per_window(p_norm(taps, _tap_axes(x), p))
 
 
 @rule("GlobalAveragePool")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from graphkit import ir
-from graphkit.ir import INT64, Node, ShapeError
+from graphkit.ir import INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, Unsupported
 from graphkit.onnx.reading.rules.arithmetic import matrix_product
 from graphkit.onnx.reading.rules.families import family_rule
@@ -151,40 +151,35 @@ def _layer(
 ) -> list[Node]:
     """h at all steps, then each state after the last."""
     reversals, swap = _REVERSALS[direction], [1, 0, 2] if layout else [0, 1, 2]
-    count, hidden = len(reversals), r.shape[2] if hidden_size is None else hidden_size
-    x, rows, each = ir.transpose(x, swap), kind.gates * hidden, len(kind.activations)
-    steps, batch, width = x.shape
-    functions = _activations(
-        activations or kind.activations * count, activation_alpha, activation_beta
-    )
-    if len(functions) < each * count:
+    count, each = len(reversals), len(kind.activations)
+    names = activations or kind.activations * count
+    if len(names) < each * count:
         raise ShapeError(f"needs {each} activations for each direction.")
-
-    def entries(stack: Node | None, *shape: ir.Size) -> list[Node]:
-        """An operand's part for each direction. An absent one is zeros."""
-        stack = (
-            ir.full((count, *shape), 0, x.dtype)
-            if stack is None
-            else with_shape(stack, (count, *shape))
-        )
-        return [ir.reshape(ir.narrow(stack, 0, k, 1), shape) for k in range(count)]
-
+    functions = _activations(names, activation_alpha, activation_beta)
+    x, hidden = ir.transpose(x, swap), r.shape[2] if hidden_size is None else hidden_size
+    (steps, batch, width), rows = x.shape, kind.gates * hidden
     firsts = [None if first is None else ir.transpose(first, swap) for first in (first_h, first_c)]
-    is_present = (
-        None if lengths is None else _is_present(call, with_shape(lengths, (batch,)), steps)
-    )
+    is_present = None if lengths is None else _is_present(call, lengths, steps, batch)
+
+    def part(stack: Node | None, k: int, *shape: Size) -> Node:
+        """An operand's part for direction k. An absent one is zeros."""
+        if stack is None:
+            return ir.full(shape, 0, x.dtype)
+        stack = with_shape(ir.cast(stack, x.dtype), (count, *shape))
+        return ir.reshape(ir.narrow(stack, 0, k, 1), shape)
+
     results = []
     for k, is_reversed in enumerate(reversals):
-        bias_x, bias_h = _split(entries(bias, 2 * rows)[k], 2)
-        from_x = matrix_product(x, ir.transpose_matrix(entries(w, rows, width)[k])) + bias_x
+        bias_x, bias_h = _split(part(bias, k, 2 * rows), 2)
+        from_x = matrix_product(x, ir.transpose_matrix(part(w, k, rows, width))) + bias_x
         own = _Direction(
-            ir.transpose_matrix(entries(r, rows, hidden)[k]),
+            ir.transpose_matrix(part(r, k, rows, hidden)),
             bias_h,
-            None if peepholes is None else entries(peepholes, 3 * hidden)[k],
+            None if peepholes is None else part(peepholes, k, 3 * hidden),
             functions[k * each :],
             clip,
         )
-        states = [entries(first, batch, hidden)[k] for first in firsts[: kind.states]]
+        states = [part(first, k, batch, hidden) for first in firsts[: kind.states]]
         cell = functools.partial(kind.cell, own)
         results.append(_run(cell, from_x, states, is_present, is_reversed))
     stacks, *finals = zip(*results, strict=True)
@@ -193,12 +188,13 @@ def _layer(
     return [ir.move_axis(y, 2, 0) if layout else y, *lasts]
 
 
-def _is_present(call: Call, lengths: Node, steps: ir.Size) -> Node:
+def _is_present(call: Call, lengths: Node, steps: Size, batch: Size) -> Node:
     """Which of (step, sequence, 1) are not padding. A length must be from 0 to `steps`."""
-    lengths = ir.cast(lengths, INT64)
-    checked = call.positions(
-        ir.select(lengths < 0, ir.size_value(steps + 1, INT64), lengths), steps + 1
+    lengths, too_long = (
+        ir.cast(with_shape(lengths, (batch,)), INT64),
+        ir.size_value(steps + 1, INT64),
     )
+    checked = call.positions(ir.select(lengths < 0, too_long, lengths), steps + 1)
     return ir.positions((steps, 1, 1), 0, checked.dtype) < ir.expand_dims(checked, 1)
 
 

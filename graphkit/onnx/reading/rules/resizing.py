@@ -43,7 +43,7 @@ class _Stretch(NamedTuple):
             case "pytorch_half_pixel":
                 return ir.select(new > 1, centred, 0)
             case "tf_half_pixel_for_nn":
-                return (x + 0.5) / scale
+                return ir.select(ir.equal(scale, 1), x, (x + 0.5) / scale)
             case "asymmetric":
                 return x / scale
             case "align_corners":
@@ -99,7 +99,7 @@ def _interpolated(
     mode: str,
     blur: float,
     cubic_a: float,
-    excludes_outside: bool,
+    excludes_outside: int,
 ) -> Node:
     """A weighted sum of the neighbours of each of `sources`, by a kernel `blur` times as wide."""
     if x.dtype.kind != "f":
@@ -131,30 +131,26 @@ def _resize(
     keep_aspect_ratio_policy: str = "stretch",
     nearest_mode: str = "round_prefer_floor",
 ) -> Node:
-    is_old = call.opset < 11 or call.operator == "Upsample"
-    transformation = "asymmetric" if is_old else coordinate_transformation_mode
+    transformation, lengths = coordinate_transformation_mode, x.shape
     operands = [None if node is None or node.size == 0 else node for node in given]
-    roi, factors, sizes = [*[None] * is_old, *operands, None, None, None][:3]
-    scales, crops = scales if factors is None else factors, transformation == "tf_crop_and_resize"
+    if is_old := call.opset < 11 or call.operator == "Upsample":
+        transformation, operands = "asymmetric", [None, *operands]
+    roi, fed_scales, sizes = [*operands, None, None, None][:3]
+    scales = scales if fed_scales is None else fed_scales
     if (scales is None) == (sizes is None):
         raise ShapeError("needs either scales or sizes.")
-    if mode != "nearest" and mode not in RADII:
-        raise Unsupported(f"has the mode {mode!r}")
-    if crops and (sizes is None or roi is None):
+    if mode != "nearest" and (mode not in RADII or transformation == "tf_half_pixel_for_nn"):
+        raise Unsupported(f"has the mode {mode!r} with {transformation} coordinates")
+    if (crops := transformation == "tf_crop_and_resize") and (sizes is None or roi is None):
         raise Unsupported("crops without both a roi and sizes")
+
     along = axes_of(axes or range(x.rank), x.rank)
-    stretches = _stretches(
-        call, [x.shape[k] for k in along], scales, sizes, keep_aspect_ratio_policy
-    )
-    is_cropped = []
-    for k, (axis, stretch) in enumerate(zip(along, stretches, strict=True)):
+    policy, masks = keep_aspect_ratio_policy, []
+    stretches = _stretches(call, [lengths[axis] for axis in along], scales, sizes, policy)
+    boxes = _boxes(roi if crops else None, len(along))
+    for axis, stretch, box in zip(along, stretches, boxes, strict=True):
         old, new, scale = stretch
-        box = []
-        if crops and roi is not None:
-            box = [
-                ir.narrow(ir.reshape(roi, (2 * len(along),)), 0, k + n, 1) for n in (0, len(along))
-            ]
-        elif old == new and scale in (None, 1):
+        if old == new and scale in (None, 1) and not crops:
             continue
         sources = stretch.sources(transformation, FLOAT32 if mode == "nearest" else x.dtype, box)
         if mode == "nearest":
@@ -162,18 +158,25 @@ def _resize(
             x = ir.Gather(axis, 0)(x, nearest_inside(call, _ROUNDINGS[rounding](sources), old))
         else:
             blur = _blur(call, stretch) if antialias else 1
-            x = _interpolated(
-                call, x, axis, sources, mode, blur, cubic_coeff_a, bool(exclude_outside)
-            )
-        is_cropped += [_along(~is_inside(sources, old), x, axis)] * crops
-    for is_outside in is_cropped:
-        x = ir.select(is_outside, extrapolation_value, x)
+            x = _interpolated(call, x, axis, sources, mode, blur, cubic_coeff_a, exclude_outside)
+        if crops:
+            masks.append(_along(is_inside(sources, old), x, axis))
+    for mask in masks:
+        x = ir.select(mask, x, extrapolation_value)
     return x
+
+
+def _boxes(roi: Node | None, count: int) -> list[list[Node]]:
+    """Where the region starts and ends on each axis."""
+    if roi is None:
+        return [[]] * count
+    edges = ir.reshape(roi, (2 * count,))
+    return [[ir.narrow(edges, 0, at, 1) for at in (k, count + k)] for k in range(count)]
 
 
 def _blur(call: Call, stretch: _Stretch) -> float:
     """How many old elements a new one stands for."""
     if stretch.scale is not None:
         return max(1, 1 / stretch.scale)
-    old, new = call.numbers(stretch[:2])  # type: ignore[arg-type]
+    old, new = call.numbers(stretch[:2])
     return max(1, old / new)

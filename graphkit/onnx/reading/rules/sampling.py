@@ -16,6 +16,8 @@ from graphkit.ops import composites
 
 #: How far each kind of interpolation reaches.
 RADII = {"linear": 1, "cubic": 2}
+#: RoiAlign may take a sample for each pixel of a box, however far outside the image.
+_MAX_BIN = 4096
 
 
 def tap_weight(mode: str, distance: Node, a: float = -0.75) -> Node:
@@ -108,8 +110,6 @@ def _grid_sample(
         unit = ir.reshape(ir.narrow(grid, grid.rank - 1, len(lengths) - k, 1), shape[:-1])
         size, margin = ir.size_value(length, x.dtype), 0.0 if align_corners else 0.5
         place = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
-        if padding_mode == "reflection":
-            place = _reflected(place, -margin, size - 1 + margin)
         taps = []
         for pixel, weight in _neighbours(place, mode):
             if padding_mode == "reflection":
@@ -119,6 +119,14 @@ def _grid_sample(
         axes.append(taps)
     table = ir.reshape(x, (batch, x.shape[1], ir.product(lengths)))
     return ir.move_axis(_sampled(table, ir.Gather(2, 1), lengths, axes), 0, 1)
+
+
+def _most_samples(call: Call, counts: Node) -> Size:
+    complaint = (
+        f"an ONNX RoiAlign has a box with bins that are NaN, or over {_MAX_BIN} pixels long."
+    )
+    call.scope.lowering.require(counts <= _MAX_BIN, complaint)
+    return call.scope.lowering.longest(ir.cast(ir.maximum(counts, 0), INT64))
 
 
 @rule("RoiAlign")
@@ -150,7 +158,7 @@ def _roi_align(
         start, end = ir.narrow(corners, 1, 1 - k, 1), ir.narrow(corners, 1, 3 - k, 1)
         width = (end - start if is_shifted else ir.maximum(end - start, 1)) / bins
         own = ir.literal(sampling_ratio, x.dtype) if sampling_ratio else -ir.floor(-width)
-        most = sampling_ratio or call.scope.lowering.longest(ir.cast(own, INT64))
+        most = sampling_ratio or _most_samples(call, own)
         number = ir.positions((1, bins, 1, bins, 1), 1 + 2 * k, x.dtype)
         within = ir.positions((1, 1, most, 1, most), 2 + 2 * k, x.dtype)
         samples.append(ir.maximum(own, 1))

@@ -43,7 +43,7 @@ def _constant(
     return call.constant(given, dtype)
 
 
-def lengths_in(call: Call, shape: Node | Sequence[int]) -> ir.Shape:
+def lengths_in(call: Call, shape: Node | Sequence[Any]) -> ir.Shape:
     """The shape that an input or attribute holds."""
     lengths = tuple(call.sizes(shape))
     if any(isinstance(length, int) and length < 0 for length in lengths):
@@ -91,7 +91,7 @@ def _reshape(call: Call, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
     ]
     if lengths.count(-1) == 1:
         lengths[lengths.index(-1)] = x.size // ir.product(n for n in lengths if n != -1)
-    return ir.reshape(x, lengths_in(call, lengths))  # type: ignore[arg-type]
+    return ir.reshape(x, lengths_in(call, lengths))
 
 
 @rule("Flatten")
@@ -128,6 +128,32 @@ def _transpose(call: Call, x: Node, *, perm: Sequence[int] | None = None) -> Nod
     if len(order) != x.rank:
         raise ShapeError(f"needs each of the {x.rank} axes once, not {order}.")
     return ir.transpose(x, order)
+
+
+@rule("DepthToSpace")
+def _depth_to_space(call: Call, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    (batch, depth, height, width), block = x.shape, lengths_in(call, [blocksize] * 2)
+    channels = depth // blocksize**2
+    if _has_channels_first(mode):
+        x = ir.reshape(x, (batch, channels, *block, height, width))
+    else:
+        x = ir.move_axis(ir.reshape(x, (batch, *block, channels, height, width)), 3, 1)
+    shape = (batch, channels, height * blocksize, width * blocksize)
+    return ir.reshape(ir.transpose(x, [0, 1, 4, 2, 5, 3]), shape)
+
+
+@rule("SpaceToDepth")
+def _space_to_depth(call: Call, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    batch, channels, *lengths = x.shape
+    height, width = lengths_in(call, [length // blocksize for length in lengths])
+    blocks = ir.reshape(x, (batch, channels, height, blocksize, width, blocksize))
+    order = [0, 1, 3, 5, 2, 4] if _has_channels_first(mode) else [0, 3, 5, 1, 2, 4]
+    return ir.reshape(ir.transpose(blocks, order), (batch, channels * blocksize**2, height, width))
+
+
+def _has_channels_first(mode: str) -> bool:
+    """The mode orders the depth, and the column and row within a block."""
+    return {"CRD": True, "DCR": False}[mode]
 
 
 @rule("Expand")
