@@ -110,7 +110,9 @@ def export_from_pytorch(name: str, path: Path) -> None:
     free = {"policy": {}, "resnet": {2: "height", 3: "width"}}.get(kind, {1: "length"})
     free = {0: "batch", **free}
     if exporter == "dynamo":
-        options = {"dynamic_shapes": (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)}
+        options: dict[str, Any] = {
+            "dynamic_shapes": (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)
+        }
     else:
         options = {"dynamo": False, "dynamic_axes": {"x": free}}
     example = torch.from_numpy(sample(name, 2, 70)["x"])
@@ -134,7 +136,8 @@ def model_file(name: str, options: argparse.Namespace) -> Path:
 
 def milliseconds(call: Callable[[], Any], seconds: float) -> float:
     """The median time of a call."""
-    times, end = [], time.perf_counter() + seconds
+    times: list[float] = []
+    end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end or not times:
         call()
         times.append(time.perf_counter() - start)

@@ -206,9 +206,7 @@ def test_gradients_match_differences_of_onnxruntime(case):
     assert abs(terms.sum() - (above - below).sum() / 2) < 0.01 * np.linalg.norm(terms)
 
 
-@pytest.mark.parametrize(
-    "name", [x for x in CASES if x not in ("resize-inexact", "roi-align", "unpool")]
-)
+@pytest.mark.parametrize("name", CASES)
 def test_exported_again(name, tmp_path):
     model = CASES[name].load()
     model.save(tmp_path / "again.onnx", format=C.ModelFormat.ONNX)
