@@ -28,7 +28,7 @@ def arange(
     _require_numbers("arange", start, stop, step)
     if step == 0:
         raise ValueError("arange cannot take steps of 0.")
-    return alias(Constant(np.arange(start, stop, step, FLOAT64), dtype=dtype), name)
+    return alias(Constant(np.arange(start, stop, step, dtype=FLOAT64), dtype=dtype), name)
 
 
 def linspace(

@@ -22,8 +22,13 @@ _EXACT = ("negative", "abs", "floor", "maximum", "minimum", "select", "stop_grad
 
 def to_index(position: Node, bound: Size) -> Node:
     """Internal: floats as checked positions on an axis of length `bound`."""
+    return ir.ToIndex(bound)(exact_position(position, bound))
+
+
+def exact_position(position: Node, bound: Size) -> Node:
+    """Internal: floats in a dtype that can tell all positions up to `bound` apart."""
     is_large = not isinstance(bound, int) or bound > _EXACT_IN_FLOAT32
-    return ir.ToIndex(bound)(_widened(position) if is_large else position)
+    return _widened(position) if is_large else position
 
 
 def _widened(position: Node) -> Node:

@@ -15,6 +15,7 @@ from graphkit.graph.operands import is_symbolic
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor
 from graphkit.ir import Node, ShapeError, Size
+from graphkit.ops import formulas
 
 __all__ = ["slice"]
 
@@ -113,9 +114,13 @@ def subscript(x: Any, key: Any) -> Function:
     which would be empty, is `x[1:4]` backwards.
     """
     items = key if isinstance(key, tuple) else (key,)
+    if any(map(is_symbolic, items)):
+        if not formulas.is_in_formula():
+            raise TypeError(
+                "a variable cannot be a subscript outside C.compute; use C.gather(table, indices)."
+            )
+        return formulas.element(x, items)
     for item in items:
-        if is_symbolic(item):
-            raise TypeError("a variable cannot be a subscript; use C.gather(table, indices).")
         is_numeric = not (item is None or item is ... or isinstance(item, _Range))
         if is_numeric and not _is_integer_or_list(np.asarray(item)):
             raise TypeError(

@@ -411,6 +411,26 @@ POSITIONS = [
     row("cumsum-reverse", lambda x: np.cumsum(x[::-1], 0)[::-1], (5, 2), axis=0, reverse=True),
     row("cumsum-both", lambda x: before_each(x[::-1])[::-1], (5,), exclusive=True, reverse=True),
     row("cumsum-batch", lambda x: np.cumsum(x, 0), VECTOR, axis=BATCH, whole_batch=True),
+    Case(
+        "compute",
+        lambda u: C.compute((2, 3), lambda i, j: u[i, j - 1] * u[1 - i, j] + j, "wrap"),
+        lambda u: np.roll(u, 1, 1) * u[::-1] + [0, 1, 2],
+        MATRIX,
+    ),
+    Case(
+        "compute-from_data",
+        lambda x, rows: C.compute((5, 3), lambda i, j: x[rows[i], j]),
+        take,
+        shared(4, 3),
+        integers((5,), -4, 4),
+    ),
+    Case(
+        "sum_over",
+        lambda x, w: C.compute(3, lambda i: C.sum_over(3, lambda k: x[2 * i + k] * w[k, k])),
+        lambda x, w: np.correlate(x, np.diag(w))[::2],
+        (7,),
+        shared(3, 3),
+    ),
     Case("arange", lambda x: x * C.arange(3), lambda x: x * [0, 1, 2], MATRIX),
     Case(
         "arange-step",

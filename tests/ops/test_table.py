@@ -31,6 +31,9 @@ MODULES_WITHOUT_ROWS = (
     "graphkit.ops.convolutions",
     "graphkit.ops.poolings",
     "graphkit.ops.regions",
+    "graphkit.ops.control",
+    "graphkit.ops.derivatives",
+    "graphkit.ops.kernels",
 )
 
 each_case = pytest.mark.parametrize("case", CASES, ids=repr)
