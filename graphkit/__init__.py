@@ -2,6 +2,7 @@
 
 from graphkit import (
     axis,
+    cntk_py,
     core,
     debugging,
     device,

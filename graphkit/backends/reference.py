@@ -61,12 +61,26 @@ def _apply(
         return arrays[op.slot]
     if isinstance(op, ir.Part):
         return operands[0][node.op]
+    if isinstance(op, ir.NativeCall):
+        return _call_native(op, operands)
     if isinstance(op, ir.HostCall):
         # An earlier call is an operand only as a token to wait for.
         copies = [np.array(True if isinstance(x, dict) else x) for x in operands]
         return {ir.Result(k): result for k, result in enumerate(callbacks[op.callback](*copies))}
     with np.errstate(all="ignore"):
         return np.asarray(op.reference(*operands), node.dtype)
+
+
+def _call_native(call: ir.NativeCall, operands: list[np.ndarray]) -> dict[ir.Op, np.ndarray]:
+    types: Any = call.results
+    inputs, results = [np.array(x, order="C") for x in operands], [np.zeros(*x) for x in types]
+    for array in inputs:
+        array.flags.writeable = False
+    for sample in np.ndindex(results[0].shape[: call.dynamic]):
+        given = [x[*sample[:count], ...] for x, count in zip(inputs, call.leading, strict=True)]
+        if call.function(*given, *[result[*sample, ...] for result in results]) is not None:
+            raise ValueError("the function of a numba_op must write to its output, not return it.")
+    return {ir.Result(k): result for k, result in enumerate(results)}
 
 
 def _loop(
@@ -79,11 +93,15 @@ def _loop(
     def run(operands: list[np.ndarray]) -> dict[ir.Op, np.ndarray]:
         states = [np.array(state) for state in operands[:first]]
         stacks = {
-            part.op: np.empty(_with_sizes(part.shape, sizes), part.dtype)
+            part.op: np.zeros(_with_sizes(part.shape, sizes), part.dtype)
             for part in parts
             if isinstance(part.op, ir.Stacked)
         }
         for step in steps:
+            if scan.op.can_stop and step >= states[0]:
+                if scan.op.is_reversed:
+                    continue
+                break
             slices = [operand[step, ...] for operand in operands[first:last]]
             values = turn([*states, *slices, *operands[last:]], ())
             for stack, value in zip(stacks.values(), values, strict=True):
@@ -96,6 +114,8 @@ def _loop(
 def _with_sizes(attribute: Any, sizes: Mapping[str, int]) -> Any:
     if isinstance(attribute, Polynomial):
         return evaluate(attribute, sizes)
+    if isinstance(attribute, ir.TensorType):
+        return attribute._replace(shape=_with_sizes(attribute.shape, sizes))
     if type(attribute) is tuple:
         return tuple(_with_sizes(item, sizes) for item in attribute)
     return attribute

@@ -9,7 +9,7 @@ from graphkit.ir import Node, Shape
 
 PRODUCTS = (ir.MatMul, ir.TensorProduct)
 #: Ops that run as a step of their own, on operands that are in memory.
-OPAQUE = (*PRODUCTS, ir.TopIndices, ir.HostCall, ir.Scan, ir.Part)
+OPAQUE = (*PRODUCTS, ir.TopIndices, ir.HostCall, ir.NativeCall, ir.Scan, ir.Part)
 #: Ops that a loop nest can write, but whose elements are not ready until the nest has ended.
 COLLECTING = (ir.Reduce, ir.ScatterAdd, ir.Concatenate)
 

@@ -73,7 +73,10 @@ class Compute(NamedTuple):
 
 
 class Check(NamedTuple):
-    """The IR's `ToIndex`: the nest fails if `value` is out of range where `guard` is true."""
+    """The IR's `ToIndex`: the nest fails if `value` is out of range where `guard` is true.
+
+    A negative bound is that of a `Fail`, for which only 0 is in range.
+    """
 
     value: int
     bound: Size
@@ -139,6 +142,12 @@ def copy_nest(size: Size, dtype: np.dtype) -> Nest:
     position = symbol(loop_name(0))
     write = Write(Address(1, position), 0, None, size)
     return Nest((size,), (Load(Address(0, position), None, dtype),), (write,))
+
+
+def zeros_nest(size: Size, dtype: np.dtype) -> Nest:
+    """The nest that clears a buffer."""
+    write = Write(Address(0, symbol(loop_name(0))), 0, None, size)
+    return Nest((size,), (Constant(bytes(dtype.itemsize), dtype),), (write,))
 
 
 def operands_of(item: Instruction) -> list[int]:

@@ -25,7 +25,7 @@ def summary(step: Step) -> str:
     if isinstance(work, Repeat):
         return f"{work.length} turns of {len(work.body.steps)} steps"
     if not isinstance(work, Nest):
-        return "user function" if isinstance(work, ir.HostCall) else repr(work)
+        return "user function" if isinstance(work, (ir.HostCall, ir.NativeCall)) else repr(work)
     costs: Counter[str] = Counter()
     for item in work.body:
         if isinstance(item, Compute) and item.function != "cast":

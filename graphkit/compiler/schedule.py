@@ -9,7 +9,7 @@ from graphkit import ir
 from graphkit.compiler.access import PRODUCTS
 from graphkit.compiler.fusion import fuse
 from graphkit.compiler.lowering import lower
-from graphkit.compiler.nest import Nest, copy_nest
+from graphkit.compiler.nest import Nest, copy_nest, zeros_nest
 from graphkit.compiler.simplify import simplify
 from graphkit.compiler.storage import choose_stored
 from graphkit.compiler.strides import Strides
@@ -51,12 +51,14 @@ class Repeat(NamedTuple):
     fixed: dict[Node, Node]
     #: For buffers of the body, the buffer outside whose entry for the current step they are.
     sliced: dict[Node, Node]
+    #: The buffer with the number that the steps stay below, if there is one.
+    stop: Node | None
 
 
 class Step(NamedTuple):
     """One piece of work. A buffer is named by the node whose value it holds."""
 
-    work: Nest | Product | Repeat | ir.TopIndices | ir.HostCall
+    work: Nest | Product | Repeat | ir.TopIndices | ir.HostCall | ir.NativeCall
     reads: tuple[Node, ...]
     writes: tuple[Node, ...]
 
@@ -89,6 +91,9 @@ def build_schedule(program: Program) -> Schedule:
             steps += _loop_steps(node, parts[node])
         elif isinstance(node.op, ir.TopIndices):
             steps.append(Step(node.op, node.inputs, (node,)))
+        elif isinstance(node.op, ir.NativeCall):
+            results = ir.results_of(node)
+            steps += [*_clearing(results), Step(node.op, (*node.inputs, *results), (*results,))]
         elif isinstance(node.op, ir.HostCall):
             steps.append(Step(node.op, node.inputs, (node, *ir.results_of(node))))
     outputs = tuple(zip(program.outputs, shapes, strict=True))
@@ -161,8 +166,16 @@ def _loop_steps(scan: Node, parts: list[Node]) -> list[Step]:
     reads = (*sliced.values(), *fixed.values())
     stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]
     sliced |= {buffer: stack for (buffer, _), stack in zip(body.outputs, stacks, strict=True)}
-    repeat = Repeat(op.length, op.is_reversed, body, fixed, sliced)
+    repeat = Repeat(
+        op.length, op.is_reversed, body, fixed, sliced, ir.Final(0)(scan) if op.can_stop else None
+    )
+    if op.can_stop:
+        steps, reads = steps + _clearing(stacks), (*reads, *stacks)
     return [*steps, Step(repeat, reads, (*states.values(), *stacks))]
+
+
+def _clearing(buffers: list[Node]) -> list[Step]:
+    return [Step(zeros_nest(x.size, x.dtype), (), (x,)) for x in buffers if x.size != 0]
 
 
 def _in_running_order(steps: list[Step], program: Program) -> tuple[Step, ...]:

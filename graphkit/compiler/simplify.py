@@ -82,6 +82,11 @@ def _drop_factors_of_one(node: Node) -> Node | None:
 # ---- Views
 
 
+@_rules.on(ir.Distinct)
+def _drop_labels(node: Node) -> Node:
+    return node.inputs[0]
+
+
 @_rules.on(ir.Reshape, ir.Transpose, ir.Slice, ir.AssumeShape, ir.Broadcast)
 def _view_of_one_value_is_a_broadcast(node: Node) -> Node | None:
     (x,) = node.inputs

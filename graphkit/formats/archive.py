@@ -29,7 +29,7 @@ _STRANGERS = {
     rb"\Z": "is empty",
     rb"\x08[\x01\x02]\x12|ktnc|B\0C\0N\0": "was saved by CNTK, so only load_model can open it",
     rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": (
-        "is an ONNX model, which graphkit can write but not read"
+        "is an ONNX model; open it with load_model(..., format=C.ModelFormat.ONNX)"
     ),
     rb"version https://git-lfs": "is a Git LFS pointer; fetch the file with `git lfs pull`",
     rb"(?!PK\x03\x04)": "was not saved by graphkit",

@@ -30,6 +30,8 @@ class Apply:
     gives_truth_values = False
     #: By how many steps it delays its first input: 1 for `past_value`, -1 for `future_value`.
     delay = 0
+    #: How many of its last inputs are the results of a body, which it lowers itself.
+    body_results = 0
     #: Set by the module that defines `Function`, which imports this one.
     make_handle: Callable[[Apply], Function]
 
@@ -227,9 +229,15 @@ def sources_of(variable: Variable) -> Sequence[Variable]:
     return () if variable._owner is None else variable._owner.sources(variable)
 
 
+def outer_sources(variable: Variable) -> Sequence[Variable]:
+    """What must be lowered before a variable is: not a body that its node encloses."""
+    sources, owner = sources_of(variable), variable._owner
+    return sources[: -owner.body_results] if owner is not None and owner.body_results else sources
+
+
 def undelayed_sources(variable: Variable) -> Sequence[Variable]:
     """What a variable needs of the current step."""
-    sources = sources_of(variable)
+    sources = outer_sources(variable)
     return sources[1:] if variable._owner is not None and variable._owner.delay else sources
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.graph.apply import Apply, sources_of
+from graphkit.graph.apply import Apply, outer_sources, sources_of
 from graphkit.graph.cycles import components
 from graphkit.graph.feeding import Feed
 from graphkit.graph.operands import working_dtype
@@ -21,7 +23,7 @@ from graphkit.ir import INT64, Node, Program, Size
 HostFunction = Callable[..., Sequence[np.ndarray]]
 
 #: Spreads the seeds of a loop's turns far apart.
-_SEED_STEP = 0x2545F4914F6CDD1D
+_SEED_STEP, _NESTED_STEP = 0x2545F4914F6CDD1D, 2**32 + 15
 
 
 def needed_inputs(variables: Iterable[Variable]) -> list[Variable]:
@@ -76,7 +78,9 @@ class Lowering:
         self._inputs: list[Node] = []
         self._by_array: dict[int, Node] = {}
         self._updates: dict[Node, Node] = {}
+        self._labels = itertools.count()
         self._take_inputs(feed)
+        self._fed = dict(self.tensors)
 
     def _take_inputs(self, feed: Feed) -> None:
         for shape, dtype in feed.types:
@@ -99,7 +103,7 @@ class Lowering:
         """The value of a variable, lowering whatever it needs."""
 
         def pending(item: Variable) -> Sequence[Variable]:
-            return () if item in self.tensors else sources_of(item)
+            return () if item in self.tensors else outer_sources(item)
 
         variable._known()  # the first data may have settled lengths that parameters wait for
         for group in components([variable], pending):
@@ -113,6 +117,8 @@ class Lowering:
         """Record the tensor of a variable whose sources have theirs."""
         if variable in self.tensors:
             return
+        siblings = [variable] if variable._owner is None else variable._owner.outputs
+        distinct = [x for x in siblings if x._is_distinct and x not in self.tensors]
         if variable._owner is not None:
             variable._owner.lower(self, variable)
         elif variable._binding is not None:
@@ -120,6 +126,37 @@ class Lowering:
         else:
             assert isinstance(variable, Stored)
             self.tensors[variable] = Tensor(self.read(variable._storage()))
+        self._keep_apart([x for x in distinct if x in self.tensors])
+
+    def _keep_apart(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
+            tensor = self.tensors[variable]
+            self.tensors[variable] = tensor.holding(ir.Distinct(next(self._labels))(tensor.node))
+
+    @contextmanager
+    def scope(self, tensors: dict[Variable, Tensor], step: Node | None) -> Iterator[None]:
+        """Within it, variables are lowered afresh from `tensors`, perhaps for a step of a loop."""
+        outer = self.tensors, self.step
+        if step is not None and self.step is not None:
+            step = self.step * _NESTED_STEP + step
+        self.tensors, self.step = tensors, self.step if step is None else step
+        try:
+            yield
+        finally:
+            self.tensors, self.step = outer
+
+    def body(
+        self, arguments: Mapping[Variable, Tensor], results: Sequence[Variable], step: Node | None
+    ) -> list[Tensor]:
+        """The `results` of a body, for these values of its arguments."""
+        asked, carried = len(self.questions), dict(self.carried)
+        with self.scope(self._fed | dict(arguments), step):
+            self._keep_apart([x for x in self.tensors if x._is_distinct])
+            found = [self.tensor(result) for result in results]
+        if len(self.questions) > asked:
+            raise ir.ShapeError("has a body that changes or compares the lengths of sequences.")
+        self.carried = carried  # a recurrence in a body starts afresh each time
+        return found
 
     def result(self, variable: Variable, node: Node | None = None) -> Tensor:
         """The variable's value, or a node such as its gradient, in the variable's dtype."""

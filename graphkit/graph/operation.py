@@ -26,7 +26,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.axis import Axis, InferredDimension
-from graphkit.graph.apply import Apply
+from graphkit.graph.apply import Apply, sources_of
 from graphkit.graph.arrays import own_dtype
 from graphkit.graph.cloning import Cloner
 from graphkit.graph.feeding import Feed
@@ -56,7 +56,8 @@ class Operation(NamedTuple):
     is_elementwise: bool
     takes_context: bool
     settle: Settle | None
-    output_count: int
+    #: A number, or a function of the attributes.
+    output_count: int | Callable[..., int]
     gives_truth_values: bool
     #: Whether CNTK visits the second operand first: never, for "parameters", or "always".
     right_first: str
@@ -66,6 +67,10 @@ class Operation(NamedTuple):
     guess: Callable[..., Shape | None] | None
     #: The attributes, with their defaults.
     options: inspect.Signature
+    #: Whether it has a body: see `enclosing`. Attributes count the `bound` inputs and `results`.
+    encloses: bool
+    #: Whether it takes derivatives for its first inputs, as many as its attribute `variables` says.
+    differentiates: bool
 
     @property
     def key(self) -> str:
@@ -85,6 +90,8 @@ class Context(NamedTuple):
 
     lowering: Lowering
     node: Primitive
+    #: While types are being inferred: stand-ins for the results of the node's body.
+    stand_ins: Sequence[Tensor] = ()
 
     @property
     def is_training(self) -> bool:
@@ -104,6 +111,26 @@ class Context(NamedTuple):
         """A result on a sequence axis that this operation makes."""
         return self.lowering.sequence(node, steps, self.origin)
 
+    def enter(
+        self,
+        arguments: Sequence[Tensor],
+        wanted: slice = slice(None),
+        step: Node | None = None,
+        wrap: Callable[[Node], Node] | None = None,
+    ) -> list[Tensor]:
+        """Some results of the node's body. `wrap` is applied to its parameters and constants."""
+        if self.stand_ins:
+            return list(self.stand_ins[wanted])
+        inputs = self.node.inputs
+        given = dict(zip(inputs, arguments[: self.node.attributes["bound"]], strict=False))
+        results = inputs[-self.node.body_results :][wanted]
+        if wrap is not None:
+            reached = ir.postorder(results, lambda x: () if x in given else sources_of(x))
+            stored = [x for x in reached if isinstance(x, Stored)]
+            given |= {x: Tensor(wrap(self.lowering.read(x._storage()))) for x in stored}
+        dtype = working_dtype(np.dtype(self.node.outputs[0].dtype))
+        return [x.holding(ir.cast(x.node, dtype)) for x in self.lowering.body(given, results, step)]
+
     def setting(self, attribute: str, dtype: np.dtype) -> Node:
         """A numeric attribute as a scalar that `set_attribute` can change without compiling."""
         first = np.array(self.node.attributes[attribute], np.float64)
@@ -122,7 +149,9 @@ class Context(NamedTuple):
     def overwrite_operand(self, position: int, value: Node) -> None:
         """Have the run end by giving a parameter or constant a new value."""
         if self.lowering.step is not None:
-            raise ShapeError("cannot change a parameter or constant from inside a recurrence.")
+            raise ShapeError(
+                "cannot change a parameter or constant from inside a loop or a branch."
+            )
         self.lowering.write(self._storage(position), value)
 
     def _storage(self, position: int) -> np.ndarray:
@@ -142,7 +171,9 @@ class Primitive(Apply):
         attributes: dict[str, Any],
         name: str,
     ) -> None:
-        super().__init__(inputs, name, operation.output_count)
+        count = operation.output_count
+        super().__init__(inputs, name, count(**attributes) if callable(count) else count)
+        self.body_results = attributes["results"] if operation.encloses else 0
         self.operation, self.attributes = operation, attributes
         self.op_name, self.gives_truth_values = operation.op_name, operation.gives_truth_values
         self.delay = operation.delay_sign and operation.delay_sign * attributes["offset"]
@@ -172,6 +203,10 @@ class Primitive(Apply):
             super().set_attribute(name, value)
 
     def output_types(self) -> Sequence[Type]:
+        for variable in self.inputs[
+            : self.operation.differentiates and self.attributes["variables"]
+        ]:
+            variable._is_distinct = True
         dtype = common_dtype(self.inputs)
         if dtype is not None and dtype.kind != "f" and self.op_name not in ("Cast", "NoOp"):
             raise ShapeError(f"works on floats, not on {dtype}.\nConvert the operand with C.cast.")
@@ -230,9 +265,11 @@ class Primitive(Apply):
 
     def lower(self, lowering: Lowering, output: Variable) -> None:
         dtype = working_dtype(common_dtype(self.inputs) or FLOAT32)
-        operands = [lowering.tensors[variable] for variable in self.inputs]
-        operands = [operand.holding(ir.cast(operand.node, dtype)) for operand in operands]
-        with self.explaining_errors(operands):
+        outer = self.inputs[: len(self.inputs) - self.body_results]
+        operands = [
+            x.holding(ir.cast(x.node, dtype)) for x in map(lowering.tensors.__getitem__, outer)
+        ]
+        with self.explaining_errors(() if self.body_results else operands):
             results = self._run(operands, lowering)
         for variable, result in zip(self.outputs, results, strict=True):
             wanted = working_dtype(np.dtype(variable.dtype))
@@ -240,11 +277,12 @@ class Primitive(Apply):
 
     def _run(self, operands: list[Tensor], lowering: Lowering | None) -> Sequence[Tensor]:
         operation, keywords = self.operation, dict(self.attributes)
-        values: Sequence[Any] = operands
+        count = len(self.inputs) - self.body_results
+        values: Sequence[Any] = operands[:count]
         if operation.is_elementwise:
             values, axes = align(*operands)
         if operation.takes_context and lowering is not None:
-            keywords["context"] = Context(lowering, self)
+            keywords["context"] = Context(lowering, self, operands[count:])
         if operation.is_variadic:
             result = operation.definition(*values, **keywords)
         else:
@@ -295,12 +333,14 @@ def operation(
     op_name: str,
     *,
     settle: Settle | None = None,
-    output_count: int = 1,
+    output_count: int | Callable[..., int] = 1,
     gives_truth_values: bool = False,
     right_first: str = "never",
     associative: bool = False,
     delay_sign: int = 0,
     guess: Callable[..., Shape | None] | None = None,
+    encloses: bool = False,
+    differentiates: bool = False,
 ) -> Callable[[Callable[..., Any]], Callable[..., Function]]:
     """Make the public function for a definition. `op_name` is CNTK's name for the node.
 
@@ -327,6 +367,8 @@ def operation(
             delay_sign,
             guess,
             inspect.Signature([x for x in parameters.values() if x not in operands]),
+            encloses,
+            differentiates,
         )
         if OPERATIONS.setdefault(described.key, described) is not described:
             raise ValueError(f"there is already an operation {described.key!r}; rename this one.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -45,7 +46,7 @@ class Plan:
         self._general: Lowered | None = None
         self._resuming: Plan | None = None
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
-        self._calls: dict[tuple[Any, ...], Call] = {}
+        self._calls: dict[tuple[Any, ...], tuple[Lowered, Call]] = {}
         self._ready: dict[tuple[Any, ...], tuple[Call, list[Any]]] = {}
 
     def run(self, arguments: Any) -> list[Any]:
@@ -85,19 +86,20 @@ class Plan:
         keys: list[Any],
     ) -> tuple[Call, list[np.ndarray]]:
         sizes = feed.sizes(arrays)
-        general = self._general = self._general or self._lower(feed, None)
+        lowered = self._general = self._general or self._lower(feed, None)
         count = None
-        for number, stage in enumerate(general.stages[:-1]):
-            answers = self._call(feed, number, sizes)(arrays)
-            for question, answer in zip(stage.questions, answers, strict=True):
+        for number in itertools.count():
+            lowered, call = self._call(feed, lowered, number, sizes)
+            if not (questions := lowered.stages[number].questions):
+                break
+            for question, answer in zip(questions, call(arrays), strict=True):
                 if question.symbol:
                     sizes[question.symbol] = answer.item()
                 elif question.complaint is None:
                     count = answer.item()
                 elif answer.item():
                     raise ValueError(question.complaint)
-        call = self._call(feed, len(general.stages) - 1, sizes)
-        is_direct = len(general.stages) == 1 and len(arrays) == len(given)
+        is_direct = number == 0 and len(arrays) == len(given)
         if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
             _remember(self._ready, signature, (call, keys))
         return call if count is None else call._replace(sample_count=count), arrays
@@ -114,17 +116,18 @@ class Plan:
         lowering = Lowering(feed, sizes, self._is_training)
         return Lowered(lowering, self._build(lowering), self._is_detached, self.carried)
 
-    def _call(self, feed: Feed, stage: int, sizes: dict[str, int]) -> Call:
+    def _call(
+        self, feed: Feed, lowered: Lowered, stage: int, sizes: dict[str, int]
+    ) -> tuple[Lowered, Call]:
+        """A stage of `lowered` or, if that does not hold for these sizes, of one that does."""
         key = (backends.chosen, stage, *sizes.values())
-        if (call := self._calls.get(key)) is None:
-            lowered = self._general
-            assert lowered is not None
+        if (found := self._calls.get(key)) is None:
             if not lowered.stages[stage].holds_for(sizes):
                 # With numbers for its symbols, each op either copes or explains what is wrong.
                 lowered = self._lower(feed, sizes)
-            call = lowered.call(stage, dict(sizes))
-            _remember(self._calls, key, call)
-        return call
+            found = lowered, lowered.call(stage, dict(sizes))
+            _remember(self._calls, key, found)
+        return found
 
     def _resume(self, given: list[Any], continues: np.ndarray) -> tuple[Call, list[np.ndarray]]:
         """Prepare a twin of this plan, which is also fed what the last minibatch left."""

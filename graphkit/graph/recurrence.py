@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphkit import ir
-from graphkit.graph.apply import Apply, sources_of, undelayed_sources
+from graphkit.graph.apply import Apply, outer_sources, undelayed_sources
 from graphkit.graph.tensor import Steps, Tensor, per_step, take_steps
 from graphkit.graph.variables import Variable
 from graphkit.ir import Node, Shape, ShapeError, Size
@@ -68,7 +68,7 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
     """Record the tensors of variables that depend on each other."""
     delays = [x._owner for x in cycle if x._owner is not None and x._owner.delay]
     outer, members = lowering.tensors, set(cycle)
-    outside = {x: outer[x] for item in cycle for x in sources_of(item) if x not in members}
+    outside = {x: outer[x] for item in cycle for x in outer_sources(item) if x not in members}
     with delays[0].explaining_errors():
         whole = _sequence_to_follow(delays, outside)
     (batch, padded), axis = whole.dynamic_shape, whole.whole_steps
@@ -89,12 +89,9 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
             states[delay] = state = loop.state(_beyond(lowering, delay, initial, shape))
         inner[output] = Tensor(ir.narrow(state, 1, 0 if delay.delay > 0 else count - 1, 1), in_loop)
 
-    lowering.tensors, lowering.step = inner, now
-    try:
+    with lowering.scope(inner, now):
         for variable in ir.postorder(cycle, lambda x: () if x in inner else undelayed_sources(x)):
             lowering.lower_one(variable)
-    finally:
-        lowering.tensors, lowering.step = outer, None
 
     for delay, state in states.items():
         newest = inner[delay.inputs[0]].with_rank(state.rank - 2).node

@@ -209,6 +209,14 @@ def align(*tensors: Tensor, keep: int | None = None) -> tuple[list[Node], tuple[
     return nodes, axes
 
 
+def repeated_along(x: Tensor, *others: Tensor) -> Tensor:
+    """`x`, repeated along the dynamic axes that only the others have."""
+    axes, lengths = share_dynamic_axes(x, *others)
+    own = ir.assume_shape(x.node, (*lengths[: len(x.axes)], *x.shape))
+    own = ir.expand_dims(own, 1) if 0 < len(x.axes) < len(axes) else own
+    return Tensor(ir.broadcast(own, (*lengths, *x.shape)), axes)
+
+
 def broadcast_together(*tensors: Tensor) -> list[Tensor]:
     """The tensors, each repeated to fill the shape that they broadcast to."""
     nodes, axes = align(*tensors)

@@ -112,6 +112,8 @@ class Variable(Operators):
     #: For a placeholder inside a block, the variable outside that it stands for.
     _binding: Variable | None = None
     _is_from_constants = False
+    #: Whether a derivative is taken for it, so that it must not be merged with an equal value.
+    _is_distinct = False
 
     def __init__(
         self,

@@ -4,7 +4,8 @@ It has none of CNTK's habits. Every axis is explicit, a size is a number or an e
 symbols, and nodes are immutable. This module gathers the names that graphs are built with.
 """
 
-from graphkit.ir.autodiff import gradients
+from graphkit.ir.autodiff import gradients, tangents
+from graphkit.ir.bodies import with_gradient
 from graphkit.ir.convolution import Convolution, FilterGradient, TransposedConvolution
 from graphkit.ir.loops import Final, Loop, Scan, Stacked
 from graphkit.ir.node import (
@@ -49,12 +50,24 @@ from graphkit.ir.primitives.elementwise import (
     sqrt,
     tanh,
 )
-from graphkit.ir.primitives.external import HostCall, Part, RandomUniform, Result, results_of
+from graphkit.ir.primitives.external import (
+    HostCall,
+    NativeCall,
+    Part,
+    RandomUniform,
+    Result,
+    results_of,
+)
 from graphkit.ir.primitives.indexing import (
+    NUMBA_FAILED,
+    UNFINISHED,
+    Fail,
     Gather,
     ScatterAdd,
     ToIndex,
     TopIndices,
+    failing_if,
+    failure,
     index_error,
     take_along_axis,
 )
@@ -75,6 +88,7 @@ from graphkit.ir.primitives.views import (
     AssumeShape,
     Broadcast,
     Concatenate,
+    Distinct,
     Pad,
     Reshape,
     Slice,

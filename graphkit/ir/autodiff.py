@@ -10,9 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphkit.ir.node import Node, toposort
+from graphkit.ir.primitives.elementwise import Elementwise
 from graphkit.ir.primitives.external import Part
 from graphkit.ir.primitives.reductions import sum_to
-from graphkit.ir.primitives.views import full
+from graphkit.ir.primitives.views import Distinct, full
+
+_STOP_GRADIENT = Elementwise("stop_gradient")
 
 
 def gradients(
@@ -41,11 +44,21 @@ def gradients(
     return [grads[node] if node in grads else full(node.shape, 0, node.dtype) for node in wrt]
 
 
+def tangents(
+    outputs: Sequence[Node], wrt: Sequence[Node], directions: Sequence[Node]
+) -> list[Node]:
+    """Forward mode. A gradient is linear in its seeds; its gradient for them is the transpose."""
+    taken = [x.op.label for x in toposort([*outputs, *directions]) if isinstance(x.op, Distinct)]
+    labels = range(min([0, *taken]) - len(outputs), 0)
+    seeds = [Distinct(k)(full(x.shape, 0, x.dtype)) for k, x in zip(labels, outputs, strict=False)]
+    return gradients(gradients(outputs, wrt, seeds), seeds, directions)
+
+
 def _dependents(order: list[Node], wrt: Sequence[Node]) -> set[Node]:
     """The nodes that vary smoothly with `wrt`. Integers and truth values do not."""
     varying = set(wrt)
     for node in order:
         smooth = node.dtype.kind == "f" or node.op.has_parts
-        if smooth and not varying.isdisjoint(node.inputs):
+        if smooth and node.op != _STOP_GRADIENT and not varying.isdisjoint(node.inputs):
             varying.add(node)
     return varying

@@ -6,20 +6,18 @@ loop reads what it needs from the forward one, and whatever nobody asks for is n
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from graphkit.ir.autodiff import gradients
+from graphkit.ir.bodies import close, downstream, hole
 from graphkit.ir.convolution import Convolution
 from graphkit.ir.node import BOOL, Node, Op, TensorType, postorder, toposort
 from graphkit.ir.primitives.elementwise import Elementwise
 from graphkit.ir.primitives.external import Part
 from graphkit.ir.primitives.reductions import MatMul, Reduce, matmul, transpose_matrix
-from graphkit.ir.primitives.sources import Input, Literal
-from graphkit.ir.primitives.views import Broadcast, Transpose, full, reshape
-from graphkit.ir.sizes import Shape, Size
+from graphkit.ir.primitives.sources import Input
+from graphkit.ir.primitives.views import Broadcast, Transpose, View, full, reshape
+from graphkit.ir.sizes import Size
 
 
 class Scan(Op):
@@ -28,12 +26,16 @@ class Scan(Op):
     The operands are the first value of each state, then `sliced` arrays with an entry for each
     step along their first axis, then values that stay the same. In the body, `Input` k stands for
     operand k, and `updates` are the next states. The node's own value is only a token.
+
+    If it `can_stop`, its first state is an int64 that the steps stay below. A forward loop may
+    lower it to the number of steps made so far. In steps that do not run, what is stacked is 0.
     """
 
     length: Size
     is_reversed: bool
     updates: tuple[Node, ...]
     sliced: int
+    can_stop: bool
     has_parts = True
 
     def __repr__(self) -> str:
@@ -69,20 +71,6 @@ class Final(Part):
         return scan.inputs[self.state].type
 
 
-class _Hole(Op):
-    """A value that differs from turn to turn, while a body is being built."""
-
-    serial: int
-    shape: Shape
-    dtype: np.dtype
-
-    def infer(self) -> TensorType:
-        return TensorType(self.shape, self.dtype)
-
-
-_serials = itertools.count()
-
-
 class Loop:
     """Builds a `Scan`. The body may use any node from outside, and that is computed only once.
 
@@ -92,17 +80,27 @@ class Loop:
     (totals_so_far,), finals = loop.finish([total])
     """
 
-    def __init__(self, length: Size, is_reversed: bool = False) -> None:
-        self.length, self.is_reversed = length, is_reversed
+    def __init__(self, length: Size, is_reversed: bool = False, stop: Node | None = None) -> None:
+        self.length, self.is_reversed, self._can_stop = length, is_reversed, stop is not None
         self._first: dict[Node, Node] = {}
         self._next: dict[Node, Node] = {}
         self._slices: dict[Node, Node] = {}
+        self._kept: dict[Node, Node] = {}
+        if stop is not None:
+            #: The state that the steps stay below. Unless it is updated, it stays as it is.
+            self.stop = self.state(stop)
+            self.update(self.stop, self.stop)
 
     def state(self, first: Node) -> Node:
         """A new state, as the body sees it."""
-        hole = _Hole(next(_serials), *first.type)()
-        self._first[hole] = first
-        return hole
+        self._first[state := hole(*first.type)] = first
+        return state
+
+    def kept_inside(self, value: Node) -> Node:
+        """A value from outside, such that what is computed from it runs only if a turn does."""
+        if value not in self._kept:
+            self._kept[value] = hole(*value.type)
+        return self._kept[value]
 
     def slice(self, steps: Node) -> Node:
         """The entry of `steps` for the current step."""
@@ -111,7 +109,7 @@ class Loop:
             if x.rank < steps.rank or x.shape[0] == 1:
                 return Broadcast(steps.shape[1:])(reshape(x, x.shape[x.rank == steps.rank :]))
         if steps not in self._slices:
-            self._slices[steps] = _Hole(next(_serials), steps.shape[1:], steps.dtype)()
+            self._slices[steps] = hole(steps.shape[1:], steps.dtype)
         return self._slices[steps]
 
     def update(self, state: Node, value: Node) -> None:
@@ -122,23 +120,21 @@ class Loop:
     def finish(self, values: Sequence[Node]) -> tuple[list[Node], dict[Node, Node]]:
         """Each of `values` for all steps, and each state after the last turn."""
         roots = [*[self._next[state] for state in self._first], *values]
-        varying = _downstream([*self._first, *self._slices.values()], roots)
-
-        def is_inside(node: Node) -> bool:  # literals and broadcasts are better not stored
-            return node in varying or isinstance(node.op, (Literal, Broadcast))
-
-        body = postorder(roots, lambda node: node.inputs if is_inside(node) else ())
-        used = set(body)
-        slices = {hole: steps for steps, hole in self._slices.items() if hole in used}
-        operands = self._first | slices | {node: node for node in body if not is_inside(node)}
-        inner = {x: Input(slot, *x.type)() for slot, x in enumerate(operands)}
-        for node in body:
-            if node not in inner:
-                inner[node] = node.op(*[inner[operand] for operand in node.inputs])
-        updates = tuple(inner[root] for root in roots[: len(self._first)])
-        scan = Scan(self.length, self.is_reversed, updates, len(slices))(*operands.values())
+        used = set(toposort(roots))
+        slices, kept = [
+            {x: outer for outer, x in side.items() if x in used}
+            for side in (self._slices, self._kept)
+        ]
+        operands = self._first | slices | kept
+        closed, outside = close(list(operands), roots)
+        updates, inner = tuple(closed[: len(self._first)]), closed[len(self._first) :]
+        op = Scan(self.length, self.is_reversed, updates, len(slices), self._can_stop)
+        scan = op(*operands.values(), *outside)
         finals = {state: Final(number)(scan) for number, state in enumerate(self._first)}
-        return [slices[x] if x in slices else Stacked(inner[x])(scan) for x in values], finals
+        known = {} if self._can_stop else slices
+        return [
+            known[x] if x in known else Stacked(y)(scan) for x, y in zip(values, inner, strict=True)
+        ], finals
 
 
 class _Backward:
@@ -146,7 +142,8 @@ class _Backward:
 
     def __init__(self, scan: Node, grads: dict[Op, Node]) -> None:
         self._scan, self._grads = scan, grads
-        self._loop = Loop(scan.op.length, not scan.op.is_reversed)
+        stop = Final(0)(scan) if scan.op.can_stop else None
+        self._loop = Loop(scan.op.length, not scan.op.is_reversed, stop)
         self._inputs = scan.op.body_inputs(scan.inputs)
         self._states = len(scan.op.updates)
         self._constants = self._states + scan.op.sliced
@@ -166,7 +163,7 @@ class _Backward:
                 seeds.append((part.value, loop.slice(grad)))
 
         # The body's inputs share their slots with those outside, so the seeds go in as new holes.
-        holes = {_Hole(next(_serials), *seed.type)(): seed for _, seed in seeds}
+        holes = {hole(*seed.type): seed for _, seed in seeds}
         outputs = [output for output, _ in seeds]
         found = gradients(outputs, [inputs[k] for k in smooth], list(holes))
         per_step = dict(zip(smooth, self._moved_outside(found, outputs, holes), strict=True))
@@ -177,7 +174,7 @@ class _Backward:
         products: dict[int, list[Node]] = {}
         for k in [k for k in smooth if k >= self._constants]:
             terms = _terms(per_step[k])
-            products[k] = [x for x in terms if isinstance(x.op, MatMul) and x.rank == 2]
+            products[k] = [x for x in terms if _is_small_product(x)]
             if others := [term for term in terms if term not in products[k]]:
                 states[k] = loop.state(full(inputs[k].shape, 0, inputs[k].dtype))
                 loop.update(states[k], sum(others, states[k]))
@@ -200,13 +197,16 @@ class _Backward:
     ) -> list[Node]:
         """`nodes` with the forward body's values read from the forward loop."""
         scan, loop = self._scan, self._loop
-        varying = _downstream(self._inputs[: self._constants], outputs)
+        varying = downstream(self._inputs[: self._constants], outputs)
         saved = {node for node in varying if not _is_recomputed(node)}
         moved = dict(holes)
         for node in postorder(nodes, lambda node: () if node in saved else node.inputs):
             if isinstance(node.op, Input) and node.op.slot >= self._states:
                 operand = scan.inputs[node.op.slot]
-                moved[node] = operand if node.op.slot >= self._constants else loop.slice(operand)
+                if node.op.slot < self._constants:
+                    moved[node] = loop.slice(operand)
+                else:
+                    moved[node] = loop.kept_inside(operand) if scan.op.can_stop else operand
             elif node in saved:
                 moved[node] = loop.slice(Stacked(node)(scan))
             elif node not in moved:
@@ -214,18 +214,19 @@ class _Backward:
         return [moved[node] for node in nodes]
 
 
-def _downstream(sources: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
-    """`sources`, and whatever is computed from them on the way to `roots`."""
-    found = set(sources)
-    for node in toposort(roots):
-        if not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found
-
-
 def _is_recomputed(node: Node) -> bool:
     """Whether the backward loop computes a forward value again, which saves storing every step."""
     return not isinstance(node.op, (Input, MatMul, Reduce, Convolution, Part))
+
+
+def _is_small_product(term: Node) -> bool:
+    """Not one over all the steps of an inner loop: keeping those would undo a checkpoint."""
+    if not (isinstance(term.op, MatMul) and term.rank == 2):
+        return False
+    under_views = postorder(
+        term.inputs, lambda node: node.inputs if isinstance(node.op, View) else ()
+    )
+    return not any(isinstance(node.op, Stacked) for node in under_views)
 
 
 def _terms(node: Node) -> list[Node]:

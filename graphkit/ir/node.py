@@ -88,6 +88,13 @@ class Op:
         return type(self)(*map(change, self._key[1:]))
 
 
+def common_dtype(*nodes: Node) -> np.dtype:
+    """The dtype that all of `nodes` must have, since a kernel reads their memory as one."""
+    if any(node.dtype != nodes[0].dtype for node in nodes):
+        raise ShapeError(f"needs operands of one dtype, not {[str(x.dtype) for x in nodes]}.")
+    return nodes[0].dtype
+
+
 class Composite(Op):
     """An op defined by other ops, but kept whole until derivatives and exporters have seen it."""
 

@@ -75,14 +75,13 @@ def body_of(scan: Node, parts: Sequence[Node]) -> Program:
     """One turn of a loop. Its outputs are what the `Stacked` nodes among `parts` ask for."""
     inputs = scan.op.body_inputs(scan.inputs)
     outputs = [part.op.value for part in parts if isinstance(part.op, Stacked)]
-    finals = [scan.op.updates[part.op.state] for part in parts if isinstance(part.op, Final)]
+    finals = [inputs[part.op.state] for part in parts if isinstance(part.op, Final)]
 
     def needs(node: Node) -> Sequence[Node]:
         is_state = isinstance(node.op, Input) and node.op.slot < len(scan.op.updates)
         return [scan.op.updates[node.op.slot]] if is_state else node.inputs
 
-    used = {*postorder([*outputs, *finals], needs)}
-    used.update(inputs[part.op.state] for part in parts if isinstance(part.op, Final))
+    used = set(postorder([*outputs, *finals, *inputs[: scan.op.can_stop]], needs))
     updates = [pair for pair in zip(inputs, scan.op.updates, strict=False) if pair[0] in used]
     return Program(tuple(inputs), tuple(outputs), tuple(updates))
 

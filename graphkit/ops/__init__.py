@@ -9,13 +9,17 @@ from graphkit.ops import slicing as _slicing
 from graphkit.ops.activations import *
 from graphkit.ops.arithmetic import *
 from graphkit.ops.attention import *
+from graphkit.ops.control import *
 from graphkit.ops.convolutions import *
 from graphkit.ops.counting import *
 from graphkit.ops.ctc import *
 from graphkit.ops.declarations import *
+from graphkit.ops.derivatives import *
 from graphkit.ops.error_function import *
+from graphkit.ops.formulas import *
 from graphkit.ops.functions import *
 from graphkit.ops.indexing import *
+from graphkit.ops.kernels import *
 from graphkit.ops.logic import *
 from graphkit.ops.noise import *
 from graphkit.ops.normalization import *

@@ -10,7 +10,7 @@ from graphkit.axis import InferredDimension
 from graphkit.graph.operation import Context, operation
 from graphkit.graph.tensor import Steps, Tensor, common_size, take_steps
 from graphkit.ir import INT64, Node, Shape, ShapeError, Window
-from graphkit.ops.sequence import _scaled_name
+from graphkit.ops.sequence import scaled_name
 from graphkit.ops.windows import per_axis, place_window, span_of, steps_per_axis
 
 __all__ = ["convolution", "convolution_transpose"]
@@ -101,7 +101,7 @@ def _along_sequence(
     maps = ir.move_axis(maps, 2, 1)
     if (needed, stride) == (1, 1):
         return x.holding(maps).repadded()
-    name = _scaled_name(steps, 1, 1 - needed) + (f"_every_{stride}" if stride > 1 else "")
+    name = scaled_name(steps, 1, 1 - needed) + (f"_every_{stride}" if stride > 1 else "")
     steps = Steps(name, moves + 1, steps.is_tight)
     return context.sequence(Tensor(maps, (x.axes[0], steps)).repadded().node, steps)
 

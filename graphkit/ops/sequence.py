@@ -170,16 +170,16 @@ def slice(seq: Tensor, begin_index: int, end_index: int, *, context: Context) ->
     else:
         padded = seq.node.shape[1] - (begin - end)
         padded = max(padded, 1) if isinstance(padded, int) else padded
-        name, is_tight = _scaled_name(steps, 1, end - begin), steps.is_tight
+        name, is_tight = scaled_name(steps, 1, end - begin), steps.is_tight
     taken = take_steps(seq.node, start + ir.minimum(ir.Iota(padded, INT64)(), lengths - 1))
     return context.sequence(taken, Steps(name, ir.reshape(lengths, lengths.shape[:1]), is_tight))
 
 
-def _scaled_name(axis: Axis, factor: int, offset: int) -> str:
-    """CNTK's name for an axis that is `factor * length + offset` long."""
+def scaled_name(axis: Axis, factor: int, offset: int) -> str:
+    """Internal: CNTK's name for an axis that is `factor * length + offset` long."""
     base, found, dropped = axis.name.rpartition("_times_1_minus_")
     if found and factor == 1 and dropped.isdecimal():
-        return _scaled_name(Axis(base), 1, offset - int(dropped))
+        return scaled_name(Axis(base), 1, offset - int(dropped))
     if (factor, offset) == (1, 0):
         return axis.name
     return f"{axis.name}_times_{factor}_{'minus' if offset < 0 else 'plus'}_{abs(offset)}"
@@ -335,7 +335,7 @@ def _repeats(condition: Tensor, name: str, context: Context) -> Tensor:
 
 def _where_axis(context: Context, position: int, source: Tensor, typeinfo: Any = None) -> str:
     if typeinfo is not None:
-        return _scaled_name(source.whole_steps, *typeinfo)
+        return scaled_name(source.whole_steps, *typeinfo)
     return f"whereNodeDynamicAxis_conditionVar_{context.node.inputs[position]._resolved().uid}"
 
 
@@ -373,7 +373,7 @@ def scatter(
     placed = condition.holding(ir.ScatterAdd(ir.Gather(1, 1), shape)(positions.node, seq.masked(0)))
     if new_sequence_axis_typeinfo is None:
         return placed.repadded()
-    name, steps = _scaled_name(seq.steps, *new_sequence_axis_typeinfo), condition.whole_steps
+    name, steps = scaled_name(seq.steps, *new_sequence_axis_typeinfo), condition.whole_steps
     return context.sequence(placed.repadded().node, Steps(name, steps.lengths, steps.is_tight))
 
 

@@ -14,7 +14,7 @@ from graphkit.graph.tensor import (
     BATCH_AXIS,
     Tensor,
     align,
-    share_dynamic_axes,
+    repeated_along,
     static_index,
     take_steps,
 )
@@ -298,5 +298,4 @@ def on_axes_of(x: Tensor, like: Tensor, context: Context) -> Tensor:
     """Internal: `reconcile_dynamic_axes`."""
     if x.is_sequence and x.axes != like.axes:
         return context.lowering.matching(x, like, context.origin)
-    (node, _), axes = align(x, like.holding(ir.full(like.dynamic_shape, 0, x.node.dtype)))
-    return Tensor(ir.broadcast(node, (*share_dynamic_axes(x, like)[1], *x.shape)), axes)
+    return repeated_along(x, like)

@@ -17,7 +17,7 @@ def names(described):
     operands = None if described.is_variadic else len(described.operand_names)
     return {
         "operands": operands,
-        "outputs": described.output_count,
+        "outputs": None if callable(described.output_count) else described.output_count,
         "attributes": list(described.options.parameters),
     }
 

@@ -141,15 +141,24 @@ def test_loop_stops_early_or_at_its_limit():
     assert_agrees(doubling(10), *cases, (one, one, False))
 
 
-def test_loop_without_a_limit_is_refused():
-    with pytest.raises(Unsupported, match="limit"):
-        load(model_of(doubling(2**62)))
+def test_a_while_loop_needs_no_limit():
+    one = np.float32(1)
+    assert_agrees(doubling(2**63 - 1), (one, np.float32(1000), True), (one, one, False))
 
 
-def test_a_fed_limit_that_stands_for_none_is_refused_at_once():
-    function = load(model_of(f"g (float[N, 3] x, int64 n) {RESULTS} {{ {GROWING} }}"))
-    with pytest.raises(ValueError, match="limit must be at most"):
-        run(function, floats(1, 3), 2**62)
+def test_a_loop_that_does_not_end_raises():
+    with C.debugging.use_backend("cpu"), pytest.raises(ValueError, match="must end within"):
+        run(load(model_of(doubling(2**63 - 1))), np.float32(0), np.float32(1), True)
+
+
+@pytest.mark.parametrize("test", ["Less", "Greater"])
+def test_sizes_that_choose_another_branch_may_ask_other_questions(test):
+    text = f"""g (float[N] x) => (float[M] y) <int64 three = {{3}}> {{
+        size = Size(x) c = {test}(size, three)
+        y = If(c) <then_branch = t () => (float[M] a) {{ k = Cast<to = 9>(x) a = Compress(x, k) }},
+            else_branch = e () => (float[N] a) {{ a = Neg(x) }}>
+    }}"""
+    assert_agrees(text, (np.float32([1, 0]),), (np.float32([1, 0, 2, 0, 3]),))
 
 
 def test_turns_after_the_last_check_no_indices():

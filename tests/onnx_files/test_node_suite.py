@@ -14,8 +14,6 @@ import graphkit.onnx.backend as onnx_backend
 from graphkit.onnx.reading.call import Unsupported
 from tests.onnx_files.test_control_flow import assert_agrees, floats, load, model_of, run
 
-ROUNDED_IN_FLOAT16 = ["test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"]
-
 
 @pytest.fixture(scope="module")
 def cases():
@@ -40,7 +38,7 @@ def check(case):
 def test_each_node_test_passes_or_is_refused(cases, name, every, least):
     passed, wrong = 0, {}
     with C.debugging.use_backend(name):
-        for case in [x for x in cases[::every] if x.name not in ROUNDED_IN_FLOAT16]:
+        for case in cases[::every]:
             try:
                 check(case)
                 passed += 1
@@ -50,17 +48,6 @@ def test_each_node_test_passes_or_is_refused(cases, name, every, least):
                 wrong[case.name] = error
     assert not wrong
     assert passed >= least
-
-
-@pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="the recorded results need each step of a softmax rounded to float16",
-)
-@pytest.mark.parametrize("name", ROUNDED_IN_FLOAT16)
-def test_node_tests_that_are_two_ulps_away(cases, name):
-    with C.debugging.use_backend("reference"):
-        check(next(case for case in cases if case.name == name))
 
 
 @pytest.mark.usefixtures("cases")

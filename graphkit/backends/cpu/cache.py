@@ -38,7 +38,7 @@ def addresses(routines: Sequence[Routine]) -> list[int]:
     """Where each routine's code is."""
     global compiled_count
     with _lock:
-        unknown = {routine.name: routine for routine in routines if routine.name not in _addresses}
+        unknown = {x.name: x for x in routines if x.compiled is None and x.name not in _addresses}
         missing = [routine for name, routine in unknown.items() if not _load_from_disk(name)]
         if missing:
             from graphkit.backends.cpu.jit import compile_routines
@@ -52,7 +52,7 @@ def addresses(routines: Sequence[Routine]) -> list[int]:
                 _write(bundle, code)
                 for routine in missing:
                     _write(routine.name, bundle.encode())
-        return [_addresses[routine.name] for routine in routines]
+        return [_addresses[x.name] if x.compiled is None else x.compiled.address for x in routines]
 
 
 @functools.cache

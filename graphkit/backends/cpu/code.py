@@ -131,6 +131,8 @@ class Routine:
     """A native function. Its class and its description say everything about its code."""
 
     arity = 1
+    #: For one that is not written here, a numba `cfunc`.
+    compiled: Any = None
 
     def __init__(self, *description: object) -> None:
         self._description = description
@@ -149,7 +151,7 @@ class Routine:
 class Kernel(Routine):
     """A routine that does one chunk of a step.
 
-    It returns 0, or 1 for an index out of range, or minus the number of words to go back by.
+    It returns 0, or 1 for an error, or else the number of words that the driver is to move by.
     """
 
     arity = 3

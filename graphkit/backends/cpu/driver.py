@@ -54,9 +54,9 @@ class Driver(Routine):
             advance = code.variable(_ARGUMENTS + (record + _COUNT).load())
             with code.loop(0, serial_chunks.get()) as chunk:
                 status = _run_chunk(code, record, chunk, scratch)
-                with code.when(status > 0):
+                with code.when(status.equals(1)):
                     code.leave(status)
-                advance.set((status < 0).select(status, advance.get()))
+                advance.set(status.equals(0).select(advance.get(), status))
             position.set(position.get() + advance.get())
         code.leave(0)
 

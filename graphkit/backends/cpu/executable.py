@@ -124,7 +124,7 @@ class _Binding:
         for position, view in enumerate(self._inputs):
             view[...] = fed[position]
         if self._driver(self._segments[0]):
-            raise self._index_error()
+            raise self._error()
         return list(map(np.ndarray.copy, self._outputs))
 
     def _run_in_general(
@@ -137,7 +137,7 @@ class _Binding:
         for address, (_, number) in zip(self._segments, layout.segments, strict=True):
             began, step = time.perf_counter(), schedule.steps[number]
             if self._driver(address):
-                raise self._index_error()
+                raise self._error()
             if isinstance(step.work, ir.HostCall):
                 self._call_host(step, callbacks[step.work.callback], outside)
             if self._observer:
@@ -185,6 +185,6 @@ class _Binding:
         for word, offset in self._layout.mentions.get(buffer, ()):
             self._table[word] = address + offset
 
-    def _index_error(self) -> IndexError:
+    def _error(self) -> Exception:
         index, bound = self._scratch.view(FLOAT64)[:2]
-        return ir.index_error(index, int(bound))
+        return ir.failure(int(-bound), index) if bound < 0 else ir.index_error(index, int(bound))

@@ -172,7 +172,8 @@ class NestWriter:
         number = value if value.is_float else value.to(FLOAT64)
         whole = (abs(number) < limit).select(number, -limit).to(item.dtype)
         index = (whole < 0).select(whole + bound.to(item.dtype), whole)
-        is_wrong = ~index.is_below(bound.to(item.dtype))
+        is_fail = isinstance(item.bound, int) and item.bound < 0
+        is_wrong = whole.differs_from(0) if is_fail else ~index.is_below(bound.to(item.dtype))
         wrong_lanes = (is_wrong if guard is None else is_wrong & guard).lane_bits()
         with code.when(wrong_lanes.differs_from(0), likely=False):
             first = ((wrong_lanes & -wrong_lanes) - 1).intrinsic("ctpop")

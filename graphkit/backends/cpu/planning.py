@@ -37,6 +37,10 @@ def planner_for(step: Step) -> Planner:
         return lambda sizes: [kernel.launch(work, buffers, sizes)]
     if isinstance(work, Repeat):
         return functools.partial(_loop, work, [planner_for(x) for x in work.body.steps])
+    if isinstance(work, ir.NativeCall):
+        from graphkit.backends.cpu import native
+
+        return functools.partial(native.launches, work, step.reads)
     if isinstance(work, ir.TopIndices):
         return lambda sizes: [_top(buffers[0].dtype).launch(buffers[0], buffers[1], sizes)]
     return lambda sizes: []
@@ -71,12 +75,10 @@ def _loop(work: Repeat, planners: list[Planner], sizes: Mapping[str, int]) -> li
             return argument
         buffer, offset = argument if isinstance(argument, Inside) else (argument, 0)
         if buffer in work.sliced:
-            stride = byte_count(buffer, sizes)
-            first, stride = ((length - 1) * stride, -stride) if work.is_reversed else (0, stride)
-            return Moving(Inside(work.sliced[buffer], offset + first), stride)
+            return Moving(Inside(work.sliced[buffer], offset), byte_count(buffer, sizes))
         if buffer in work.fixed:
             return Inside(work.fixed[buffer], offset)
         return Inside(arena, offsets[buffer] + offset)
 
     body = [x._replace(arguments=[*map(placed, x.arguments)]) for group in groups for x in group]
-    return repeated(body, length)
+    return repeated(body, length, work.is_reversed, work.stop)

@@ -1,7 +1,7 @@
 """Loops in the driver's table.
 
-A loop is the launches of its body between two of this kernel. It counts the turns, writes the
-addresses of the current step's slices into the body's arguments, and sends the driver back.
+A loop is the launches of its body between two of this kernel. It counts the steps, writes the
+addresses of the current step's slices into the body's arguments, and tells the driver where to go.
 """
 
 from __future__ import annotations
@@ -10,42 +10,61 @@ from typing import NamedTuple
 
 from graphkit.backends.cpu.code import Code, Inside, Kernel, Launch, Temporary
 from graphkit.backends.cpu.driver import HEADER_WORDS
-from graphkit.ir import INT64
-
-#: Before the triples of word, address and stride: the counter, turns, way back and triple count.
-_FIXED_WORDS = 4
+from graphkit.ir import INT64, Node
 
 
 class Moving(NamedTuple):
-    """An argument that is at `start` in the first turn, and `stride` bytes further in each next."""
+    """An argument that is at `start` for step 0, and `stride` bytes further for each next."""
 
     start: Inside
     stride: int
 
 
+class _Arguments(NamedTuple):
+    """After these come triples: a word, counted from the first of these, its start and stride."""
+
+    counter: Temporary
+    length: int
+    #: The address of a number that the steps must stay below, or 0.
+    stop: Node | int
+    direction: int
+    is_first: int
+    #: Where the driver goes for another turn, and where when there is none; 0 for the next record.
+    to_body: int
+    to_end: int
+    triples: int
+
+
+_FIXED_WORDS = len(_Arguments._fields)
+
+
 class Turn(Kernel):
-    """Begins a turn, unless all are done. The way back is 0 for the launch before the loop."""
+    """Begins a turn, unless all are done."""
 
     def write(self, code: Code) -> None:
-        arguments = code.parameters[0].pointer(INT64)
-        counter, turns, back, count = [(arguments + k).load() for k in range(_FIXED_WORDS)]
-        turn = back.equals(0).select(0, counter.pointer(INT64).load() + 1)
-        with code.when(turn >= turns):
-            code.leave(0)
-        counter.pointer(INT64).store(turn)
-        with code.loop(0, count) as number:
-            word, start, stride = [
-                (arguments + (number * 3 + _FIXED_WORDS + k)).load() for k in range(3)
-            ]
-            (arguments + word).store(start + turn * stride)
-        code.leave(-back)
+        words = code.parameters[0].pointer(INT64)
+        counter, length, stop, direction, is_first, to_body, to_end, triples = [
+            (words + k).load() for k in range(_FIXED_WORDS)
+        ]
+        limit = code.variable(length)
+        with code.when(stop.differs_from(0)):
+            limit.set(stop.pointer(INT64).load().at_most(length))
+        first = (direction > 0).select(0, limit.get() - 1)
+        step = is_first.equals(0).select(counter.pointer(INT64).load() + direction, first)
+        with code.when((step < 0) | (step >= limit.get())):
+            code.leave(to_end)
+        counter.pointer(INT64).store(step)
+        with code.loop(_FIXED_WORDS, triples * 3 + _FIXED_WORDS, 3) as place:
+            word, start, stride = [(words + (place + k)).load() for k in range(3)]
+            (words + word).store(start + step * stride)
+        code.leave(to_body)
 
 
 _TURN = Turn()
 
 
-def repeated(body: list[Launch], turns: int) -> list[Launch]:
-    """Launches that run `body`, whose arguments may be `Moving`, at least once."""
+def repeated(body: list[Launch], length: int, is_reversed: bool, stop: Node | None) -> list[Launch]:
+    """Launches that run `body`, whose arguments may be `Moving`, for each step."""
     moving: list[tuple[int, Moving]] = []
     launches, words = [], 0
     for launch in body:
@@ -55,12 +74,13 @@ def repeated(body: list[Launch], turns: int) -> list[Launch]:
             words += HEADER_WORDS + len(launch.arguments)
         arguments = [0 if isinstance(x, Moving) else x for x in launch.arguments]
         launches.append(launch._replace(arguments=arguments))
-    counter = Temporary(8)
+    shared = Temporary(8), length, 0 if stop is None else stop, -1 if is_reversed else 1
+    own_words = _FIXED_WORDS + 3 * len(moving)
 
-    def turn(to_body: int, back: int, cycles: int) -> Launch:
-        triples = [x for word, item in moving for x in (to_body + word, *item)]
-        return Launch(_TURN, [counter, turns, back, len(moving), *triples], 1, cycles)
+    def turn(body_start: int, route: tuple[int, int, int], cycles: int) -> Launch:
+        triples = [x for word, item in moving for x in (body_start + word, *item)]
+        return Launch(_TURN, [*_Arguments(*shared, *route, len(moving)), *triples], 1, cycles)
 
-    later_cycles = (turns - 1) * sum(launch.cycles for launch in body)
-    before = turn(_FIXED_WORDS + 3 * len(moving), 0, 0)
-    return [before, *launches, turn(-HEADER_WORDS - words, words, later_cycles)]
+    later_cycles = (length - 1) * sum(launch.cycles for launch in body)
+    before = turn(own_words, (1, 0, words + 2 * (HEADER_WORDS + own_words)), 0)
+    return [before, *launches, turn(-HEADER_WORDS - words, (0, -words, 0), later_cycles)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkit.ir.node import BOOL, FLOAT64, Node, Op, ShapeError, TensorType
+from graphkit.ir.node import BOOL, FLOAT64, Node, Op, ShapeError, TensorType, common_dtype
 from graphkit.ir.primitives.sources import SizeValue, literal
 from graphkit.ir.sizes import Shape, Size
 
@@ -34,10 +34,9 @@ class Elementwise(Op):
 
     def infer(self, *inputs: Node) -> TensorType:
         values = inputs[1:] if self.name == "select" else inputs
-        if any(value.dtype != values[0].dtype for value in values):
-            raise TypeError(f"{self.name} of different dtypes: {inputs}")
+        dtype = common_dtype(*values)
         shape = broadcast_shapes(*[node.shape for node in inputs])
-        return TensorType(shape, FUNCTIONS[self.name].dtype or values[0].dtype)
+        return TensorType(shape, FUNCTIONS[self.name].dtype or dtype)
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
         return FUNCTIONS[self.name].numpy(*arrays)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,12 +42,28 @@ class HostCall(Op):
         return results_of(backward(out, *seeds))
 
 
+class NativeCall(Op):
+    """A numba function that writes each sample's results. It has no derivative.
+
+    The results' first `dynamic` axes run over the samples, as do each operand's `leading` ones.
+    """
+
+    function: Any
+    dynamic: int
+    leading: tuple[int, ...]
+    results: tuple[TensorType, ...]
+    has_parts = True
+
+    def infer(self, *inputs: Node) -> TensorType:
+        return TensorType((), BOOL)
+
+
 class Part(Op):
     """One result of an op that has several. Its operand is that op's node."""
 
 
 class Result(Part):
-    """One result of a `HostCall`."""
+    """One result of a `HostCall` or a `NativeCall`."""
 
     index: int
 
@@ -55,7 +72,7 @@ class Result(Part):
 
 
 def results_of(call: Node) -> list[Node]:
-    """All results of a `HostCall`."""
+    """All results of a call."""
     return [Result(index)(call) for index in range(len(call.op.results))]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from graphkit.ir.node import FLOAT64, INT32, INT64, Node, Op, ShapeError, TensorType
+from graphkit.ir.primitives.elementwise import equal, select
+from graphkit.ir.primitives.sources import literal
 from graphkit.ir.primitives.views import move_axis
 from graphkit.ir.sizes import Shape, Size
 
@@ -30,7 +32,7 @@ class ToIndex(Op):
     """Numbers as positions on an axis of length `bound`.
 
     Floats are truncated, and negative ones count from the end. Any other, NaN included, is an
-    IndexError. This is the only primitive that can fail, and every index from data goes through it.
+    IndexError. Every index from data goes through it.
     """
 
     bound: Size
@@ -46,6 +48,37 @@ class ToIndex(Op):
         if not valid.all():
             raise index_error(x[~valid][0], self.bound)
         return np.where(whole < 0, whole + self.bound, whole).astype(np.int64)
+
+
+#: What a run can fail of, besides an index.
+UNFINISHED, NUMBA_FAILED = 1, 2
+
+
+def failure(problem: int, number: float) -> ValueError:
+    """The error for one of those."""
+    if problem == UNFINISHED:
+        return ValueError(f"while_loop has reached max_steps={number:.0f}, and has not finished.")
+    return ValueError(
+        "the function of a numba_op raised an exception, or returned a value in place of writing "
+        'it to its output. Run it with C.debugging.use_backend("reference") to see which.'
+    )
+
+
+class Fail(ToIndex):
+    """0 for 0, and any other number fails the run. The bound is minus the problem."""
+
+    bound: int
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        if x.any():
+            raise failure(-self.bound, x.max())
+        return x
+
+
+def failing_if(is_wrong: Node, problem: int, number: int, value: Node) -> Node:
+    """`value`, or if the scalar `is_wrong`, an error that names a positive number."""
+    checked = Fail(-problem)(select(is_wrong, literal(number, FLOAT64), 0))
+    return select(equal(checked, 0), value, 0)
 
 
 class Gather(Op):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from graphkit.ir.node import FLOAT64, Node, Op, ShapeError, TensorType
+from graphkit.ir.node import FLOAT64, Node, Op, ShapeError, TensorType, common_dtype
 from graphkit.ir.primitives.elementwise import FUNCTIONS, cast, equal, select, size_value
 from graphkit.ir.primitives.views import broadcast, move_axis, reshape
 from graphkit.ir.sizes import Shape, product
@@ -64,7 +64,7 @@ class MatMul(Op):
     def infer(self, left: Node, right: Node) -> TensorType:
         if (*left.shape[:-2], left.shape[-1]) != right.shape[:-1]:
             raise ShapeError(f"cannot multiply matrices {left.shape} and {right.shape}.")
-        return TensorType((*left.shape[:-1], right.shape[-1]), left.dtype)
+        return TensorType((*left.shape[:-1], right.shape[-1]), common_dtype(left, right))
 
     def reference(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return left @ right
@@ -84,7 +84,7 @@ class TensorProduct(Op):
 
     def infer(self, left: Node, right: Node) -> TensorType:
         rows = product(left.shape[1 : -self.summed])
-        return TensorType((left.shape[0], rows, right.shape[-1]), left.dtype)
+        return TensorType((left.shape[0], rows, right.shape[-1]), common_dtype(left, right))
 
     def reference(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         rows = math.prod(left.shape[1 : -self.summed])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.ir.node import Node, Op, ShapeError, TensorType
+from graphkit.ir.node import Node, Op, ShapeError, TensorType, common_dtype
 from graphkit.ir.primitives.elementwise import broadcast_shapes
 from graphkit.ir.primitives.sources import Iota, literal
 from graphkit.ir.sizes import Shape, Size, contiguous_strides, dot, product
@@ -109,6 +109,21 @@ class AssumeShape(View):
         return index
 
 
+class Distinct(View):
+    """The operand, kept apart from equal values, so that it has a gradient of its own."""
+
+    label: int
+
+    def infer(self, x: Node) -> TensorType:
+        return x.type
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node | None]:
+        return [grad]
+
+
 class Transpose(View):
     """Result axis k is the operand's axis `order[k]`."""
 
@@ -199,7 +214,7 @@ class Concatenate(Op):
         if len({with_axis(part.shape, self.axis, 0) for part in parts}) > 1:
             raise ShapeError("needs operands that differ only along the joined axis.")
         length = sum(part.shape[self.axis] for part in parts)
-        return TensorType(with_axis(parts[0].shape, self.axis, length), parts[0].dtype)
+        return TensorType(with_axis(parts[0].shape, self.axis, length), common_dtype(*parts))
 
     def reference(self, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, self.axis)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -37,10 +37,13 @@ RULES: dict[str, Rule] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def rule(*operators: str, sees_float16: bool = False) -> Callable[[_Function], _Function]:
+def rule(
+    *operators: str, sees_float16: bool = False, shared: Iterable[str] = ()
+) -> Callable[[_Function], _Function]:
     """Register `function(call, *inputs, **attributes)`. An absent input is None.
 
-    The attributes are its keyword-only parameters, and a file that has any other is refused.
+    The attributes are its keyword-only parameters, and those `shared` by its family, which it
+    takes as `**keywords`. A file that has any other is refused.
     Unless it `sees_float16`, it gets those inputs as float32, and its results are rounded back.
     An operator without a rule is run through the definition that ONNX gives for it, if any.
     """
@@ -48,7 +51,9 @@ def rule(*operators: str, sees_float16: bool = False) -> Callable[[_Function], _
     def register(function: _Function) -> _Function:
         parameters = inspect.signature(function).parameters.values()
         attributes = frozenset(x.name for x in parameters if x.kind == x.KEYWORD_ONLY)
-        RULES.update(dict.fromkeys(operators, Rule(function, attributes, sees_float16)))
+        RULES.update(
+            dict.fromkeys(operators, Rule(function, attributes.union(shared), sees_float16))
+        )
         return function
 
     return register

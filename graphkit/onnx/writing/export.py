@@ -34,6 +34,7 @@ _MAX_INLINE_BYTES = 2**31 - 2**24
 _MIN_EXTERNAL_BYTES = 1024
 _REFUSED = {
     "UserFunction": "it runs Python code. Write it with graphkit's ops",
+    "NumbaOp": "it runs a numba function. Write it with graphkit's ops",
     "Assign": "ONNX models cannot change their weights. Export the value that is assigned",
 }
 #: The functions that onnxruntime computes only in float32.

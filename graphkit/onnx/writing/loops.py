@@ -1,7 +1,8 @@
-"""Internal: whole graphs as ONNX nodes, with each loop as a `Scan` and a graph for its body."""
+"""Internal: whole graphs as ONNX nodes. A loop is a `Scan` or a `Loop`, with a graph inside."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from graphkit import ir
@@ -26,7 +27,9 @@ def write_graph(graph: Builder, roots: Sequence[Node]) -> list[str]:
     parts = parts_by_owner(order)
     for node in order:
         if isinstance(node.op, ir.Scan):
-            if not write_cell(graph, node, parts[node], write_graph):
+            if node.op.can_stop:
+                _write_loop(graph, node, parts[node])
+            elif not write_cell(graph, node, parts[node], write_graph):
                 _write_scan(graph, node, parts[node])
         elif node not in graph.values:
             graph.values[node] = write(node.op, graph, node)
@@ -63,3 +66,38 @@ def _write_scan(graph: Builder, scan: Node, parts: list[Node]) -> None:
     )
     finals = [ir.Final(state.op.slot)(scan) for state in states]
     graph.values.update(zip([*finals, *stacks], values, strict=True))
+
+
+def _write_loop(graph: Builder, scan: Node, parts: list[Node]) -> None:
+    """A loop that can stop. ONNX cannot stack nothing, so what is stacked is a state here."""
+    op, program = scan.op, body_of(scan, parts)
+    stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]
+    states, stop = [target for target, _ in program.updates], program.inputs[0]
+    body, first_constant = graph.nested(), len(op.updates) + op.sliced
+    slots = itertools.count(len(program.inputs))
+    turn, goes_on = [ir.Input(next(slots), (), dtype)() for dtype in (ir.INT64, ir.BOOL)]
+    filled = [ir.Input(next(slots), *stack.type)() for stack in stacks]
+    inputs = [(body.name("state"), node) for node in (turn, goes_on, *states, *filled)]
+    body.values |= {node: name for name, node in inputs}
+
+    (step,) = write_graph(body, [now := stop - 1 - turn if op.is_reversed else turn])
+    for slot in range(len(op.updates), len(scan.inputs)):
+        value = graph.values[scan.inputs[slot]]
+        is_sliced = slot < first_constant
+        body.values[program.inputs[slot]] = body.op("Gather", value, step) if is_sliced else value
+    results = [turn + 1 < op.updates[0], *[value for _, value in program.updates]]
+    for before, entry in zip(filled, program.outputs, strict=True):
+        results.append(
+            ir.select(ir.equal(ir.positions(before.shape, 0, ir.INT64), now), entry, before)
+        )
+    proto = body.finish(
+        "body", inputs, [(body.name("result"), x) for x in results], write_graph(body, results)
+    )
+
+    firsts = [scan.inputs[state.op.slot] for state in states]
+    zeros = [ir.full(stack.shape, 0, stack.dtype) for stack in stacks]
+    operands = write_graph(graph, [firsts[0], firsts[0] > 0, *firsts, *zeros])
+    values = graph.op_with_outputs("Loop", len(results) - 1, *operands, body=proto)
+    graph.values.update(
+        zip([*[ir.Final(x.op.slot)(scan) for x in states], *stacks], values, strict=True)
+    )

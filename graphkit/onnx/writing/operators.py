@@ -75,6 +75,19 @@ def _spell_out_missing_functions(node: Node) -> Node | None:
     return None
 
 
+@TO_ONNX_OPS.on(ir.Distinct)
+def _drop_labels(node: Node) -> Node:
+    return node.inputs[0]
+
+
+@TO_ONNX_OPS.on(ir.Elementwise)
+def _a_file_cannot_fail(node: Node) -> Node | None:
+    is_check = node.op.name == "select" and any(
+        isinstance(x.op, ir.Fail) for x in node.inputs[0].inputs
+    )
+    return node.inputs[1] if is_check else None
+
+
 @TO_ONNX_OPS.on(ir.Gather)
 def _gather_right_behind_the_shared_axes(node: Node) -> Node | None:
     (table, indices), axis, shared = node.inputs, node.op.axis, node.op.shared

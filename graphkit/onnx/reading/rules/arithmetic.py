@@ -66,7 +66,8 @@ def _unrounded(x: Node) -> Node:
     return x
 
 
-def _round_to_even(x: Node) -> Node:
+def round_to_even(x: Node) -> Node:
+    """The nearest integer, and of two the even one."""
     below = ir.floor(x)
     is_odd = ir.not_equal(ir.floor(below / 2) * 2, below)
     return ir.select((x - below > 0.5) | (ir.equal(x - below, 0.5) & is_odd), below + 1, below)
@@ -86,7 +87,7 @@ _FORMULAS: dict[str, Any] = {
     "Mean": lambda first, *others: sum(others, first) / (1 + len(others)),
     "Reciprocal": lambda x: 1 / x,
     "Ceil": lambda x: -ir.floor(-x),
-    "Round": _round_to_even,
+    "Round": round_to_even,
     "Sign": _sign,
     "IsNaN": ir.is_nan,
     "Acosh": lambda x: ir.log1p(x - 1 + ir.sqrt(x - 1) * ir.sqrt(x + 1)),

@@ -10,11 +10,10 @@ from onnx import GraphProto
 from graphkit import ir
 from graphkit.ir import BOOL, INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, NotKnown, Unsupported, axis_of, rule, same_size
-from graphkit.onnx.reading.rules.indexing import count_of_true
 
 #: A loop whose shapes change from turn to turn is unrolled, up to this many turns.
 _MAX_UNROLLED = 256
-#: Exporters write a `while` loop with a larger limit than this.
+#: A loop with a larger limit than this, or with none, is a `while` loop.
 _MAX_TURNS = 2**24
 
 
@@ -44,7 +43,8 @@ def _if(
 @contextmanager
 def _stepping(call: Call, loop: ir.Loop, varying: Sequence[Node]) -> Iterator[Node]:
     """Gives the number of the turn, which also makes each turn's random numbers its own."""
-    lowering, now = call.scope.lowering, loop.slice(ir.Iota(loop.length, INT64)())
+    lowering, now = call.scope.lowering, loop.state(ir.literal(0, INT64))
+    loop.update(now, now + 1)
     outer, asked = lowering.step, len(lowering.questions)
     lowering.step = now if outer is None else outer * ir.size_value(loop.length, INT64) + now
     try:
@@ -122,31 +122,44 @@ def _rolled(
     firsts: Sequence[Node],
     body: GraphProto,
 ) -> list[Node]:
-    """One compiled loop of `limit` turns. Once the condition fails, its states stand still."""
+    """One compiled loop, which ends with its limit or its condition."""
     known, lowering = call.scope.known, call.scope.lowering
-    if limit is None:
-        raise NotKnown("is a loop without a limit on its turns")
-    limit = ir.reshape(limit, ())
-    if (most := known.value(limit)) is None:
-        lowering.require(limit <= _MAX_TURNS, f"an ONNX Loop's limit must be at most {_MAX_TURNS}.")
-    length: Size = lowering.longest(limit) if most is None else most.item()
-    if isinstance(length, int) and length > _MAX_TURNS:
-        raise NotKnown("is a loop without a limit on its turns")
-    loop = ir.Loop(length if call.is_at_least(length, 1) else 1)
-    is_going, states = loop.state(goes_on), [loop.state(first) for first in firsts]
-    with _stepping(call, loop, [is_going, *states]) as now:
-        is_active = is_going & (now < limit)
-        with call.scope.only_if(is_active):
+    limit = ir.literal(_MAX_TURNS, INT64) if limit is None else ir.reshape(limit, ())
+    stop = ir.select(goes_on, ir.maximum(limit, 0), 0)
+
+    def turning(length: Size) -> tuple[Node, list[Node], list[Node], bool]:
+        loop = ir.Loop(length, stop=stop)
+        states = [loop.state(first) for first in firsts]
+        with _stepping(call, loop, states) as now, call.scope.only_if(stop > 0):
             again, *results = call.scope.run(body, [now, ir.literal(True, BOOL), *states])
-    loop.update(is_going, is_going & ir.reshape(again, ()) if can_stop else is_going)
-    for state, value in zip(states, results, strict=False):
-        loop.update(state, ir.select(is_active, _like(value, state), state))
-    (active, *stacks), finals = loop.finish([is_active, *results[len(states) :]])
-    flags = [known.value(flag) for flag in ([goes_on, again] if can_stop else [goes_on])]
-    if stacks and not (most is not None and all(x is not None and x.all() for x in flags)):
-        length = count_of_true(call, active)
-    kept = length if call.is_at_least(length, 0) else 0
-    return [*map(finals.__getitem__, states), *[ir.narrow(x, 0, 0, kept) for x in stacks]]
+        if can_stop:
+            loop.update(loop.stop, ir.select(ir.reshape(again, ()), loop.stop, now + 1))
+        for state, value in zip(states, results, strict=False):
+            loop.update(state, _like(value, state))
+        stacks, finals = loop.finish(results[len(states) :])
+        flags = [known.value(flag) for flag in ([goes_on, again] if can_stop else [goes_on])]
+        runs_through = all(flag is not None and flag.all() for flag in flags)
+        return finals[loop.stop], [*map(finals.__getitem__, states)], stacks, runs_through
+
+    most = known.value(limit)
+    length: Size = _MAX_TURNS if most is None else most.item()
+    if most is None and lowering.step is not None:  # inside a loop, turns cannot be counted ahead
+        complaint = f"the limit of an ONNX Loop inside another must be below {_MAX_TURNS}."
+        lowering.require(limit < _MAX_TURNS, complaint)
+        length = lowering.longest(ir.maximum(ir.minimum(limit, _MAX_TURNS), 0) + 1) - 1
+    if is_bounded := not isinstance(length, int) or length < _MAX_TURNS:
+        length = length if call.is_at_least(length, 0) else 0
+        turns, finals, stacks, runs_through = turning(1 if length == 0 else length)
+        if runs_through or not stacks:
+            return [*finals, *[ir.narrow(stack, 0, 0, length) for stack in stacks]]
+    else:
+        turns = turning(_MAX_TURNS)[0]
+    # What is stacked, for the result or for a gradient, needs the number of turns: run it to count.
+    if not is_bounded:
+        lowering.require(turns < _MAX_TURNS, f"an ONNX Loop must end within {_MAX_TURNS} turns.")
+    length = lowering.longest(ir.minimum(turns, _MAX_TURNS) + 1) - 1
+    _, finals, stacks, _ = turning(length + 1)
+    return [*finals, *[ir.narrow(stack, 0, 0, length) for stack in stacks]]
 
 
 def _unrolled(

@@ -8,9 +8,8 @@ from typing import Any
 from graphkit import ir
 from graphkit.ir import FLOAT32, FLOAT64, INT32, Node, Shape, ShapeError, Size, Window
 from graphkit.ir.primitives.windows import unslide
-from graphkit.onnx.reading.call import Call, same_size
-from graphkit.onnx.reading.rules.families import family_rule
-from graphkit.onnx.reading.rules.quantization import _saturated
+from graphkit.onnx.reading.call import Call, rule, same_size
+from graphkit.onnx.reading.rules.quantization import saturated
 from graphkit.onnx.reading.rules.shapes import lengths_in
 
 #: The attributes that say how windows lie on an image.
@@ -106,7 +105,7 @@ def _with_kernel(call: Call, filters: Node, groups: int, placement: Any) -> dict
     return {**placement, "kernel_shape": taps}
 
 
-@family_rule("Conv", PLACEMENT)
+@rule("Conv", shared=PLACEMENT)
 def _conv(
     call: Call, x: Node, w: Node, bias: Node | None = None, *, group: int = 1, **placement: Any
 ) -> Node:
@@ -115,7 +114,7 @@ def _conv(
     return y if bias is None else y + per_channel(bias, y)
 
 
-@family_rule("ConvTranspose", PLACEMENT)
+@rule("ConvTranspose", shared=PLACEMENT)
 def _conv_transpose(
     call: Call,
     x: Node,
@@ -145,7 +144,7 @@ def _conv_transpose(
     return y if bias is None else y + per_channel(bias, y)
 
 
-@family_rule("Col2Im", ("dilations", "pads", "strides"))
+@rule("Col2Im", shared=("dilations", "pads", "strides"))
 def _columns_to_image(
     call: Call, columns: Node, image_shape: Node, block_shape: Node, **placement: Any
 ) -> Node:
@@ -167,7 +166,7 @@ def _centred(x: Node, zero: Node | None) -> Node:
     return wide - ir.reshape(ir.cast(zero, FLOAT64), (zero.size, *[1] * (x.rank - 1)))
 
 
-@family_rule("ConvInteger", ("group", *PLACEMENT))
+@rule("ConvInteger", shared=("group", *PLACEMENT))
 def _conv_integer(
     call: Call,
     x: Node,
@@ -179,9 +178,9 @@ def _conv_integer(
     return ir.cast(_conv(call, _centred(x, x_zero), _centred(w, w_zero), **attributes), INT32)
 
 
-@family_rule("QLinearConv", ("group", *PLACEMENT))
+@rule("QLinearConv", shared=("group", *PLACEMENT))
 def _quantized_conv(call: Call, *inputs: Node, **attributes: Any) -> Node:
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
     sums = _conv(call, _centred(x, x_zero), _centred(w, w_zero), *bias, **attributes)
     scale = ir.reshape(x_scale * w_scale / y_scale, (w_scale.size, *[1] * (x.rank - 2)))
-    return _saturated(ir.cast(sums, FLOAT32) * scale, ir.reshape(y_zero, ()))
+    return saturated(ir.cast(sums, FLOAT32) * scale, ir.reshape(y_zero, ()))

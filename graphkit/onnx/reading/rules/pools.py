@@ -8,10 +8,9 @@ from graphkit import ir
 from graphkit.ir import FLOAT32, INT64, Node, Window
 from graphkit.onnx.reading.call import Call, Unsupported, rule
 from graphkit.onnx.reading.rules.convolutions import PLACEMENT, declared_windows, windows_on
-from graphkit.onnx.reading.rules.families import family_rule
 from graphkit.onnx.reading.rules.indexing import with_shape
 from graphkit.onnx.reading.rules.normalization import p_norm
-from graphkit.onnx.reading.rules.scattering import _scatter_rows
+from graphkit.onnx.reading.rules.scattering import scatter_rows
 from graphkit.onnx.reading.rules.shapes import lengths_in
 
 _POOLING = ("ceil_mode", *PLACEMENT)
@@ -25,7 +24,7 @@ def _per_window(reduced: Node) -> Node:
     return ir.reshape(reduced, (*reduced.shape[:2], *reduced.shape[2::2]))
 
 
-@family_rule("MaxPool", _POOLING)
+@rule("MaxPool", shared=_POOLING)
 def _max_pool(call: Call, x: Node, *, storage_order: int = 0, **placement: Any) -> list[Node]:
     windows = windows_on(call, x.shape[2:], **placement)
     floats = x if x.dtype.kind == "f" else ir.cast(x, FLOAT32)
@@ -54,7 +53,7 @@ def _first_largest(x: Node, windows: tuple[Window, ...]) -> Node:
     return _per_window(ir.reduce("minimum", hits, _tap_axes(x)))
 
 
-@family_rule("AveragePool", PLACEMENT)
+@rule("AveragePool", shared=PLACEMENT)
 def _average_pool(
     call: Call, x: Node, *, count_include_pad: int = 0, ceil_mode: int = 0, **placement: Any
 ) -> Node:
@@ -71,7 +70,7 @@ def _average_pool(
     return ir.AveragePool(tuple(overhanging), False)(x)
 
 
-@family_rule("LpPool", _POOLING)
+@rule("LpPool", shared=_POOLING)
 def _lp_pool(call: Call, x: Node, *, p: int = 2, **placement: Any) -> Node:
     taps = ir.slide(x, windows_on(call, x.shape[2:], **placement))
     return _per_window(p_norm(taps, _tap_axes(x), p))
@@ -92,7 +91,7 @@ def _global_lp_pool(call: Call, x: Node, *, p: int = 2) -> Node:
     return p_norm(x, tuple(range(2, x.rank)), p)
 
 
-@family_rule("MaxUnpool", ("kernel_shape", "pads", "strides"))
+@rule("MaxUnpool", shared=("kernel_shape", "pads", "strides"))
 def _max_unpool(
     call: Call, x: Node, indices: Node, output_shape: Node | None = None, **placement: Any
 ) -> Node:
@@ -101,4 +100,4 @@ def _max_unpool(
     shape = lengths_in(call, [*x.shape[:2], *lengths] if output_shape is None else output_shape)
     targets = call.positions(ir.reshape(with_shape(indices, x.shape), (x.size,)), ir.product(shape))
     zeros, rows = ir.full((ir.product(shape), 1), 0, x.dtype), ir.reshape(x, (x.size, 1))
-    return ir.reshape(_scatter_rows(zeros, targets, rows, "none"), shape)
+    return ir.reshape(scatter_rows(zeros, targets, rows, "none"), shape)

@@ -7,7 +7,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.ir import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Node, ShapeError
 from graphkit.onnx.reading.call import Call, Unsupported, aligned, axis_of, dtype_of, rule
-from graphkit.onnx.reading.rules.arithmetic import _round_to_even, converted, matrix_product
+from graphkit.onnx.reading.rules.arithmetic import converted, matrix_product, round_to_even
 from graphkit.onnx.reading.rules.indexing import with_shape
 
 
@@ -32,11 +32,12 @@ def _in_precision(x: Node, dtype: np.dtype) -> Node:
     return converted(converted(x, dtype), FLOAT32 if dtype == FLOAT16 else dtype)
 
 
-def _saturated(scaled: Node, zero: Node) -> Node:
+def saturated(scaled: Node, zero: Node) -> Node:
+    """`scaled` rounded and moved by the zero point, within the range of that one's dtype."""
     limits = np.iinfo(zero.dtype)
     if limits.bits > 16:
         raise Unsupported(f"quantizes to {zero.dtype}")
-    shifted = _round_to_even(scaled) + ir.cast(zero, scaled.dtype)
+    shifted = round_to_even(scaled) + ir.cast(zero, scaled.dtype)
     return ir.cast(ir.minimum(ir.maximum(shifted, limits.min), limits.max), zero.dtype)
 
 
@@ -62,7 +63,7 @@ def _quantize(
     dtype = dtype_of(precision) if precision else scale.dtype
     scale, zero = [_spread(setting, x, axis, block_size) for setting in (scale, zero)]
     scaled = _in_precision(x, dtype) / _in_precision(scale, dtype)
-    return _saturated(_in_precision(scaled, dtype), zero)
+    return saturated(_in_precision(scaled, dtype), zero)
 
 
 @rule("DequantizeLinear", sees_float16=True)
@@ -111,4 +112,4 @@ def _quantized_matmul(call: Call, *inputs: Node) -> Node:
         raise Unsupported("has scales for the rows or columns of a product with a vector")
     product = ir.cast(_matmul_integer(call, a, b, a_zero, b_zero), a_scale.dtype)
     factor = _per_line(a_scale, product, True) * _per_line(b_scale, product, False)
-    return _saturated(product * (factor / ir.reshape(scale, ())), ir.reshape(zero, ()))
+    return saturated(product * (factor / ir.reshape(scale, ())), ir.reshape(zero, ()))

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from graphkit import ir
 from graphkit.ir import INT64, Node, ShapeError, Size
-from graphkit.onnx.reading.call import Call, Unsupported
+from graphkit.onnx.reading.call import Call, Unsupported, rule
 from graphkit.onnx.reading.rules.arithmetic import matrix_product
-from graphkit.onnx.reading.rules.families import family_rule
 from graphkit.onnx.reading.rules.indexing import with_shape
 from graphkit.ops import composites
 
@@ -112,18 +111,18 @@ _SHARED = (
 _REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-@family_rule("RNN", _SHARED)
+@rule("RNN", shared=_SHARED)
 def _rnn(call: Call, *inputs: Any, **attributes: Any) -> list[Node]:
     return _layer(call, _Kind(_rnn_cell, 1, 1, ["Tanh"]), *inputs, **attributes)
 
 
-@family_rule("GRU", _SHARED)
+@rule("GRU", shared=_SHARED)
 def _gru(call: Call, *inputs: Any, linear_before_reset: int = 0, **attributes: Any) -> list[Node]:
     cell = functools.partial(_gru_cell, resets_late=bool(linear_before_reset))
     return _layer(call, _Kind(cell, 3, 1, ["Sigmoid", "Tanh"]), *inputs, **attributes)
 
 
-@family_rule("LSTM", _SHARED)
+@rule("LSTM", shared=_SHARED)
 def _lstm(call: Call, *inputs: Any, input_forget: int = 0, **attributes: Any) -> list[Node]:
     cell = functools.partial(_lstm_cell, is_coupled=bool(input_forget))
     return _layer(call, _Kind(cell, 4, 2, ["Sigmoid", "Tanh", "Tanh"]), *inputs, **attributes)

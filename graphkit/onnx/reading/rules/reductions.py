@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from graphkit import ir
+from graphkit.graph.operands import working_dtype
 from graphkit.ir import BOOL, FLOAT64, INT32, INT64, Node
 from graphkit.onnx.reading.call import Call, axes_of, axis_of, rule
 from graphkit.ops import composites
@@ -78,15 +79,26 @@ def _position(
     return found if keepdims else _without(found, [axis])
 
 
-@rule("Softmax", "LogSoftmax", "Hardmax")
+@rule("Softmax", "LogSoftmax", "Hardmax", sees_float16=True)
 def _softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
     # Before opset 13, all axes from `axis` on count as one.
-    is_old, shape = call.opset < 13, x.shape
+    is_old, (shape, dtype) = call.opset < 13, x.type
+    x = ir.cast(x, working_dtype(dtype))
     axis = axis_of((1 if is_old else -1) if axis is None else axis, x.rank)
     x = ir.reshape(x, (*shape[:axis], ir.product(shape[axis:]))) if is_old else x
     if call.operator == "Hardmax":
         winner = composites.first_extreme("maximum", x, axis)
         result = ir.cast(ir.equal(ir.positions(x.shape, axis, INT64), winner), x.dtype)
+    elif (call.operator, dtype) == (
+        "Softmax",
+        ir.FLOAT16,
+    ):  # ONNX defines it with each step rounded
+
+        def rounded(value: Node) -> Node:
+            return ir.cast(ir.cast(value, dtype), x.dtype)
+
+        grown = rounded(ir.exp(rounded(x - ir.reduce("maximum", x, [axis]))))
+        result = grown / rounded(ir.reduce_sum(grown, [axis]))
     else:
         result = getattr(composites, call.operator)((axis,))(x)
-    return ir.reshape(result, shape)
+    return ir.cast(ir.reshape(result, shape), dtype)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphkit import ir
 from graphkit.ir import INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, Unsupported, rule, same_size
-from graphkit.onnx.reading.rules.arithmetic import _round_to_even
+from graphkit.onnx.reading.rules.arithmetic import round_to_even
 from graphkit.ops import composites
 
 #: How far each kind of interpolation reaches.
@@ -51,7 +51,7 @@ class _Tap(NamedTuple):
 def _neighbours(place: Node, mode: str) -> list[tuple[Node, Node]]:
     """The whole numbers around a place, and their weights."""
     if mode == "nearest":
-        return [(_round_to_even(place), ir.literal(1, place.dtype))]
+        return [(round_to_even(place), ir.literal(1, place.dtype))]
     below = ir.floor(place)
     part = place - below
     if mode == "linear":

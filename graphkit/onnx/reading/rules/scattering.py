@@ -23,7 +23,7 @@ _OF_FLAGS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 _ROWS = ir.Gather(0, 0)
 
 
-def _scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> Node:
+def scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> Node:
     """A matrix with a row of `updates` for each target. Without a reduction, the last one wins."""
     if reduction not in ("none", *_OF_NUMBERS) and (reduction, table.dtype.kind) != ("mean", "f"):
         raise Unsupported(f"has the reduction {reduction!r} for {table.dtype}")
@@ -32,8 +32,8 @@ def _scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> 
     if reduction == "mean":
         wide = ir.cast(table, FLOAT64), targets, ir.cast(updates, FLOAT64)
         ones = [ir.full((x.shape[0], 1), 1, FLOAT64) for x in (table, updates)]
-        counts = _scatter_rows(ones[0], targets, ones[1], "add")
-        return ir.cast(_scatter_rows(*wide, "add") / counts, table.dtype)
+        counts = scatter_rows(ones[0], targets, ones[1], "add")
+        return ir.cast(scatter_rows(*wide, "add") / counts, table.dtype)
     if reduction == "add" and table.dtype != BOOL:
         return table + ir.ScatterAdd(_ROWS, table.shape)(targets, updates)
 
@@ -77,7 +77,7 @@ def _scatter_elements(
     coordinates[axis] = call.positions(indices, data.shape[axis])
     targets = ir.reshape(offsets(coordinates, data.shape), (indices.size,))
     table, rows = [ir.reshape(x, (x.size, 1)) for x in (data, with_shape(updates, indices.shape))]
-    return ir.reshape(_scatter_rows(table, targets, rows, reduction), data.shape)
+    return ir.reshape(scatter_rows(table, targets, rows, reduction), data.shape)
 
 
 @rule("ScatterND")
@@ -89,7 +89,7 @@ def _scatter_nd(
     width = ir.product(data.shape[depth:])
     table = ir.reshape(data, (ir.product(data.shape[:depth]), width))
     targets, rows = ir.reshape(targets, (targets.size,)), ir.reshape(updates, (targets.size, width))
-    return ir.reshape(_scatter_rows(table, targets, rows, reduction), data.shape)
+    return ir.reshape(scatter_rows(table, targets, rows, reduction), data.shape)
 
 
 @rule("TensorScatter")

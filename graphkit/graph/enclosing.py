@@ -1,0 +1,84 @@
+"""Tracing a Python callback into the body of a node, such as a loop.
+
+A body is part of the ordinary graph, so it is cloned and saved like the rest. It starts at
+arguments: nodes that pass on a value from outside, and so give it a type. The enclosing node has
+those arguments as its first inputs and the body's results as its last. When it is lowered, it gives
+the arguments other values, through `Context.enter`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from graphkit import ir
+from graphkit.graph.cloning import CloneMethod, Cloner
+from graphkit.graph.operands import as_operands, flatten_outputs
+from graphkit.graph.operation import operation
+from graphkit.graph.tensor import Tensor, repeated_along
+from graphkit.graph.variables import Stored, Variable, serial_numbers
+
+
+@operation("Argument")
+def _argument(*operands: Tensor) -> Tensor:
+    return repeated_along(*operands)
+
+
+def argument(value: Any, *like: Variable) -> Variable:
+    """A new argument of the type of `value`, with any dynamic axes of `like` besides."""
+    return _argument(value, *like).output
+
+
+def as_tuple(values: Any) -> tuple[list[Any], bool]:
+    """A value or a tuple of them as a list, and whether there was a tuple."""
+    items = flatten_outputs(values if isinstance(values, (tuple, list)) else [values])
+    return items, isinstance(values, (tuple, list)) or len(items) > 1
+
+
+def like_given(variables: Sequence[Any], is_tuple: bool) -> Any:
+    """The reverse of `as_tuple`."""
+    return tuple(variables) if is_tuple else variables[0]
+
+
+class Body:
+    """What some callbacks build from `arguments`. Make it before calling them."""
+
+    def __init__(self, arguments: Sequence[Variable]) -> None:
+        self.arguments = list(arguments)
+        self._start = next(serial_numbers)
+        self.results: list[Variable] = []
+        self._captured: list[Variable] = []
+
+    def add(self, results: Sequence[Any]) -> list[Variable]:
+        """Record results. Numbers and arrays among them become constants."""
+        variables = as_operands([*self.arguments[:1], *results])[len(self.arguments[:1]) :]
+        self.results += variables
+        return variables
+
+    def close(self) -> None:
+        """Have each value from outside enter through an argument too. Parameters need none."""
+
+        def is_outside(variable: Variable) -> bool:
+            return variable._owner is None or variable._serial < self._start
+
+        reached = ir.postorder(self.results, lambda x: () if is_outside(x) else x._owner.inputs)  # type: ignore[union-attr]
+        outside = [x for x in reached if is_outside(x) and not isinstance(x, Stored)]
+        entering = {x: argument(x) for x in outside if x not in self.arguments}
+        self._captured = list(entering.values())
+        self.substitute(entering)
+
+    def substitute(self, substitutions: Mapping[Variable, Variable]) -> None:
+        """Copy the body onto other arguments."""
+        same = {x: x for x in self.bound}
+        self.results = Cloner(CloneMethod.share, same | dict(substitutions)).all(self.results)
+        self.arguments = [substitutions.get(x, x) for x in self.arguments]
+
+    @property
+    def bound(self) -> list[Variable]:
+        """The arguments, then those for the values from outside."""
+        return [*self.arguments, *self._captured]
+
+    def enclosed_by(self, make: Callable[..., Any], *others: Any, **attributes: Any) -> Any:
+        """The node of an operation that `encloses`. `others` are its inputs in between."""
+        counts = {"bound": len(self.bound), "results": len(self.results)}
+        return make(*self.bound, *others, *self.results, **counts, **attributes)
