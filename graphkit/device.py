@@ -1,10 +1,17 @@
-"""The devices that graphs run on. The CPU is the only one."""
+"""The devices that graphs run on: the CPU, which is the default, and NVIDIA GPUs."""
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-from collections.abc import Iterable
-from typing import NoReturn
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from graphkit import backends
+from graphkit.backends import cuda
+from graphkit.backends.cuda import GPUProperties
 
 __all__ = [
     "DeviceDescriptor",
@@ -26,29 +33,34 @@ class DeviceKind(enum.IntEnum):
     GPU = 1
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
 class DeviceDescriptor:
-    """A device. Get one from `cpu` or `all_devices`."""
+    """A device. Get one from `cpu`, `gpu` or `all_devices`."""
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, DeviceDescriptor)
-
-    def __hash__(self) -> int:
-        return hash(DeviceKind.CPU)
+    _kind: DeviceKind = DeviceKind.CPU
+    _id: int = 0
 
     def __repr__(self) -> str:
-        return "CPU"
+        return "CPU" if self._kind == DeviceKind.CPU else f"GPU[{self._id}]"
 
     def id(self) -> int:
         """Its number among the devices of its kind."""
-        return 0
+        return self._id
 
     def type(self) -> DeviceKind:
         """Its kind."""
-        return DeviceKind.CPU
+        return self._kind
 
     def is_locked(self) -> bool:
-        """Whether another process has reserved it. The CPU cannot be reserved."""
+        """Whether another process has reserved it. graphkit reserves no device."""
         return False
+
+    def _backend(self) -> backends.Backend | None:
+        return None if self._kind == DeviceKind.CPU else cuda.backend(self._id)
+
+
+_default = DeviceDescriptor()
+_excluded: set[DeviceDescriptor] = set()
 
 
 def cpu() -> DeviceDescriptor:
@@ -56,41 +68,63 @@ def cpu() -> DeviceDescriptor:
     return DeviceDescriptor()
 
 
-def gpu(device_id: int) -> NoReturn:
-    """Raises ValueError, as CNTK does where there is no such GPU."""
-    raise ValueError(f"there is no GPU {device_id}: graphkit runs on the CPU. Use C.cpu().")
+def gpu(device_id: int) -> DeviceDescriptor:
+    """An NVIDIA GPU. If it cannot be used, a ValueError says what is missing."""
+    cuda.require_gpu(operator.index(device_id))
+    return DeviceDescriptor(DeviceKind.GPU, operator.index(device_id))
 
 
-def get_gpu_properties(device: DeviceDescriptor) -> NoReturn:
-    """Raises ValueError, as CNTK does for a device that is not a GPU."""
-    raise ValueError(f"{device!r} is not a GPU.")
+def get_gpu_properties(device: DeviceDescriptor) -> GPUProperties:
+    """A GPU's name, compute capability, cores and memory."""
+    require_device(device)
+    if device.type() != DeviceKind.GPU:
+        raise ValueError(f"{device!r} is not a GPU.")
+    return cuda.properties(device.id())
 
 
 def all_devices() -> tuple[DeviceDescriptor, ...]:
-    """Every device that can be used."""
-    return (cpu(),)
+    """Every device that can be used: the GPUs, then the CPU."""
+    return (*map(gpu, range(cuda.gpu_count())), cpu())
 
 
 def use_default_device() -> DeviceDescriptor:
     """The device that is used where none is named."""
-    return cpu()
+    return _default
 
 
 def try_set_default_device(
     new_default_device: DeviceDescriptor, acquire_device_lock: bool = False
 ) -> bool:
-    """Make a device the default, and say whether that worked. The CPU cannot be locked."""
+    """Make a device the default, and say whether that worked. No device can be locked."""
+    global _default
     require_device(new_default_device)
-    return not acquire_device_lock
+    if acquire_device_lock or new_default_device in _excluded:
+        return False
+    _default, backends.of_default_device = new_default_device, new_default_device._backend()
+    return True
 
 
 def set_excluded_devices(excluded_devices: Iterable[DeviceDescriptor]) -> None:
     """Keep devices from becoming the default."""
-    if cpu() in list(excluded_devices):
-        raise ValueError("the CPU is the only device, so it cannot be excluded.")
+    if _default in (excluded := set(excluded_devices)):
+        raise ValueError(f"{_default!r} is the default device, so it cannot be excluded.")
+    _excluded.clear()
+    _excluded.update(excluded)
 
 
 def require_device(device: object) -> None:
-    """Internal: check an optional `device` argument."""
+    """Internal: check an optional `device` argument. Data moves to whichever device runs it."""
     if device is not None and not isinstance(device, DeviceDescriptor):
         raise TypeError(f"device must be a device such as C.cpu(), not {device!r}.")
+
+
+@contextmanager
+def running_on(device: Any) -> Iterator[None]:
+    """Internal: within it, this thread runs graphs on `device`, unless that is None."""
+    require_device(device)
+    outer = backends.of_this_call.get(backends.of_default_device)
+    token = backends.of_this_call.set(outer if device is None else device._backend())
+    try:
+        yield
+    finally:
+        backends.of_this_call.reset(token)

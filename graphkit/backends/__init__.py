@@ -1,12 +1,14 @@
-"""Internal: running IR programs. `reference` is the oracle, and `cpu` is the fast one."""
+"""Internal: running IR programs. `reference` is the oracle; `cpu` and `cuda` are the fast ones."""
 
 from __future__ import annotations
 
 import os
+from contextvars import ContextVar
 
 from graphkit.backends import reference
 from graphkit.backends.cpu import executable
 from graphkit.backends.interface import Backend, Callback, Run, RunFactory, aligned_empty
+from graphkit.backends.residence import all_on_host, on_host
 
 BY_NAME: dict[str, Backend] = {"cpu": executable.load, "reference": reference.load}
 
@@ -20,3 +22,11 @@ def named(name: str) -> Backend:
 
 #: The backend that the user has chosen for everything, or None to leave the choice to graphkit.
 chosen: Backend | None = named(_name) if (_name := os.environ.get("GRAPHKIT_BACKEND")) else None
+#: The backends of the default device, and of one that the current call names. None is the CPU.
+of_default_device: Backend | None = None
+of_this_call: ContextVar[Backend | None] = ContextVar("of_this_call")
+
+
+def in_force() -> Backend | None:
+    """The backend that a program must run on, or None for whichever suits the CPU."""
+    return chosen or of_this_call.get(of_default_device)

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.backends.interface import Callback, Run, RunFactory
+from graphkit.backends.residence import all_on_host
 from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.ir.rewrite import EXPAND_COMPOSITES
 from graphkit.ir.sizes import Polynomial, evaluate
@@ -28,7 +29,7 @@ def load(program: ir.Program, residents: Sequence[np.ndarray]) -> RunFactory:
         loops = {x: _loop(x, parts[x], sizes) for x in parts if isinstance(x.op, ir.Scan)}
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
-            arrays = [*fed, *residents]
+            arrays = [*map(np.asarray, fed), *all_on_host(residents)]
             values: dict[ir.Node, Any] = {}
             for node, op in zip(order, ops, strict=True):
                 operands = [values[operand] for operand in node.inputs]

@@ -97,7 +97,7 @@ class Instrumented:
     def _checked(
         self, run: Run, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]
     ) -> list[np.ndarray]:
-        before = [array.copy() for array in self._updated]
+        before = [array.copy() for array in backends.all_on_host(self._updated)]
         results = run(fed, callbacks)
         for what, arrays in (("a result", results), ("an update", self._updated)):
             if (found := next((x for x in arrays if np.isnan(x).any()), None)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphkit import ir
-from graphkit.device import require_device
+from graphkit.device import running_on
 from graphkit.graph.apply import sources_of
 from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
@@ -62,8 +62,8 @@ class Evaluator:
 
         There is one process, so `distributed` makes no difference.
         """
-        require_device(device)
-        metric_sum, count = self._measure(arguments)
+        with running_on(device):
+            metric_sum, count = self._measure(arguments)
         return metric_sum / count
 
     def summarize_test_progress(self) -> None:

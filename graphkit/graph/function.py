@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from graphkit.device import require_device
+from graphkit.device import running_on
 from graphkit.graph import running
 from graphkit.graph.apply import Apply, Combine, leaves_under
 from graphkit.graph.cloning import Block, CloneMethod, Cloner, clone_graph, replace_placeholders
@@ -355,12 +355,12 @@ class Function(Operators, Fitting, Saving):
         """
         if outputs is None and device is None and as_numpy and None in self._plans:
             return self._plans[None].run(arguments)[0]
-        require_device(device)
         wanted = self.outputs if outputs is None else as_variables(outputs)
         plan = running.values_plan(self._plans, self._root, wanted)
         if outputs is None and len(wanted) == 1 and not wanted[0].has_sequence_axis():
             self._plans[None] = plan  # the shortest path, for policies that act on one sample
-        return _one_or_dict(wanted, plan.run(arguments), as_numpy)
+        with running_on(device):
+            return _one_or_dict(wanted, plan.run(arguments), as_numpy)
 
     def grad(
         self,
@@ -376,13 +376,14 @@ class Function(Operators, Fitting, Saving):
         `wrt` defaults to the inputs with `needs_gradient`. With `outputs`, the result is a pair of
         the gradients and those values. Of several outputs, `grad_root` is the one to differentiate.
         """
-        require_device(device)
         target = self.output if grad_root is None else as_variable(grad_root)
         if wrt is None:
             wrt = [x for x in running.inputs_under(self.outputs) if x.needs_gradient]
         variables = as_variables(wrt)
         wanted = () if outputs is None else as_variables(outputs)
-        results = running.gradient_plan(self._plans, self._root, target, variables, wanted).run(at)
+        plan = running.gradient_plan(self._plans, self._root, target, variables, wanted)
+        with running_on(device):
+            results = plan.run(at)
         gradients = _one_or_dict(variables, results[: len(variables)], as_numpy)
         if not wanted:
             return gradients
@@ -397,12 +398,14 @@ class Function(Operators, Fitting, Saving):
         as_numpy: bool = True,
     ) -> tuple[Any, dict[Variable, Any]]:
         """A state for `backward` (None unless something is kept) and a dict of the outputs."""
-        require_device(device)
         wanted = self.outputs if outputs is None else as_variables(outputs)
-        if kept := as_variables(() if keep_for_backward is None else keep_for_backward):
-            state, results = running.forward(self._plans, self._root, arguments, wanted, kept)
-            return state, _as_dict(wanted, results, as_numpy)
-        results = running.values_plan(self._plans, self._root, wanted).run(arguments)
+        with running_on(device):
+            if kept := as_variables(() if keep_for_backward is None else keep_for_backward):
+                state, results = running.forward(
+                    self._plans, self._root, arguments, wanted, kept, device
+                )
+                return state, _as_dict(wanted, results, as_numpy)
+            results = running.values_plan(self._plans, self._root, wanted).run(arguments)
         return None, _as_dict(wanted, results, as_numpy)
 
     def backward(

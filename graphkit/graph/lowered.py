@@ -59,7 +59,7 @@ class Stage:
 
     def run_for(self, sizes: Mapping[str, int]) -> backends.Run:
         """The program on the backend in force."""
-        backend = backends.chosen or backends.named("reference" if self._is_trivial else "cpu")
+        backend = backends.in_force() or backends.named("reference" if self._is_trivial else "cpu")
         if backend not in self._loaded:
             self._loaded[backend] = backend(self.program, self._residents)
         return self._loaded[backend](sizes)

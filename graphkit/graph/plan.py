@@ -56,7 +56,7 @@ class Plan:
 
     def prepare(self, arguments: Any) -> tuple[Call, list[np.ndarray]]:
         """Check and convert the data, changing nothing. Data like the last needs neither."""
-        signature: Any = [backends.chosen]
+        signature: Any = [backends.in_force()]
         try:
             for key, data in arguments.items():
                 signature += key, type(data), data.shape, data.dtype
@@ -120,7 +120,7 @@ class Plan:
         self, feed: Feed, lowered: Lowered, stage: int, sizes: dict[str, int]
     ) -> tuple[Lowered, Call]:
         """A stage of `lowered` or, if that does not hold for these sizes, of one that does."""
-        key = (backends.chosen, stage, *sizes.values())
+        key = (backends.in_force(), stage, *sizes.values())
         if (found := self._calls.get(key)) is None:
             if not lowered.stages[stage].holds_for(sizes):
                 # With numbers for its symbols, each op either copes or explains what is wrong.

@@ -9,6 +9,8 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.axis import Axis
+from graphkit.backends import all_on_host
+from graphkit.device import DeviceDescriptor, running_on
 from graphkit.graph.apply import Apply, leaves_under
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import flatten_outputs, is_symbolic
@@ -107,6 +109,7 @@ class BackPropState(NamedTuple):
     memory: dict[Any, Any]
     #: Each output's shape and lengths.
     extents: dict[Variable, tuple[Any, ...]]
+    device: DeviceDescriptor | None
 
 
 def forward(
@@ -115,6 +118,7 @@ def forward(
     arguments: Any,
     outputs: tuple[Variable, ...],
     kept: tuple[Variable, ...],
+    device: DeviceDescriptor | None,
 ) -> tuple[BackPropState, list[Any]]:
     """Compute `outputs`, and keep what it takes to differentiate `kept` at this point."""
     computed = (*outputs, *[x for x in kept if x not in outputs])
@@ -122,11 +126,11 @@ def forward(
     call, arrays = plan.prepare(arguments)
     arguments, keys = plan.match(arguments)
     data = {x: Value.create(x, arguments[key]) for x, key in zip(plan.fed, keys, strict=True)}
-    residents = {id(array): (array, array.copy()) for array in call.residents}
+    residents = {id(array): (array, array.copy()) for array in all_on_host(call.residents)}
     carried, memory = dict(plan.carried), dict[Any, Any]()
     results = call(arrays, memory)
     extents = dict(zip(computed, map(_extent, results), strict=True))
-    state = BackPropState(root, kept, data, carried, residents, memory, extents)
+    state = BackPropState(root, kept, data, carried, residents, memory, extents, device)
     return state, results[: len(outputs)]
 
 
@@ -149,7 +153,9 @@ def backward(
     plan = plans[key]
     seed_inputs = plan.fed[-len(targets) :]
     plan.carried.update(state.carried)
-    call, arrays = plan.prepare(state.data | dict(zip(seed_inputs, seeds.values(), strict=True)))
+    with running_on(state.device):
+        given = dict(zip(seed_inputs, seeds.values(), strict=True))
+        call, arrays = plan.prepare(state.data | given)
     for target, seed in zip(targets, arrays[len(plan.fed) - len(targets) :], strict=False):
         shape, lengths = state.extents[target]
         if seed.shape != shape or lengths != _extent(Value._for(target, seeds[target]))[1]:
@@ -157,7 +163,7 @@ def backward(
                 f"the gradient for {target!r} has shape {seed.shape}, but its value had shape "
                 f"{shape}{'' if lengths is None else f' and lengths {lengths}'}."
             )
-    residents = [state.residents.get(id(array), (array, array))[1] for array in call.residents]
+    residents = [state.residents.get(id(x), (x, x))[1] for x in all_on_host(call.residents)]
     return call([*arrays, *residents], state.memory)
 
 

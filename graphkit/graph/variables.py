@@ -10,7 +10,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.axis import Axis, FreeDimension, InferredDimension
-from graphkit.backends import aligned_empty
+from graphkit.backends import aligned_empty, on_host
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.device import require_device
 from graphkit.graph.arrays import as_array, float_dtype
@@ -324,7 +324,12 @@ class Stored(Variable):
                 f"the shape of {self!r} is not known yet. Apply its layer to an input first, or "
                 "give it a full shape."
             )
-        return self._array
+        return on_host(self._array)
+
+    def __getstate__(self) -> Any:
+        if self._array is not None:
+            on_host(self._array)
+        return super().__getstate__()
 
     @property
     def value(self) -> np.ndarray:
@@ -416,7 +421,7 @@ def copy_of(variable: Variable, kind: str = "") -> Variable:
         copy = Variable._of_kind(variable._kind, Type(shape, dtype, axes), variable.name)
         copy._needs_gradient, copy._is_sparse = variable._needs_gradient, variable._is_sparse
         return copy
-    init = variable._init if variable._array is None else variable._array
+    init = variable._init if variable._array is None else variable._storage()
     if (kind or variable._kind) == "Parameter":
         return Parameter(variable.shape, init, variable.dtype, name=variable.name)
     constant = Constant(init, variable.shape, variable.dtype, name=variable.name)

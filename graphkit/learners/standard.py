@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends import aligned_empty
+from graphkit.backends import aligned_empty, on_host
 from graphkit.graph.lowering import Lowering, new_random_stream
 from graphkit.graph.operands import working_dtype
 from graphkit.initializer import resolve_seed
@@ -97,7 +97,7 @@ class StandardLearner(Learner):
                 self._noise_stream[:] = checkpoint["noise"]
 
     def _state_arrays(self) -> list[np.ndarray]:
-        return [array for arrays in self._state for array in arrays]
+        return [on_host(array) for arrays in self._state for array in arrays]
 
     @functools.cached_property
     def _state(self) -> list[list[np.ndarray]]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.device import require_device
+from graphkit.device import running_on
 from graphkit.eval.evaluator import Evaluator, criterion_function, total
 from graphkit.files import FileName
 from graphkit.graph.apply import leaves_under
@@ -156,7 +156,8 @@ class Trainer:
         If the data is wrong or an index is out of range, parameters and learners stay as they were.
         """
         if device is not None:
-            require_device(device)
+            with running_on(device):
+                return Trainer.train_minibatch(self, arguments, outputs, None, is_sweep_end)
         wanted = () if outputs is None else as_variables(outputs)
         plan = self._plan(wanted, self._compiled)
         if isinstance(arguments, dict) and not arguments and plan.fed:  # a reader has run dry

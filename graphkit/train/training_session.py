@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from graphkit.device import require_device
+from graphkit.device import running_on
 from graphkit.logging.trace_level import TraceLevel, notify
 from graphkit.train.batches import Batches, Measurement, minibatch_size_schedule
 from graphkit.train.configs import (
@@ -85,7 +85,10 @@ class TrainingSession:
 
     def train(self, device: Any = None) -> None:
         """Train until the data or `max_samples` ends, or a learner or the callback says so."""
-        require_device(device)
+        with running_on(device):
+            self._train()
+
+    def _train(self) -> None:
         self._resume()
         self._goes_on = True
         while self._goes_on and (minibatch := self._next_minibatch()):

@@ -17,6 +17,7 @@ from graphkit.backends.cpu.code import SCRATCH_BYTES
 from graphkit.backends.cpu.layout import Layout
 from graphkit.backends.cpu.planning import planner_for
 from graphkit.backends.interface import Callback, Run, RunFactory, aligned_empty
+from graphkit.backends.residence import all_on_host, mirrors
 from graphkit.compiler.schedule import Schedule, Step, build_schedule
 from graphkit.ir import FLOAT64, Node, Program
 
@@ -40,6 +41,8 @@ def load(
         layout = layout_for(tuple(sizes.items()))
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
+            if mirrors:
+                all_on_host(residents)
             try:
                 workspace = idle.pop()
             except IndexError:  # the first call, or one beside or inside another

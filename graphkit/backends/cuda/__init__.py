@@ -1,0 +1,59 @@
+"""The CUDA backend. Importing this package imports nothing of CUDA."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from typing import NamedTuple
+
+from graphkit.backends.interface import Backend
+
+
+class GPUProperties(NamedTuple):
+    """What CNTK tells of a GPU. `total_memory` is in MB."""
+
+    device_id: int
+    name: str
+    version_major: int
+    version_minor: int
+    cuda_cores: int
+    total_memory: int
+
+
+def require_gpu(number: int) -> None:
+    """Raise a ValueError that says what is missing, unless this GPU can be used."""
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise ValueError(
+            f"there is no GPU {number} without graphkit's cuda extra. In a clone, run "
+            "pip install '.[cuda]', or use C.cpu()."
+        )
+    from graphkit.backends.cuda import hardware
+
+    if problem := hardware.problem_with(number):
+        raise ValueError(f"there is no GPU {number}: {problem}. Use C.cpu().")
+
+
+def gpu_count() -> int:
+    """How many GPUs can be used."""
+    count = 0
+    try:
+        while True:
+            require_gpu(count)
+            count += 1
+    except ValueError:
+        return count
+
+
+def properties(number: int) -> GPUProperties:
+    """Those of a GPU that can be used."""
+    from graphkit.backends.cuda import hardware
+
+    return GPUProperties(number, *hardware.describe(number))
+
+
+@functools.cache
+def backend(number: int) -> Backend:
+    """The backend that runs on a GPU."""
+    from graphkit.backends.cuda import executable, hardware
+
+    return functools.partial(executable.load, hardware.open_gpu(number))
