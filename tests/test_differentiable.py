@@ -1,6 +1,9 @@
 """Derivatives as graphs, loops, branches, custom gradients and numba ops."""
 
+from collections import namedtuple
+
 import numpy as np
+import onnxruntime
 import pytest
 
 import graphkit as C
@@ -360,3 +363,138 @@ def test_a_failing_numba_op_raises(backend):
         C.numba_op(past_the_end, 2)(vector()).eval(DATA)
     with pytest.raises(ValueError, match="to its output"):
         C.numba_op(lambda x, out: 1.0, 2)(vector()).eval(DATA)
+
+
+def double(x, out):
+    out[:] = 2 * x
+
+
+def double_product(a, b, out):
+    out[:] = 2 * a * b
+
+
+def square(x, out):
+    out[:] = x * x
+
+
+def test_a_numba_gradient_is_never_differentiated_to_a_silent_zero(backend):
+    x, backward = vector(), C.numba_op(double_product, np.int64(3))
+    y = C.numba_op(square, 3, lambda grad, output, v: backward(grad, v))(x)
+    np.testing.assert_array_equal(C.gradients(y, x).eval(DATA), 2 * DATA)
+    for derivative in (lambda: C.jvp(y, x, 1), lambda: C.hessian(y, x)):
+        with pytest.raises(ValueError, match="double_product, which has no gradient itself"):
+            derivative().eval(DATA)
+
+    smooth = C.numba_op(double_product, 3, lambda grad, _, a, b: (2 * grad * b, 2 * grad * a))
+    y = C.numba_op(square, 3, lambda grad, output, v: smooth(grad, v))(x)
+    np.testing.assert_array_equal(C.jvp(y, x, 1).eval(DATA), 2 * DATA)
+    np.testing.assert_array_equal(C.hessian(y, x).eval(DATA), [2 * np.eye(3)] * 3)
+
+
+def test_a_rule_may_use_a_numba_op_as_a_factor_or_a_constant(backend):
+    x, slope = vector(), C.numba_op(double, 3)
+    y = C.numba_op(square, 3, lambda grad, output, v: grad * slope(v))(x)
+    np.testing.assert_array_equal(C.jvp(y, x, 1).eval(DATA), 2 * DATA)
+    with pytest.raises(ValueError, match="no gradient itself"):
+        C.hessian(y, x).eval(DATA)
+    y = C.numba_op(square, 3, lambda grad, output, v: grad * C.stop_gradient(slope(v)))(x)
+    assert not C.hessian(y, x).eval(DATA).any()
+    np.testing.assert_array_equal((slope(x) * x).grad(DATA), 2 * DATA)
+
+
+def test_a_transposed_gradient_rule_is_refused():
+    with pytest.raises(ValueError, match=r"gives the shape \(3, 1\) for \(3,\)"):
+        C.custom_gradient(C.sin, lambda grad, output, v: C.reshape(grad, (3, 1)))(vector())
+
+
+@pytest.mark.parametrize(
+    "enclosed",
+    [
+        lambda build, x: C.scan(lambda s, _: (build(), None), x, length=1)[0],
+        lambda build, x: C.cond(1, lambda: C.cond(1, build, lambda: x), lambda: x),
+    ],
+)
+def test_a_gradient_in_a_body_is_not_cut_short_by_what_was_built_outside(enclosed, backend):
+    x = vector()
+    squared, looped = x * x, C.scan(lambda s, _: (s * s, None), x, length=1)[0]
+    for outside in (squared, looped):
+        for derive in (C.gradients, C.jacobian, lambda y, v: C.jvp(y, v, 1)):
+            with pytest.raises(ValueError, match="was built outside"):
+                enclosed(lambda: derive(outside * x, x), x)  # noqa: B023
+    for build, wanted in [
+        (lambda: C.gradients(x * x * x, x), 3 * DATA**2),
+        (lambda: C.gradients(C.stop_gradient(squared) * x, x), DATA**2),
+        (lambda: C.gradients(squared * x, squared), DATA),
+        (lambda: C.gradients(x * x, x, grad_y=squared), 2 * DATA**3),
+    ]:
+        np.testing.assert_allclose(enclosed(build, x).eval(DATA), wanted)
+
+
+def test_a_state_has_no_history_in_the_body_or_in_a_loop_inside_it(backend):
+    x = vector()
+
+    def step(state, _):
+        return C.cond(1, lambda: C.gradients(state * x, x), lambda: x), None
+
+    np.testing.assert_array_equal(C.scan(step, x, length=1)[0].eval(DATA), DATA)
+
+
+def test_a_derivative_is_total_unless_an_alias_sets_one_use_apart(backend):
+    x = vector()
+    squared, moved = x * x, C.alias(x)
+    np.testing.assert_allclose(C.gradients(squared * x, [x, squared])[0].eval(DATA), 3 * DATA**2)
+    partial = C.gradients(squared * moved, moved)
+    np.testing.assert_allclose(partial.eval(DATA), DATA**2)
+    np.testing.assert_allclose(partial.grad(DATA), 2 * DATA)
+
+
+def test_named_tuples_keep_their_fields(backend):
+    State, x = namedtuple("State", "total count"), vector()
+
+    def add(state):
+        return State(state.total + x, state.count + 1)
+
+    final, seen = C.scan(lambda s, _: (add(s), s), State(x, 0), length=2)
+    final = C.while_loop(lambda s: s.count < 4, add, final, 9)
+    final = C.cond(1, lambda: add(final), lambda: final)
+    np.testing.assert_allclose(final.total.eval(DATA), 6 * DATA)
+    assert seen.count.eval({x: DATA}).tolist() == [0, 1]
+
+
+def test_xs_may_be_written_as_lists():
+    total, _ = C.scan(lambda s, row: (s + row, None), np.zeros(2), [[1, 2], [3, 4], [5, 6]])
+    assert total.eval().tolist() == [9, 12]
+
+
+def test_an_exported_while_loop_stops_at_max_steps(tmp_path):
+    y = C.while_loop(lambda v: v < 100, lambda v: 2 * v, C.input_variable((), name="x"), 3)
+    y.save(tmp_path / "a.onnx", format=C.ModelFormat.ONNX)
+    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
+    assert session.run(None, {"x": np.float32([1, 60])})[0].tolist() == [8, 120]
+
+
+def stay(state, _):
+    return state, None
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda x: C.scan(stay, x, length=4, checkpoint=True), "checkpoint is a number of steps"),
+        (lambda x: C.scan(stay, x, length=2.0), "length is a number of steps"),
+        (lambda x: C.while_loop(C.reduce_sum, C.sin, x, None), "max_steps is a number of steps"),
+        (lambda x: C.scan(stay, {"a": x}, length=2), "init must be .* has a dict"),
+        (lambda x: C.scan(stay, ((x, x), x), length=2), "init must be .* has a nested tuple"),
+        (lambda x: C.while_loop(C.reduce_sum, lambda s: None, x, 2), "next state .* has None"),
+        (lambda x: C.scan(lambda s, _: s, (x, x), length=2), r"A step returns \(state, y\)"),
+        (lambda x: C.cond(1, x, x), "branches are functions"),
+        (lambda x: C.gradients(x, []), "an empty list"),
+        (lambda x: C.jvp(x, [x], []), "1 values, but 0 tangents"),
+        (lambda x: C.jacobian([x, x], x), "takes one value"),
+        (lambda x: C.numba_op(double, [2, 3])(x), r"double\(x, out\) .* 1 inputs and 2 outputs"),
+        (lambda x: C.numba_op(double, 3)(), "at least one input"),
+    ],
+)
+def test_a_slip_is_named_in_the_terms_of_the_call(misuse, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        misuse(vector())

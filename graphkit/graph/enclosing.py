@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphkit import ir
+from graphkit.graph.apply import sources_of
 from graphkit.graph.cloning import CloneMethod, Cloner
 from graphkit.graph.operands import as_operands, flatten_outputs
-from graphkit.graph.operation import operation
+from graphkit.graph.operation import Primitive, operation
 from graphkit.graph.tensor import Tensor, repeated_along
 from graphkit.graph.variables import Stored, Variable, serial_numbers
 
@@ -35,9 +36,35 @@ def as_tuple(values: Any) -> tuple[list[Any], bool]:
     return items, isinstance(values, (tuple, list)) or len(items) > 1
 
 
-def like_given(variables: Sequence[Any], is_tuple: bool) -> Any:
-    """The reverse of `as_tuple`."""
-    return tuple(variables) if is_tuple else variables[0]
+def like_given(variables: Sequence[Any], is_tuple: bool, given: Any = None) -> Any:
+    """The reverse of `as_tuple`. If `given` was a named tuple, so is the result."""
+    return getattr(given, "_make", tuple)(variables) if is_tuple else variables[0]
+
+
+def _origins(variable: Variable) -> Sequence[Variable]:
+    """What a gradient flows on to. It passes a whole body, but from inside ends at an argument."""
+    node = variable._owner
+    if isinstance(node, Primitive) and node.op_name in ("Argument", "StopGradient"):
+        return ()
+    bound = node.inputs[: node.attributes["bound"]] if node and node.body_results else []
+    return [*sources_of(variable), *[sources_of(x)[0] for x in bound]]
+
+
+def _check_derivative(node: Any, is_outside: Callable[[Variable], bool]) -> None:
+    """What enters a body has no history there, so a derivative through it would come out as 0."""
+    if not (isinstance(node, Primitive) and node.operation.differentiates):
+        return
+    count = node.attributes["variables"]
+    wrt, values = set(node.inputs[:count]), node.inputs[count:][: node.attributes.get("values", 1)]
+    reached = ir.postorder(values, lambda x: () if is_outside(x) else _origins(x))
+    earlier = [y for x in reached if is_outside(x) for y in _origins(x)]
+    if not wrt.isdisjoint(ir.postorder(earlier, _origins)):
+        raise ValueError(
+            f"{node.label} ({node.origin}) is inside a loop, a branch or a gradient rule, but part "
+            "of the way from its variable to its value was built outside. Build that part inside "
+            "too, or take the derivative outside. To hold the part constant, apply "
+            "C.stop_gradient to it."
+        )
 
 
 class Body:
@@ -63,6 +90,9 @@ class Body:
 
         reached = ir.postorder(self.results, lambda x: () if is_outside(x) else x._owner.inputs)  # type: ignore[union-attr]
         outside = [x for x in reached if is_outside(x) and not isinstance(x, Stored)]
+        for variable in reached:
+            if not is_outside(variable):
+                _check_derivative(variable._owner, is_outside)
         entering = {x: argument(x) for x in outside if x not in self.arguments}
         self._captured = list(entering.values())
         self.substitute(entering)

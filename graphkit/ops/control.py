@@ -1,18 +1,19 @@
 """Loops and branches that run in the compiled program, and are differentiable.
 
 Each callback is called once, to build its graph, and may use any variable from outside. A state is
-a value or a tuple of them. It keeps its shape, but gains a batch axis if its next value has one.
+a value or a tuple of them, which may be a named one. It keeps its shape, but gains a batch axis if
+its next value has one.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 from graphkit import ir
 from graphkit.graph.enclosing import Body, argument, as_tuple, like_given
-from graphkit.graph.operands import as_operands
+from graphkit.graph.operands import as_operands, is_symbolic
 from graphkit.graph.operation import Context, operation
 from graphkit.graph.tensor import Tensor, common_size, per_step, repeated_along
 from graphkit.graph.variables import Variable
@@ -23,15 +24,33 @@ __all__ = ["cond", "scan", "while_loop"]
 
 
 def _count(value: Any, what: str) -> int:
-    if operator.index(value) < 1:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{what} is a number of steps, as a Python integer, not {value!r}.")
+    if value < 1:
         raise ValueError(f"{what} must be at least 1, not {value}.")
-    return operator.index(value)
+    return int(value)
 
 
-def _add_states(body: Body, returned: Any, count: int) -> None:
-    states = as_tuple(returned)[0]
+def _is_data(value: Any) -> bool:
+    """Whether it is a number, or an array written as lists."""
+    return all(map(_is_data, value)) if isinstance(value, list) else isinstance(value, Real)
+
+
+def _flat(values: Any, what: str) -> tuple[list[Any], bool]:
+    """`as_tuple` of what a user gave, which holds no further structure."""
+    items, is_tuple = as_tuple(values)
+    for item in items:
+        is_nested = isinstance(item, (tuple, list)) and any(map(is_symbolic, item))
+        if item is None or is_nested or isinstance(item, dict):
+            found = "None" if item is None else f"a {'nested ' * is_nested}{type(item).__name__}"
+            raise TypeError(f"{what} must be a value or a flat tuple of values, but has {found}.")
+    return items, is_tuple
+
+
+def _add_states(body: Body, returned: Any, count: int, hint: str = "") -> None:
+    states = _flat(returned, "the next state")[0]
     if len(states) != count:
-        raise ValueError(f"the loop has {count} states, but its body returned {len(states)}.")
+        raise ValueError(f"the loop has {count} states, but its body returned {len(states)}.{hint}")
     body.add(states)
 
 
@@ -174,28 +193,28 @@ def scan(
     if xs is None and length is None:
         raise ValueError("scan needs xs or a length.")
     (inits, is_tuple), (arrays, are_many) = (
-        as_tuple(init),
-        ([], False) if xs is None else as_tuple(xs),
+        _flat(init, "init"),
+        ([], False) if xs is None else ([xs], False) if _is_data(xs) else _flat(xs, "xs"),
     )
     operands = as_operands([*inits, *arrays])
     count, arrays = len(inits), operands[len(inits) :]
     states, entries = [*map(argument, operands[:count])], [_first_entry(x).output for x in arrays]
     body = Body([*states, *entries])
     returned = step(
-        like_given(states, is_tuple), None if xs is None else like_given(entries, are_many)
+        like_given(states, is_tuple, init),
+        None if xs is None else like_given(entries, are_many, xs),
     )
     if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
         raise TypeError("scan's step must return a pair (state, y), in which y may be None.")
-    _add_states(body, returned[0], count)
-    ys, has_many = ([], False) if returned[1] is None else as_tuple(returned[1])
+    _add_states(body, returned[0], count, " A step returns (state, y), and y may be None.")
+    ys, has_many = ([], False) if returned[1] is None else _flat(returned[1], "y")
     body.add(ys)
     _close_loop(body, count)
     given = {"length": length, "checkpoint": checkpoint}
     counts = {what: None if value is None else _count(value, what) for what, value in given.items()}
     outputs = as_functions(body.enclosed_by(_scan, *arrays, states=count, **counts), True)
-    return like_given(outputs[:count], is_tuple), like_given(
-        outputs[count:], has_many
-    ) if ys else None
+    stacks = like_given(outputs[count:], has_many, returned[1]) if ys else None
+    return like_given(outputs[:count], is_tuple, init), stacks
 
 
 # ---- Samples that take part, and samples that do not
@@ -277,14 +296,14 @@ def while_loop(
     With a batch axis, each sample stops on its own. If one has not after `max_steps`, the call
     raises ValueError. A gradient keeps room for the states of `max_steps` steps.
     """
-    inits, is_tuple = as_tuple(init)
+    inits, is_tuple = _flat(init, "init")
     states = [*map(argument, as_operands(inits))]
     traced = Body(states)
-    _add_states(traced, body(like_given(states, is_tuple)), len(states))
-    traced.add([condition(like_given(states, is_tuple))])
+    _add_states(traced, body(like_given(states, is_tuple, init)), len(states))
+    traced.add([condition(like_given(states, is_tuple, init))])
     _close_loop(traced, len(states), flag=-1)
     node = traced.enclosed_by(_while_loop, max_steps=_count(max_steps, "max_steps"))
-    return tuple(as_functions(node, True)) if is_tuple else node
+    return like_given(as_functions(node, True), True, init) if is_tuple else node
 
 
 # ---- cond
@@ -325,15 +344,19 @@ def cond(
     Both return a value, or tuples, of one shape. With a batch axis, each sample takes its own.
     A branch that a sample does not take gives it no error and no gradient, not even NaN.
     """
+    if not (callable(if_true) and callable(if_false)):
+        raise TypeError(
+            "cond's branches are functions, such as lambda: x. To choose between two values, use "
+            "C.element_select."
+        )
     flag, *given = as_operands([flag, *operands])
     arguments: Sequence[Variable] = [*map(argument, given)]
     body = Body(arguments)
-    (first, is_tuple), (second, _) = [
-        as_tuple(branch(*arguments)) for branch in (if_true, if_false)
-    ]
+    returned = [branch(*arguments) for branch in (if_true, if_false)]
+    (first, is_tuple), (second, _) = [_flat(x, "a branch's result") for x in returned]
     if len(first) != len(second):
         raise ValueError(f"cond's branches return {len(first)} and {len(second)} values.")
     body.add([*first, *second])
     body.close()
     node = body.enclosed_by(_cond, flag)
-    return tuple(as_functions(node, True)) if is_tuple else node
+    return like_given(as_functions(node, True), True, returned[0]) if is_tuple else node

@@ -7,6 +7,7 @@ variable that the value does not depend on, it is 0.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from graphkit import ir
@@ -21,6 +22,9 @@ from graphkit.ops import composites
 from graphkit.ops.structure import combine, stop_gradient, zeros_like
 
 __all__ = ["custom_gradient", "gradients", "hessian", "jacobian", "jvp"]
+
+#: Internal: whether a user's rule for a derivative is being traced.
+is_in_rule = ContextVar("is_in_rule", default=False)
 
 
 def _fitted(given: Tensor, like: Tensor, what: str) -> Node:
@@ -64,7 +68,9 @@ def _gradients(*operands: Tensor, variables: int, values: int) -> list[Tensor]:
 def _paired(values: Any, others: Any, what: str) -> tuple[list[Variable], list[Any], bool]:
     variables, is_list = as_tuple(values)
     given = [] if others is None else as_tuple(others)[0] if is_list else [others]
-    if not variables or len(given) not in (0, len(variables)):
+    if not variables:
+        raise ValueError("a derivative needs a value and a variable, but got an empty list.")
+    if others is not None and len(given) != len(variables):
         raise ValueError(f"there are {len(variables)} values, but {len(given)} {what}.")
     return list(map(as_variable, variables)), given, is_list
 
@@ -127,6 +133,8 @@ def jacobian(y: Any, x: Any) -> Any:
     With a batch axis there is one for each sample, and samples must not influence each other. It
     takes a backward pass for each element of `y`; of all samples, if `x` has no batch axis.
     """
+    if isinstance(y, (tuple, list)):
+        raise TypeError("jacobian takes one value. Join several with C.splice.")
     variables, _, is_list = _paired(x, None, "")
     found = [_jacobian(variable, y) for variable in variables]
     return found if is_list else found[0]
@@ -172,7 +180,11 @@ def _custom_gradient(
 def _summed(derivative: Tensor, like: Tensor) -> Node:
     """A rule's result in the shape that it is for. What was broadcast is summed again."""
     (node, model), axes = align(derivative, like)
-    node = ir.broadcast(node, ir.broadcast_shapes(node.shape, model.shape))
+    shape = ir.broadcast_shapes(node.shape, model.shape)
+    # Repeating along one axis and summing along another would let a transposed result pass.
+    if all(x.shape[len(axes) :] != shape[len(axes) :] for x in (node, model)):
+        raise ShapeError(f"has a rule that gives the shape {derivative.shape} for {like.shape}.")
+    node = ir.broadcast(node, shape)
     return ir.reshape(ir.sum_to(_real_steps(Tensor(node, axes)), model.shape), like.node.shape)
 
 
@@ -196,7 +208,11 @@ def custom_gradient(
         body = Body([*ys, *grads, *xs, *tangents])
 
         def add(rule: Callable[..., Any], given: Any, models: list[Variable], what: str) -> None:
-            found = as_tuple(rule(given, like_given(ys, is_tuple), *xs))[0]
+            token = is_in_rule.set(True)
+            try:
+                found = as_tuple(rule(given, like_given(ys, is_tuple), *xs))[0]
+            finally:
+                is_in_rule.reset(token)
             if len(found) != len(models):
                 raise ValueError(f"the rule returned {len(found)} values for {len(models)} {what}.")
             body.add(
