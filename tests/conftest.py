@@ -15,9 +15,21 @@ def pytest_unconfigure():
     _cache.cleanup()
 
 
-@pytest.fixture(params=["cpu", "reference"])
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on a real GPU, not on the CPU")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames and not any(
+        "backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")
+    ):
+        names = ["cuda"] if metafunc.config.option.gpu else ["cpu", "reference"]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
 def backend(request):
-    """Runs a test once on the compiled kernels and once on NumPy."""
+    """Runs a test on the compiled kernels and on NumPy, or with --gpu on CUDA."""
     with C.debugging.use_backend(request.param):
         yield request.param
 

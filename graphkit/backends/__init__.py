@@ -5,19 +5,19 @@ from __future__ import annotations
 import os
 from contextvars import ContextVar
 
-from graphkit.backends import reference
+from graphkit.backends import cuda, reference
 from graphkit.backends.cpu import executable
 from graphkit.backends.interface import Backend, Callback, Run, RunFactory, aligned_empty
 from graphkit.backends.residence import all_on_host, on_host
 
-BY_NAME: dict[str, Backend] = {"cpu": executable.load, "reference": reference.load}
+_ON_HOST: dict[str, Backend] = {"cpu": executable.load, "reference": reference.load}
 
 
 def named(name: str) -> Backend:
     """The backend called `name`."""
-    if name not in BY_NAME:
-        raise ValueError(f"there is no backend called {name!r}: choose from {list(BY_NAME)}.")
-    return BY_NAME[name]
+    if name not in (names := [*_ON_HOST, "cuda"]):
+        raise ValueError(f"there is no backend called {name!r}: choose from {names}.")
+    return _ON_HOST.get(name) or cuda.backend(0)
 
 
 #: The backend that the user has chosen for everything, or None to leave the choice to graphkit.

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphkit.compiler.memory import ALIGNMENT
-from graphkit.ir import Program
+from graphkit.ir import Program, failure, index_error
 
 #: The Python side of a `HostCall`. It may keep the arrays it is given.
 Callback: TypeAlias = Callable[..., Sequence[np.ndarray]]
@@ -23,6 +23,11 @@ RunFactory: TypeAlias = Callable[[Mapping[str, int]], Run]
 #: Takes a program and the residents: the arrays of its last inputs, such as parameters. They are
 #: contiguous, are read afresh on every run, and receive the program's updates in place.
 Backend: TypeAlias = Callable[[Program, Sequence[np.ndarray]], RunFactory]
+
+
+def check_error(value: float, bound: int) -> Exception:
+    """The error for a value that failed a nest's `Check`."""
+    return failure(-bound, value) if bound < 0 else index_error(value, bound)
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

@@ -63,7 +63,9 @@ def _apply(
     if isinstance(op, ir.Part):
         return operands[0][node.op]
     if isinstance(op, ir.NativeCall):
-        return _call_native(op, operands)
+        results = [np.zeros(*x) for x in op.results]  # type: ignore[call-overload]
+        call_native(op, [np.array(x, order="C") for x in operands], results)
+        return {ir.Result(k): result for k, result in enumerate(results)}
     if isinstance(op, ir.HostCall):
         # An earlier call is an operand only as a token to wait for.
         copies = [np.array(True if isinstance(x, dict) else x) for x in operands]
@@ -72,16 +74,14 @@ def _apply(
         return np.asarray(op.reference(*operands), node.dtype)
 
 
-def _call_native(call: ir.NativeCall, operands: list[np.ndarray]) -> dict[ir.Op, np.ndarray]:
-    types: Any = call.results
-    inputs, results = [np.array(x, order="C") for x in operands], [np.zeros(*x) for x in types]
+def call_native(call: ir.NativeCall, inputs: list[np.ndarray], results: list[np.ndarray]) -> None:
+    """Run a numba_op from Python, sample by sample. Its `results` start as zeros."""
     for array in inputs:
         array.flags.writeable = False
     for sample in np.ndindex(results[0].shape[: call.dynamic]):
         given = [x[*sample[:count], ...] for x, count in zip(inputs, call.leading, strict=True)]
         if call.function(*given, *[result[*sample, ...] for result in results]) is not None:
             raise ValueError("the function of a numba_op must write to its output, not return it.")
-    return {ir.Result(k): result for k, result in enumerate(results)}
 
 
 def _loop(

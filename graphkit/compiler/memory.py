@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
+
+from graphkit.ir import Node
+from graphkit.ir.sizes import evaluate
 
 ALIGNMENT = 64
 _PAGE = 4096
 
 _Buffer = TypeVar("_Buffer", bound=Hashable)
+
+
+class Temporary:
+    """A buffer that holds no node's value: partial results, or the arena of a loop."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+def byte_count(buffer: Node | Temporary, sizes: Mapping[str, int]) -> int:
+    """How large a buffer is."""
+    if isinstance(buffer, Temporary):
+        return buffer.size
+    return math.prod([evaluate(size, sizes) for size in buffer.shape]) * buffer.dtype.itemsize
 
 
 def place_buffers(

@@ -10,7 +10,7 @@ from graphkit.debugging.instruments import switched
 
 
 def use_backend(name: str) -> AbstractContextManager[None]:
-    """Within a `with` block, run every graph on "cpu" kernels or on the NumPy "reference".
+    """Within a `with` block, run every graph on "cpu" or "cuda" kernels, or the "reference".
 
     It holds for all threads. `GRAPHKIT_BACKEND` makes the same choice for a whole process.
     """

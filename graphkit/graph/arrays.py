@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkit.backends import cuda
 from graphkit.device import DeviceDescriptor, cpu, require_device
 from graphkit.graph.operators import Operators
 from graphkit.ir import FLOAT16, FLOAT32, FLOAT64
@@ -43,6 +44,8 @@ def as_array(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
             data = data._array
         elif is_sparse(data):
             data = data.toarray()
+        elif cuda.holds(data):
+            data = cuda.wrapped(data)
         try:
             data = np.asarray(data)
             if data.dtype == object and all(isinstance(x, int) for x in data.flat):

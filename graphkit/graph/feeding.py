@@ -14,6 +14,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.axis import Axis, FreeDimension, InferredDimension
+from graphkit.backends import cuda
 from graphkit.graph.arrays import as_array, is_sparse
 from graphkit.graph.operands import as_variable, is_symbolic
 from graphkit.graph.tensor import BATCH
@@ -116,6 +117,12 @@ class Feed:
             if is_plain and type(data) is np.ndarray:
                 main.append(_dense(variable, data))
                 continue
+            if cuda.holds(data):
+                data = cuda.wrapped(data)
+                if is_plain and data.dtype == variable._type.dtype:
+                    main.append(_in_shape(variable, data))
+                    continue
+                data = np.asarray(data)
             rows, own, starts = _rows(variable, data)
             parts = (
                 _nonzeros(variable, rows) if variable in self.sparse else [_dense(variable, rows)]
@@ -178,6 +185,11 @@ def _dense(variable: Variable, data: Any) -> np.ndarray:
         array = as_array(data, dtype, f"the data for {variable!r}")
         if is_sparse(data) and len(shape) > 1 and array.shape[1] == math.prod(shape):
             array = array.reshape(len(array), *shape)
+    return _in_shape(variable, array)
+
+
+def _in_shape(variable: Variable, array: np.ndarray) -> np.ndarray:
+    shape = variable.shape
     split = max(array.ndim - len(shape), 0)
     leading, sample = array.shape[:split], array.shape[split:]
     fits = sample == shape or (

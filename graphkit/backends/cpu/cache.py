@@ -1,17 +1,14 @@
 """Native code by content: from memory, else from disk, else from the compiler.
 
-On disk, a bundle is the object code of routines that were compiled together. It is named by its
-checksum, because loading a damaged one would crash. Each routine has a small file that names its
-bundle. Anything missing or damaged is simply compiled again.
+On disk, a bundle is the object code of routines that were compiled together. Each routine has a
+small file that names its bundle.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +18,7 @@ from llvmlite import binding
 
 from graphkit.backends.cpu.code import Routine
 from graphkit.backends.cpu.machine import host
+from graphkit.backends.store import Store
 
 _addresses: dict[str, int] = {}
 _engines: dict[str, binding.ExecutionEngine] = {}
@@ -48,35 +46,24 @@ def addresses(routines: Sequence[Routine]) -> list[int]:
             bundle = hashlib.sha256(code).hexdigest()
             _engines[bundle] = engine = _link(code)
             _addresses.update({x.name: engine.get_function_address(x.name) for x in missing})
-            with contextlib.suppress(OSError):  # without a place to write, only time is lost
-                _write(bundle, code)
-                for routine in missing:
-                    _write(routine.name, bundle.encode())
+            _store().write(bundle, code)
+            for routine in missing:
+                _store().write(routine.name, bundle.encode())
         return [_addresses[x.name] if x.compiled is None else x.compiled.address for x in routines]
 
 
 @functools.cache
-def _folder() -> Path:
-    """A folder for this processor and this version of the code generator."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    identity = hashlib.sha256(repr((host(), llvmlite.__version__)).encode())
-    for source in sources:
-        identity.update(source.read_bytes())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = os.environ.get("GRAPHKIT_CACHE_DIR") or Path(home, "graphkit")
-    return Path(root, identity.hexdigest()[:16]).absolute()
+def _store() -> Store:
+    """The store for this processor and this version of the code generator."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return Store(b"".join([repr((host(), llvmlite.__version__)).encode(), *sources]))
 
 
 def _load_from_disk(name: str) -> bool:
-    try:
-        bundle = (_folder() / name).read_text("ascii")
-        if bundle not in _engines:
-            code = (_folder() / bundle).read_bytes()
-            if hashlib.sha256(code).hexdigest() != bundle:
-                return False
-            _engines[bundle] = _link(code)
-    except (OSError, ValueError):
-        return False
+    if (bundle := (_store().read(name) or b"").decode()) not in _engines:
+        if not (code := bundle and _store().read(bundle)):
+            return False
+        _engines[bundle] = _link(code)
     if address := _engines[bundle].get_function_address(name):
         _addresses[name] = address
     return bool(address)
@@ -91,10 +78,3 @@ def _link(code: bytes) -> binding.ExecutionEngine:
     engine.finalize_object()
     engine.close = lambda: None  # workers may still be in its code when the interpreter exits
     return engine
-
-
-def _write(name: str, content: bytes) -> None:
-    _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=_folder(), delete=False) as file:
-        file.write(content)
-    os.replace(file.name, _folder() / name)

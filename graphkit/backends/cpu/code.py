@@ -14,6 +14,7 @@ from llvmlite import ir as llvm
 
 from graphkit.backends.cpu.machine import Machine
 from graphkit.backends.cpu.values import Operand, Pointer, Value, call, constant, llvm_type
+from graphkit.compiler.memory import Temporary
 from graphkit.ir import INT64
 
 _WORD = llvm_type(INT64)
@@ -165,13 +166,6 @@ class Kernel(Routine):
     def write_chunk(self, code: Code, words: Iterator[Value], chunk: Value, scratch: Value) -> None:
         """Write the work of one chunk. `words` gives the arguments of the launch, in order."""
         raise NotImplementedError
-
-
-class Temporary:
-    """A buffer that holds no node's value: partial results, or the arena of a loop."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
 
 
 class Inside(NamedTuple):

@@ -16,7 +16,7 @@ from graphkit.backends.cpu import threads
 from graphkit.backends.cpu.code import SCRATCH_BYTES
 from graphkit.backends.cpu.layout import Layout
 from graphkit.backends.cpu.planning import planner_for
-from graphkit.backends.interface import Callback, Run, RunFactory, aligned_empty
+from graphkit.backends.interface import Callback, Run, RunFactory, aligned_empty, check_error
 from graphkit.backends.residence import all_on_host, mirrors
 from graphkit.compiler.schedule import Schedule, Step, build_schedule
 from graphkit.ir import FLOAT64, Node, Program
@@ -153,8 +153,8 @@ class _Binding:
         layout, outside = self._layout, {}
         for buffer, view, array in zip(layout.fed, self._inputs, fed, strict=True):
             if view is None:
-                is_ready = array.flags.c_contiguous and array.flags.aligned
-                outside[buffer] = array if is_ready else array.copy()
+                array = np.asarray(array, order="C")
+                outside[buffer] = array if array.flags.aligned else array.copy()
             else:
                 view[...] = array
         for (buffer, shape), view in zip(layout.schedule.outputs, self._outputs, strict=True):
@@ -190,4 +190,4 @@ class _Binding:
 
     def _error(self) -> Exception:
         index, bound = self._scratch.view(FLOAT64)[:2]
-        return ir.failure(int(-bound), index) if bound < 0 else ir.index_error(index, int(bound))
+        return check_error(index, int(bound))

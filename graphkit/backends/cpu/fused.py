@@ -12,7 +12,6 @@ from graphkit.backends.cpu.code import (
     Code,
     Kernel,
     Launch,
-    Temporary,
     chunk_count,
     fill,
     share_of,
@@ -23,6 +22,7 @@ from graphkit.backends.cpu.machine import Machine
 from graphkit.backends.cpu.nest_writer import NestWriter
 from graphkit.backends.cpu.tiling import choose_tiling
 from graphkit.backends.cpu.values import Value
+from graphkit.compiler.memory import Temporary
 from graphkit.compiler.nest import Load, Nest
 from graphkit.ir import Node, identity_of, product
 from graphkit.ir.sizes import evaluate

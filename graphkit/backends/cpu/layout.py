@@ -12,8 +12,8 @@ from graphkit import ir
 from graphkit.backends.cpu import cache, threads
 from graphkit.backends.cpu.code import PARALLEL_CYCLES, Inside, Launch
 from graphkit.backends.cpu.driver import Driver, Worker
-from graphkit.backends.cpu.planning import Planner, buffers_used, byte_count
-from graphkit.compiler.memory import place_buffers
+from graphkit.backends.cpu.planning import Planner, buffers_used
+from graphkit.compiler.memory import byte_count, place_buffers
 from graphkit.compiler.schedule import Schedule
 from graphkit.ir.sizes import evaluate
 

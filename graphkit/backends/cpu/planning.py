@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from graphkit import ir
-from graphkit.backends.cpu.code import Inside, Launch, Temporary
+from graphkit.backends.cpu.code import Inside, Launch
 from graphkit.backends.cpu.fused import Fused
 from graphkit.backends.cpu.machine import host
 from graphkit.backends.cpu.matmul import MatMul
 from graphkit.backends.cpu.top import Top
 from graphkit.backends.cpu.turn import Moving, repeated
-from graphkit.compiler.memory import place_buffers
+from graphkit.compiler.memory import Temporary, byte_count, place_buffers
 from graphkit.compiler.nest import Nest
 from graphkit.compiler.schedule import Product, Repeat, Step
-from graphkit.ir import Node
 from graphkit.ir.sizes import evaluate
 
 Planner = Callable[[Mapping[str, int]], list[Launch]]
@@ -44,13 +42,6 @@ def planner_for(step: Step) -> Planner:
     if isinstance(work, ir.TopIndices):
         return lambda sizes: [_top(buffers[0].dtype).launch(buffers[0], buffers[1], sizes)]
     return lambda sizes: []
-
-
-def byte_count(buffer: Node | Temporary, sizes: Mapping[str, int]) -> int:
-    """How large a buffer is."""
-    if isinstance(buffer, Temporary):
-        return buffer.size
-    return math.prod([evaluate(size, sizes) for size in buffer.shape]) * buffer.dtype.itemsize
 
 
 def buffers_used(steps: Sequence[Step], launches: Iterable[list[Launch]]) -> list[list[Any]]:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphkit.backends.cpu.code import Code, Inside, Kernel, Launch, Temporary
+from graphkit.backends.cpu.code import Code, Inside, Kernel, Launch
 from graphkit.backends.cpu.driver import HEADER_WORDS
+from graphkit.compiler.memory import Temporary
 from graphkit.ir import INT64, Node
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphkit.backends.interface import Backend
+
+#: kDLCUDA and kDLCUDAManaged.
+_DLPACK_GPU_KINDS = (2, 13)
 
 
 class GPUProperties(NamedTuple):
@@ -18,6 +21,20 @@ class GPUProperties(NamedTuple):
     version_minor: int
     cuda_cores: int
     total_memory: int
+
+
+def holds(data: Any) -> bool:
+    """Whether `data` is another library's array in the memory of a GPU."""
+    if hasattr(type(data), "__dlpack_device__"):
+        return data.__dlpack_device__()[0] in _DLPACK_GPU_KINDS
+    return hasattr(data, "__cuda_array_interface__")
+
+
+def wrapped(data: Any) -> Any:
+    """Such an array in a form that every backend takes, and that NumPy can copy to the host."""
+    from graphkit.backends.cuda import foreign
+
+    return foreign.wrapped(data)
 
 
 def require_gpu(number: int) -> None:
@@ -54,6 +71,7 @@ def properties(number: int) -> GPUProperties:
 @functools.cache
 def backend(number: int) -> Backend:
     """The backend that runs on a GPU."""
+    require_gpu(number)
     from graphkit.backends.cuda import executable, hardware
 
     return functools.partial(executable.load, hardware.open_gpu(number))

@@ -1,0 +1,45 @@
+"""From a kernel's source to PTX, which needs no GPU. With a warm cache numba is never imported."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+from importlib import metadata
+
+import numpy as np
+
+from graphkit.backends.cuda.source import Kernel
+from graphkit.backends.store import Store
+
+
+def compiled(kernel: Kernel, capability: tuple[int, int], threads: int) -> bytes:
+    """The PTX of a kernel whose blocks have at most `threads`."""
+    name = hashlib.sha256(repr((kernel, capability, threads)).encode()).hexdigest()
+    if (code := _store().read(name)) is None:
+        from numba import cuda
+        from numba.cuda.typing.typeof import typeof
+
+        arrays = [typeof(np.empty(0, dtype)) for dtype in kernel.dtypes]
+        signature = (*arrays, *[typeof(0)] * kernel.number_count)
+        function = kernel.function(cuda)
+        code = cuda.compile_ptx(function, signature, cc=capability, launch_bounds=threads)[
+            0
+        ].encode()
+        _store().write(name, code)
+    return code
+
+
+def entry_name(code: bytes) -> bytes:
+    """What numba called the kernel."""
+    return re.findall(rb"\.entry (\w+)", code)[0]
+
+
+def array_words(address: int, length: int, itemsize: int) -> tuple[int, ...]:
+    """A flat array as numba passes it: owner, parent, count, item size, data, shape, stride."""
+    return 0, 0, length, itemsize, address, length, itemsize
+
+
+@functools.cache
+def _store() -> Store:
+    return Store(f"numba-cuda {metadata.version('numba-cuda')}".encode())

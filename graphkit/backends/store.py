@@ -1,0 +1,68 @@
+"""Compiled code on disk. Whatever is missing, damaged or cannot be written only costs time."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+_DEFAULT_LIMIT_MB = 256
+_CHECKSUM_BYTES, _BLOCK_BYTES = 32, 4096
+#: The store is measured once for about this share of its limit that is written.
+_SHARE_BETWEEN_TRIMS = 1 / 16
+_PREFIX = "graphkit-kernels-"
+
+
+class Store:
+    """Named files with checksums, in a folder for one `identity` of compiler and processor."""
+
+    def __init__(self, identity: bytes) -> None:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self._root = Path(os.environ.get("GRAPHKIT_CACHE_DIR") or Path(home, "graphkit")).absolute()
+        self._folder = self._root / (_PREFIX + hashlib.sha256(identity).hexdigest()[:16])
+        limit = os.environ.get("GRAPHKIT_CACHE_MB") or str(_DEFAULT_LIMIT_MB)
+        if not limit.isdecimal():
+            raise ValueError(f"GRAPHKIT_CACHE_MB must be a whole number, not {limit!r}.")
+        self._limit = int(limit) * 2**20
+
+    def read(self, name: str) -> bytes | None:
+        """What was written under `name`, if it is still whole."""
+        try:
+            stored = (self._folder / name).read_bytes()
+        except OSError:
+            return None
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        return content if checksum == _checksum(name, content) else None
+
+    def write(self, name: str, content: bytes) -> None:
+        """Keep `content`. Other processes see all of it or none."""
+        checksum = _checksum(name, content)
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
+                file.write(checksum + content)
+            os.replace(file.name, self._folder / name)
+        # The checksum serves as a random number, so processes need no shared count of bytes.
+        chance = int.from_bytes(checksum[:4]) / 2**32
+        if chance * self._limit * _SHARE_BETWEEN_TRIMS <= len(content) + _BLOCK_BYTES:
+            self._trim()
+
+    def _trim(self) -> None:
+        """Delete the files that were used longest ago, in all stores, down to the limit."""
+        files = []
+        for path in self._root.glob(_PREFIX + "*/*"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                files.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+        kept = 0
+        for _, size, path in sorted(files, reverse=True):
+            kept += size + -size % _BLOCK_BYTES
+            if kept > self._limit:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
