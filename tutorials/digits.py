@@ -16,7 +16,7 @@ import graphkit as C
 
 IMAGE, CLASSES, BRIGHTEST = (1, 8, 8), 10, 16
 GOAL, HELD_OUT = 0.97, 0.25
-EPOCHS, MINIBATCH = 15, 32
+MINIBATCH = 32
 
 
 def network(seed: int) -> C.Function:
@@ -42,7 +42,7 @@ def network(seed: int) -> C.Function:
     )
 
 
-def train(images: np.ndarray, digits: np.ndarray, seed: int) -> C.Function:
+def train(images: np.ndarray, digits: np.ndarray, epochs: int, seed: int) -> C.Function:
     """A classifier, fitted to the images in shuffled minibatches."""
     image, digit = C.input_variable(IMAGE, name="image"), C.input_variable((), name="digit")
     scores = network(seed)(image / BRIGHTEST)
@@ -50,7 +50,7 @@ def train(images: np.ndarray, digits: np.ndarray, seed: int) -> C.Function:
 
     # The rate drops for the last third. With IGNORE, it applies to the mean gradient.
     rate = C.learning_parameter_schedule(
-        [3e-3, 3e-3, 3e-4], C.learners.IGNORE, epoch_size=len(images) * EPOCHS // 3
+        [3e-3, 3e-3, 3e-4], C.learners.IGNORE, epoch_size=len(images) * epochs // 3
     )
     learner = C.adam(
         scores.parameters, rate, 0.9, variance_momentum=0.999, minibatch_size=C.learners.IGNORE
@@ -58,7 +58,7 @@ def train(images: np.ndarray, digits: np.ndarray, seed: int) -> C.Function:
     trainer = C.Trainer(scores, loss, learner)
 
     rng = np.random.default_rng(seed)
-    for _ in (bar := trange(EPOCHS, desc="epoch")):
+    for _ in (bar := trange(epochs, desc="epoch")):
         for rows in np.array_split(rng.permutation(len(images)), len(images) // MINIBATCH):
             trainer.train_minibatch({image: images[rows], digit: digits[rows]})
         bar.set_postfix_str(f"loss {trainer.previous_minibatch_loss_average:.4f}")
@@ -69,14 +69,16 @@ def main() -> None:
     """Split the digits, train on most of them, and test on the rest."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="seed of the split and the training")
-    seed = parser.parse_args().seed
+    parser.add_argument("--short", action="store_true", help="fewer epochs")
+    options = parser.parse_args()
+    epochs, seed = 6 if options.short else 15, options.seed
 
     pixels, digits = load_digits(return_X_y=True)
     images, digits = pixels.reshape(-1, *IMAGE).astype(np.float32), digits.astype(np.float32)
     seen, unseen, seen_digits, unseen_digits = train_test_split(
         images, digits, test_size=HELD_OUT, stratify=digits, random_state=seed
     )
-    classifier = train(seen, seen_digits, seed)
+    classifier = train(seen, seen_digits, epochs, seed)
     accuracy = np.mean(classifier.eval(unseen).argmax(axis=1) == unseen_digits)
 
     print(f"accuracy: {accuracy:.4f} on {len(unseen)} held-out digits")

@@ -1,7 +1,8 @@
 """Teach a pretrained transformer to sort requests, export it, and check it in onnxruntime.
 
 The transformer is all-MiniLM-L6-v2 by Sentence Transformers (Apache 2.0), as Xenova exported it to
-ONNX. The first run downloads its 90 MB from huggingface.co.
+ONNX. The first run downloads its 90 MB from huggingface.co, unless `--model` names a folder that
+holds `tokenizer.json` and `onnx/model.onnx`.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from tqdm import trange
 
 import graphkit as C
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+REPOSITORY, FILES = "Xenova/all-MiniLM-L6-v2", ("tokenizer.json", "onnx/model.onnx")
 HEAD_STEPS, HEAD_RATE = 200, 1e-2
 #: Small steps, and few of them, so that the transformer keeps what it knows.
 TUNING_STEPS, TUNING_RATE = 10, 2e-5
@@ -124,13 +125,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the file")
     parser.add_argument("--all", action="store_true", help="then train the transformer too")
+    parser.add_argument("--model", type=Path, help="folder of another transformer")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     path = options.output / "requests.onnx"
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    vocabulary, weights = [
+        str(options.model / name) if options.model else hf_hub_download(REPOSITORY, name)
+        for name in FILES
+    ]
+    tokenizer = Tokenizer.from_file(vocabulary).compile()
     training, test = [examples(tokenizer, s) for s in (slice(-HELD_OUT), slice(-HELD_OUT, None))]
-    encoder = sentence_encoder(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+    encoder = sentence_encoder(weights)
 
     # Frozen features are the same in every step, so they are computed once.
     head, features = C.layers.Dense(len(REQUESTS)), C.input_variable(encoder.shape)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 import graphkit as C
 
 GAME, OBSERVATIONS, ACTIONS = "CartPole-v1", 4, 2
-GOAL, EVALUATION_EPISODES = 475, 20
+EVALUATION_EPISODES = 20
 GAMES, STEPS, ROUNDS = 8, 128, 200
 EPOCHS, MINIBATCH = 10, 128
 DISCOUNT, TRACE_DECAY, CLIP = 0.99, 0.95, 0.2
@@ -117,30 +117,30 @@ def score(policy: Policy) -> float:
     return float(returns.mean())
 
 
-def train(agent: Agent, seed: int) -> list[float]:
+def train(agent: Agent, goal: int, seed: int) -> list[float]:
     """Train until the goal is reached, and return the score after each round."""
     rng = np.random.default_rng(seed)
     restart = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
     games = gym.make_vec(GAME, GAMES, "sync", vector_kwargs=restart)
     seen, _ = games.reset(seed=seed)
     scores = [score(agent.policy.eval)]
-    with tqdm(total=GOAL, desc="score", bar_format="{l_bar}{bar}| {n:.0f}/{total}{postfix}") as bar:
-        while scores[-1] < GOAL and len(scores) <= ROUNDS:
+    with tqdm(total=goal, desc="score", bar_format="{l_bar}{bar}| {n:.0f}/{total}{postfix}") as bar:
+        while scores[-1] < goal and len(scores) <= ROUNDS:
             rollout, seen = collect(agent, games, seen, rng)
             agent.learn(rollout, rng)
             scores.append(score(agent.policy.eval))
-            bar.n = min(scores[-1], GOAL)
+            bar.n = min(scores[-1], goal)
             bar.set_postfix_str(f"{(len(scores) - 1) * GAMES * STEPS:,} steps")
     return scores
 
 
-def plot(scores: list[float], path: Path) -> None:
+def plot(scores: list[float], goal: int, path: Path) -> None:
     """Save the learning curve."""
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(title=f"PPO on {GAME}", xlabel="steps played", ylim=(0, 520))
     axes.set_ylabel(f"mean return of {EVALUATION_EPISODES} episodes")
     axes.plot(np.arange(len(scores)) * GAMES * STEPS, scores, marker="o")
-    axes.axhline(GOAL, color="grey", linestyle="--", label=f"goal: {GOAL}")
+    axes.axhline(goal, color="grey", linestyle="--", label=f"goal: {goal}")
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=150)
 
@@ -150,21 +150,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the files")
     parser.add_argument("--seed", type=int, default=0, help="seed of the games and the sampling")
+    parser.add_argument("--short", action="store_true", help="stop at a lower goal")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     curve, model = options.output / "cartpole.png", options.output / "cartpole.onnx"
 
-    agent = Agent()
-    scores = train(agent, options.seed)
-    plot(scores, curve)
+    agent, goal = Agent(), 300 if options.short else 475
+    scores = train(agent, goal, options.seed)
+    plot(scores, goal, curve)
     agent.policy.save(model, format=C.ModelFormat.ONNX)
     session = onnxruntime.InferenceSession(model)
     replayed = score(lambda seen: session.run(["probabilities"], {"observation": seen})[0])
 
     print(f"graphkit:    {scores[-1]:.1f} over {EVALUATION_EPISODES} episodes; curve in {curve}")
     print(f"onnxruntime: {replayed:.1f} over the same episodes; policy in {model}")
-    if min(scores[-1], replayed) < GOAL:
-        sys.exit(f"the policy did not reach {GOAL}.")
+    if min(scores[-1], replayed) < goal:
+        sys.exit(f"the policy did not reach {goal}.")
 
 
 if __name__ == "__main__":

@@ -79,13 +79,13 @@ def main() -> None:
     """Train, and compare with always guessing the commonest position."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="seed of the choice of minibatches")
-    parser.add_argument("--steps", type=int, default=1500, help="number of minibatches")
+    parser.add_argument("--short", action="store_true", help="fewer minibatches")
     options = parser.parse_args()
-    rng = np.random.default_rng(options.seed)
+    rng, steps = np.random.default_rng(options.seed), 400 if options.short else 1500
 
     training, held_out = split(load())
-    model = Model(options.steps)
-    for _ in trange(options.steps, desc="minibatches"):
+    model = Model(steps)
+    for _ in trange(steps, desc="minibatches"):
         chosen = [training[k] for k in rng.integers(len(training), size=MINIBATCH)]
         model.trainer.train_minibatch(model.minibatch(chosen))
 

@@ -1,7 +1,3 @@
-import runpy
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -81,12 +77,6 @@ def test_a_window_over_sparse_words_shares_its_axis_with_a_slice(backend):
 def test_bad_options(build, error):
     with pytest.raises(error):
         build()
-
-
-def test_digits_tutorial(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["digits.py"])
-    runpy.run_path(Path(__file__).parents[2] / "tutorials/digits.py", run_name="__main__")
-    assert float(capsys.readouterr().out.split()[1]) >= 0.97
 
 
 def test_channels_are_inferred_inside_a_recurrence(backend, rng):

@@ -1,9 +1,6 @@
 """The forms of data, and what does not depend on how a minibatch is made up."""
 
-import subprocess
-import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,11 +112,3 @@ def test_a_large_embedding_trains_without_one_hot_rows(backend, rng):
     assert peak < 30e6  # the rows would take 800 MB
     changed = np.flatnonzero((embedding.E.value != before).any(axis=1))
     assert set(changed) == {word for sentence in indices for word in sentence[1:]}
-
-
-def test_the_tutorial_beats_its_baseline():
-    script = Path(__file__).parents[2] / "tutorials/word_stress.py"
-    command = [sys.executable, script, "--steps", "400"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True)
-    model, baseline = [float(x.split()[1].rstrip("%,")) for x in lines.stdout.splitlines()[:2]]
-    assert model > baseline + 10
