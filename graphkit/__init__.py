@@ -6,6 +6,7 @@ from graphkit import (
     core,
     debugging,
     device,
+    distributed,
     eval,
     formats,
     initializer,

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.device import running_on
+from graphkit.distributed import job, shares
 from graphkit.graph.apply import sources_of
 from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
@@ -60,10 +61,10 @@ class Evaluator:
     ) -> float:
         """The metric's sum over the minibatch, divided by the number of samples.
 
-        There is one process, so `distributed` makes no difference.
+        With `distributed`, all ranks call it, and the minibatch is all of theirs together.
         """
         with running_on(device):
-            metric_sum, count = self._measure(arguments)
+            metric_sum, count = self._measure(arguments, distributed)
         return metric_sum / count
 
     def summarize_test_progress(self) -> None:
@@ -75,14 +76,26 @@ class Evaluator:
         """Print the times of the kernels that it has run under `debugging.set_node_timing`."""
         IMPLEMENTATIONS["print_node_timing"]([self._plan] if self._plan else [])
 
-    def _measure(self, arguments: Any) -> tuple[float, int]:
+    def _measure(self, arguments: Any, distributed: bool = False) -> tuple[float, int]:
         if self._plan is None:
             metric = self._function.output
             self._plan = Plan(needed_inputs([metric]), self._nameable, lambda x: [total(x, metric)])
-        call, arrays = self._plan.prepare(arguments)
-        if not call.sample_count:
+        if distributed:
+            metric_sum, count = _measure_together(self._plan, arguments)
+        else:
+            call, arrays = self._plan.prepare(arguments)
+            count = call.sample_count
+            metric_sum = float(call(arrays)[0]) if count else 0.0
+        if not count:
             raise ValueError("the minibatch is empty, so it has no average.")
-        metric_sum = float(call(arrays)[0])
         for writer in self._writers:
-            writer._tested(call.sample_count, metric_sum)
-        return metric_sum, call.sample_count
+            writer._tested(count, metric_sum)
+        return metric_sum, count
+
+
+def _measure_together(plan: Plan, arguments: Any) -> tuple[float, int]:
+    if (share := shares.prepare(plan, arguments, "test_minibatch")) is None:
+        return 0.0, 0
+    (own,) = share.call(share.arrays)
+    sums = job.meet("the end of test_minibatch", float(own) if share.call.sample_count else 0)
+    return float(sums.sum()), share.total_count

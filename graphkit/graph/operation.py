@@ -37,6 +37,7 @@ from graphkit.graph.tensor import BATCH, BATCH_AXIS, Steps, Tensor, align
 from graphkit.graph.variables import UNKNOWN, Constant, Stored, Type, Variable
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, Shape, ShapeError
+from graphkit.ir.primitives.external import InParts
 from graphkit.ir.sizes import estimate
 
 #: In CNTK, the other operations of one operand make a NumPy array a constant of the default dtype.
@@ -83,6 +84,8 @@ class Operation(NamedTuple):
 
 #: Every operation, by its key.
 OPERATIONS: dict[str, Operation] = {}
+#: What needs other ranks. `distributed`, which builds on this module, fills it in.
+ACROSS_RANKS: dict[str, Callable[..., Any]] = {}
 
 
 class Context(NamedTuple):
@@ -145,6 +148,10 @@ class Context(NamedTuple):
         if self.node.random_stream is None:
             self.node.random_stream = new_random_stream(resolve_seed(seed))
         return self.lowering.random_uniform(self.node.random_stream, shape, working_dtype(dtype))
+
+    def sum_over_ranks(self, *nodes: Node) -> Sequence[Node]:
+        """The sum of all ranks' values for each node."""
+        return ACROSS_RANKS["sums"](self.lowering, nodes)
 
     def overwrite_operand(self, position: int, value: Node) -> None:
         """Have the run end by giving a parameter or constant a new value."""
@@ -270,7 +277,9 @@ class Primitive(Apply):
             x.holding(ir.cast(x.node, dtype)) for x in map(lowering.tensors.__getitem__, outer)
         ]
         with self.explaining_errors(() if self.body_results else operands):
-            results = self._run(operands, lowering)
+            is_laid_out = any(isinstance(x.node.op, InParts) for x in operands)
+            spread = ACROSS_RANKS["on_parts"](self, operands, lowering) if is_laid_out else None
+            results = self._run(operands, lowering) if spread is None else [spread]
         for variable, result in zip(self.outputs, results, strict=True):
             wanted = working_dtype(np.dtype(variable.dtype))
             lowering.tensors[variable] = result.holding(ir.cast(result.node, wanted))

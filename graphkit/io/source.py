@@ -120,9 +120,30 @@ class MinibatchSource:
         request = Request(max(1, size // workers + (rank < size % workers)), workers, rank)
         continues = self._step > 0
         cut = self._next_piece(request) if self._truncation_length else self._next_whole(request)
+        return self._delivered(cut, names, continues)
+
+    def _next_share(
+        self, size: int, input_map: Mapping[Any, Any], workers: int, rank: int
+    ) -> dict[Any, MinibatchData]:
+        """A worker's share of the very minibatch that a single process would get, or `{}`.
+
+        So all workers are at one position, from which any number of them can go on.
+        """
+        continues, request = self._step > 0, Request(size, 1, 0)
+        if not self._truncation_length:
+            cut = self._next_whole(request, slice(rank, None, workers))
+        elif cut := self._next_piece(request):
+            cut = cut._replace(chunk=cut.chunk[rank::workers])
+        return self._delivered(cut, self._names(input_map), continues)
+
+    def _delivered(
+        self, cut: Cut | None, names: list[tuple[Any, str]], continues: bool
+    ) -> dict[Any, MinibatchData]:
         if cut is None:
             return {}
         self._position, streams = cut.end, cut.chunk.streams
+        if not len(cut.chunk):
+            return {}
         return {key: sequence_data(streams[n], cut.ends_sweep, continues) for key, n in names}
 
     def _names(self, input_map: Mapping[Any, Any] | None) -> list[tuple[Any, str]]:
@@ -130,11 +151,14 @@ class MinibatchSource:
         streams = input_map or {stream: stream for stream in self.stream_infos()}
         return [(key, self[getattr(s, "name", s)].name) for key, s in streams.items()]
 
-    def _next_whole(self, request: Request) -> Cut | None:
+    def _next_whole(self, request: Request, share: slice | None = None) -> Cut | None:
         start, ends_sweep = self._position, False
         while cut := self._timeline.cut(start, request):
             if self._frame_mode and (steps := cut.chunk.longest().max()) > 1:
                 raise ValueError(f"frame_mode needs sequences of one step, but one has {steps}.")
+            if share is not None:  # only the worker's own images are decoded
+                own, seed = cut.chunk[share], (self._seed, start.sequences, share.start)
+                return cut._replace(chunk=self._decode(own, seed) if len(own) else own)
             chunk = self._decode(cut.chunk, (self._seed, start.sequences, request.rank))
             ends_sweep |= cut.ends_sweep
             if len(chunk):

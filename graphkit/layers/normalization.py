@@ -40,18 +40,20 @@ def BatchNormalization(
     use_cntk_engine: bool = _OFF,
     disable_regularization: bool = _OFF,
     name: str = "",
+    sync: bool = _OFF,
 ) -> Function:
     """`C.batch_normalization` of each element, or with `map_rank=1` of each channel.
 
     The running statistics are the constants `aggregate_mean`, `aggregate_variance` and
     `aggregate_count`, which all start at 0. In a float16 model, they and the parameters are
-    float32.
+    float32. With `sync`, training uses the statistics of all ranks' samples together.
     """
     map_rank = get_default_override(BatchNormalization, map_rank=map_rank)
     time_constant = get_default_override(
         BatchNormalization, normalization_time_constant=normalization_time_constant
     )
     epsilon = get_default_override(BatchNormalization, epsilon=epsilon)
+    sync = get_default_override(BatchNormalization, sync=sync)
     if map_rank not in (None, 1):
         raise ValueError(f"BatchNormalization needs a map_rank of None or 1, not {map_rank}.")
     dtype = default_dtype()
@@ -66,7 +68,9 @@ def BatchNormalization(
     @ops.BlockFunction("BatchNormalization", name)
     def normalize(x: Any) -> Any:
         x = x if wide == dtype else ops.cast(x, wide)
-        y = ops.batch_normalization(x, scale, bias, mean, variance, *options, running_count=count)
+        y = ops.batch_normalization(
+            x, scale, bias, mean, variance, *options, running_count=count, sync=sync
+        )
         return y if wide == dtype else ops.cast(y, dtype)
 
     return normalize

@@ -74,7 +74,7 @@ class UserLearner(Learner):
     @property
     def parameters(self) -> Any:
         """The parameters. CNTK has a method here and a property on other learners: this is both."""
-        return _CallableTuple(self._parameters)
+        return CallableTuple(self._parameters)
 
     def update(  # type: ignore[override]
         self, gradient_values: Mapping[Parameter, Any], training_sample_count: int, sweep_end: bool
@@ -83,6 +83,8 @@ class UserLearner(Learner):
         raise NotImplementedError(f"{type(self).__name__} must define update.")
 
 
-class _CallableTuple(tuple[Parameter, ...]):
+class CallableTuple(tuple[Parameter, ...]):
+    """Internal: parameters that can be read as a property or as a method."""
+
     def __call__(self) -> tuple[Parameter, ...]:
         return tuple(self)

@@ -142,6 +142,10 @@ class Learner:
         """What its compiled update changes in place, besides the parameters."""
         return []
 
+    def _spanning_option(self) -> str | None:
+        """An option by which the update of one element depends on the gradients of others."""
+        return None
+
     @functools.cached_property
     def _update_plan(self) -> Plan:
         fed = gradient_inputs(self._parameters)

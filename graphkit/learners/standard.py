@@ -99,6 +99,15 @@ class StandardLearner(Learner):
     def _state_arrays(self) -> list[np.ndarray]:
         return [on_host(array) for arrays in self._state for array in arrays]
 
+    def _spanning_option(self) -> str | None:
+        options = self._options
+        if options.gradient_clipping_global_norm != math.inf:
+            return "gradient_clipping_global_norm"
+        clips = options.gradient_clipping_threshold_per_sample != math.inf
+        if clips and not options.gradient_clipping_with_truncation:
+            return "gradient clipping without truncation"
+        return "need_ave_multiplier" if getattr(self._rule, "need_ave_multiplier", False) else None
+
     @functools.cached_property
     def _state(self) -> list[list[np.ndarray]]:
         """Made on first use, when the parameters' shapes are known."""

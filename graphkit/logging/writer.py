@@ -72,7 +72,7 @@ class ProgressWriter:
 
     Updates are reported at a frequency in minibatches, and after each of the first few. Losses and
     metrics are sums since the last summary. In an update, every argument is a pair: the total at
-    the last report, and now. There is one process, so no distributed update is ever reported.
+    the last report, and now.
     """
 
     def __init__(
@@ -86,6 +86,9 @@ class ProgressWriter:
     ) -> None:
         self._training = Tally(training_update_write_frequency, training_first_updates_to_write)
         self._testing = Tally(test_update_write_frequency, test_first_updates_to_write)
+        self._syncing = Tally(
+            distributed_sync_update_write_frequency, distributed_sync_first_updates_to_write
+        )
 
     def __disown__(self) -> None:
         """Subclasses written for CNTK call this to stay alive. A trainer keeps its writers."""
@@ -111,6 +114,11 @@ class ProgressWriter:
 
     def on_write_test_update(self, samples: Span, updates: Span, aggregate_metric: Span) -> None:
         """Called when a report on testing is due."""
+
+    def on_write_distributed_sync_update(
+        self, samples: Span, updates: Span, aggregate_metric: Span | None
+    ) -> None:
+        """Called when a report is due on the blocks of a block momentum learner."""
 
     def on_write_training_summary(
         self,
@@ -141,6 +149,10 @@ class ProgressWriter:
     def _tested(self, samples: int, metric: float) -> None:
         if spans := self._testing.add(samples, 0.0, metric):
             self.on_write_test_update(spans[0], spans[1], spans[3])
+
+    def _synchronized(self, samples: int) -> None:
+        if spans := self._syncing.add(samples, 0.0, 0.0):
+            self.on_write_distributed_sync_update(spans[0], spans[1], None)
 
     def _summarize_training(self) -> None:
         (samples, updates, loss, metric), elapsed = self._training.summarize()

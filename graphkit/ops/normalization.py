@@ -156,14 +156,25 @@ def group_normalization(
     return operand.holding(standard * _per_feature(scale, features) + _per_feature(bias, features))
 
 
-def _batch_moments(x: Tensor, features: Shape) -> _Moments:
+def _batch_moments(x: Tensor, features: Shape, ranks: Context | None) -> tuple[_Moments, Node]:
+    """The moments of this process's batch, or of all ranks' together, and its number of samples."""
     pooled = [axis for axis, size in zip(x.static_axes, features, strict=True) if size == 1]
     pixels = ir.size_value(ir.product(x.node.shape[axis] for axis in pooled), ir.INT64)
-    count = ir.cast(ir.maximum(x.sample_count * pixels, 1), x.node.dtype)
-    weight = ir.literal(1, x.node.dtype)
+    axes, dtype = (*range(len(x.axes)), *pooled), x.node.dtype
+    samples, count, weight = x.sample_count, x.sample_count * pixels, ir.literal(1, dtype)
     if x.is_sequence:
-        weight = x.holding(ir.full(x.dynamic_shape + (1,) * x.rank, 1, x.node.dtype)).masked(0)
-    return _Moments.of(x.node, (*range(len(x.axes)), *pooled), weight, count)
+        weight = x.holding(ir.full(x.dynamic_shape + (1,) * x.rank, 1, dtype)).masked(0)
+    if ranks is None:
+        size = ir.cast(ir.maximum(count, 1), dtype)
+        return _Moments.of(x.node, axes, weight, size), ir.cast(samples, dtype)
+    counts = ir.concatenate([ir.reshape(n, (1,)) for n in (samples, count)], 0)
+    total, counts = ranks.sum_over_ranks(ir.reduce_sum(x.node * weight, axes), counts)
+    samples, count = [ir.cast(ir.reshape(ir.narrow(counts, 0, k, 1), ()), dtype) for k in (0, 1)]
+    mean = total / (size := ir.maximum(count, 1))
+    (squares,) = ranks.sum_over_ranks(
+        ir.reduce_sum((x.node - mean) * (x.node - mean) * weight, axes)
+    )
+    return _Moments(axes, weight, size, mean, squares / size), samples
 
 
 def _share_of_batch(samples: Node, seen: Node, time_constant: float) -> Node:
@@ -190,6 +201,7 @@ def _batch_normalization(
     normalization_time_constant: float,
     blend_time_constant: float,
     epsilon: float,
+    sync: bool = False,
     *,
     context: Context,
 ) -> Tensor:
@@ -207,7 +219,7 @@ def _batch_normalization(
         ir.reshape(ir.cast(context.latest_operand(position), x.dtype), shape)
         for position, shape in [(3, features), (4, features), (5, ())]
     ]
-    batch, samples = _batch_moments(operand, features), ir.cast(operand.sample_count, x.dtype)
+    batch, samples = _batch_moments(operand, features, context if sync else None)
     share = _share_of_batch(samples, seen, normalization_time_constant)
     unbiased = batch.variance * batch.size / ir.maximum(batch.size - 1, 1)
     mean = _mixed(mean, batch.mean, share)
@@ -218,6 +230,9 @@ def _batch_normalization(
     is_frozen = normalization_time_constant == blend_time_constant == math.inf
     total = ir.select(seen > 0, seen, samples) if is_frozen else seen + samples
     context.overwrite_operand(5, total)
+    if blend_time_constant == 0 and sync:  # `standardize` has a derivative for one process only
+        spread = factor / ir.sqrt(batch.variance + epsilon)
+        return operand.holding((x - batch.mean) * spread + offset)
     if blend_time_constant == 0:
         return operand.holding(batch.standardize(x, factor, offset, epsilon))
 
@@ -243,6 +258,7 @@ def batch_normalization(
     disable_regularization: bool = False,
     name: str = "",
     running_count: Any = None,
+    sync: bool = False,
 ) -> Function:
     """`(operand - mean) / sqrt(variance + epsilon) * scale + bias`, per channel if `spatial`.
 
@@ -252,6 +268,8 @@ def batch_normalization(
 
     With a `blend_time_constant` B, training mixes in the running statistics with the weight
     `B / (B + m)`. As in CNTK, `use_cudnn_engine` and `disable_regularization` change no result.
+
+    With `sync`, the batch is that of all ranks together, which must all train at once.
     """
     if not (blend_time_constant >= 0 and epsilon >= 0):
         raise ValueError(
@@ -259,7 +277,7 @@ def batch_normalization(
             f"negative, but got {blend_time_constant} and {epsilon}."
         )
     count = Constant(0) if running_count is None else running_count
-    options = (spatial, normalization_time_constant, blend_time_constant, epsilon)
+    options = (spatial, normalization_time_constant, blend_time_constant, epsilon, bool(sync))
     return _batch_normalization(
         operand, scale, bias, running_mean, running_inv_std, count, *options, name
     )

@@ -1,6 +1,7 @@
 """Training models on minibatches."""
 
-from graphkit.train import fitting, trainer
+from graphkit.train import distributed, fitting, trainer
+from graphkit.train.distributed import *
 from graphkit.train.trainer import Trainer
 from graphkit.train.training_session import (
     CheckpointConfig,
@@ -22,4 +23,5 @@ __all__ = [
     "minibatch_size_schedule",
     "trainer",
     "training_session",
+    *distributed.__all__,
 ]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from graphkit.device import cpu
+from graphkit.distributed import job
 from graphkit.eval import Evaluator
 from graphkit.graph.function import Function
 from graphkit.io import (
@@ -82,14 +83,27 @@ class Batches:
         is_open = max_samples in (None, INFINITELY_REPEAT)
         self._max_samples = math.inf if is_open else whole_number(max_samples, "max_samples")
 
-    def read(self, samples_so_far: int) -> dict[Any, MinibatchData]:
-        """The next minibatch, cut short to land on `max_samples`, or `{}` at the end."""
+    def read(
+        self, samples_so_far: int, is_distributed: bool = False, is_whole: bool = False
+    ) -> dict[Any, MinibatchData] | None:
+        """The next minibatch, cut short to land on `max_samples`, or None at the end.
+
+        If it `is_distributed`, each rank gets its share, which may be `{}`, unless it `is_whole`.
+        """
         size = min(self._sizes[samples_so_far], self._max_samples - samples_so_far)
         if size <= 0:
-            return {}
+            return None
+        if not is_distributed:
+            return self._share(int(size), 1, 0) or None
+        share = self._share(int(size), *((1, 0) if is_whole else (job.size(), job.rank())))
+        return share if job.meet("the reading of a minibatch", bool(share)).any() else None
+
+    def _share(self, size: int, workers: int, rank: int) -> dict[Any, MinibatchData]:
         if isinstance(self.source, MinibatchSource):
-            return self.source.next_minibatch(int(size), self._names)
-        minibatch = self.source.next_minibatch(size, 1, 0, cpu()) or {}
+            if workers > 1:
+                return self.source._next_share(size, self._names, workers, rank)
+            return self.source.next_minibatch(size, self._names)
+        minibatch = self.source.next_minibatch(size, workers, rank, cpu()) or {}
         by_name = {stream.name: data for stream, data in minibatch.items()}
         return {x: by_name[name] for x, name in self._names.items()} if by_name else {}
 
@@ -102,13 +116,13 @@ class Batches:
         if is_endless and self._max_samples == math.inf:
             raise ValueError(f"the source for {purpose} never ends: give it max_samples.")
 
-    def measure(self, evaluator: Evaluator) -> Measurement:
+    def measure(self, evaluator: Evaluator, is_distributed: bool = False) -> Measurement:
         """Test on all that is left, summarize, and put the source back where it was."""
         start = self.source.get_checkpoint_state()
         total, samples, minibatches = 0.0, 0, 0
         try:
-            while minibatch := self.read(samples):
-                metric_sum, count = evaluator._measure(minibatch)
+            while (minibatch := self.read(samples, is_distributed)) is not None:
+                metric_sum, count = evaluator._measure(minibatch, is_distributed)
                 total, samples, minibatches = total + metric_sum, samples + count, minibatches + 1
         finally:
             self.source.restore_from_checkpoint(start)

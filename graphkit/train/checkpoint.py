@@ -2,6 +2,8 @@
 
 NAME is a model, for `load_model`. NAME.ckp holds all that training goes on from, the model's values
 included. So the two need not be replaced in the same instant, and a crash cannot tear a checkpoint.
+
+With distributed learners, rank 0 writes for all. With a split model, each rank writes its own.
 """
 
 from __future__ import annotations
@@ -10,6 +12,10 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from graphkit.distributed import job
+from graphkit.distributed.shares import dealt_again
 from graphkit.files import FileName, replacing, user_path
 from graphkit.formats import archive
 from graphkit.formats.describing import Listing
@@ -32,25 +38,50 @@ def exists(filename: FileName) -> bool:
     return user_path(_state_file(filename)).is_file()
 
 
+def own_name(trainer: Trainer, filename: FileName) -> FileName:
+    """Where this rank's checkpoint of that name is."""
+    if not trainer._is_split:
+        return filename
+    folder, name = os.path.split(filename)
+    return os.path.join(folder, f"rank{job.rank()}", name)
+
+
 def save(trainer: Trainer, filename: FileName, external_state: Any = None) -> None:
     """Write NAME and NAME.ckp. If that fails, the old ones stay."""
-    with trainer._lock, replacing(filename) as model, replacing(_state_file(filename)) as state:
-        listing = _listing(trainer)
+    with trainer._lock:
+        listing = listing_of(trainer)
         _choose_seeds(listing)
-        document = {
-            "model": listing.document(),
-            "learners": [learner.create_checkpoint() for learner in trainer._learners],
+        own = {
             "carried": _carried(trainer, listing),
             "external_state": {} if external_state is None else external_state,
         }
-        archive.write(state, "checkpoint", document)
+        if (team := trainer._team) is None:
+            return _write(trainer, own_name(trainer, filename), listing, own)
+        job.meet("save_checkpoint")
+        together = {"other_ranks": job.all_objects(own)[1:], "distributed": team.save()}
+        if job.rank() == 0:
+            _write(trainer, filename, listing, own | together)
+        job.meet("the end of save_checkpoint")
+
+
+def _write(trainer: Trainer, filename: FileName, listing: Listing, rest: dict[str, Any]) -> None:
+    with replacing(filename) as model, replacing(_state_file(filename)) as state:
+        document = {
+            "model": listing.document(),
+            "learners": [learner.create_checkpoint() for learner in trainer._learners],
+        }
+        archive.write(state, "checkpoint", document | rest)
         archive.write(model, "model", document["model"])
+        if trainer._is_split:  # no part replaces an old one before all are written
+            job.meet("the end of save_checkpoint")
 
 
 def restore(trainer: Trainer, filename: FileName) -> Any:
     """Put the trainer back where it was, or change nothing. Returns the external state."""
+    filename = own_name(trainer, filename)
+    rank, ranks = (job.rank(), job.size()) if trainer._team else (0, 1)
     with trainer._lock:
-        listing = _listing(trainer)
+        listing = listing_of(trainer)
         earlier = [learner.create_checkpoint() for learner in trainer._learners]
         with archive.read(_state_file(filename), "checkpoint") as document:
             restore_values = restorer(listing, document["model"])
@@ -58,9 +89,11 @@ def restore(trainer: Trainer, filename: FileName) -> Any:
                 raise archive.Unusable(
                     f"has {len(document['learners'])} learners, not {len(trainer._learners)}"
                 )
-            carried = dict(_carried_from(trainer, listing, x) for x in document["carried"])
+            writers = [document, *document.get("other_ranks", ())]
+            own = writers[rank if len(writers) == ranks else 0]
+            carried = _own_carried(trainer, listing, writers, rank, ranks)
             rates = _dropout_rates(listing, document["model"]["entries"])
-            external_state = document["external_state"]
+            external_state = own["external_state"]
             _restore_learners(trainer._learners, document["learners"], earlier)
         restore_values()
         for node, rate in rates.items():
@@ -68,6 +101,10 @@ def restore(trainer: Trainer, filename: FileName) -> Any:
         for plan in trainer._plans.values():
             plan.carried.clear()
             plan.carried.update(carried.get(plan, {}))
+        if trainer._team:
+            trainer._team.restore(document.get("distributed"))
+        if trainer._is_split:
+            job.meet(f"a checkpoint of {trainer.total_number_of_samples_seen} samples")
         return external_state
 
 
@@ -75,7 +112,8 @@ def _state_file(filename: FileName) -> str:
     return f"{os.fspath(filename)}.ckp"
 
 
-def _listing(trainer: Trainer) -> Listing:
+def listing_of(trainer: Trainer) -> Listing:
+    """The trainer's model and criteria."""
     outputs = () if trainer.model is None else as_variables(trainer.model)
     return Listing(Function._around(Combine([*outputs, *trainer._criteria], "")))
 
@@ -106,6 +144,22 @@ def _carried(trainer: Trainer, listing: Listing) -> list[dict[str, Any]]:
         for (wanted, active), plan in trainer._plans.items()
         if plan.carried and all(output in listing for output in wanted)
     ]
+
+
+def _own_carried(
+    trainer: Trainer, listing: Listing, writers: list[Any], rank: int, ranks: int
+) -> dict[Plan, dict[Any, np.ndarray]]:
+    """This rank's part of what the ranks that wrote a checkpoint had carried."""
+    saved = [dict(_carried_from(trainer, listing, x) for x in y["carried"]) for y in writers]
+    if len(saved) == ranks:
+        return saved[rank]
+    return {
+        plan: {
+            delay: dealt_again([x[plan][delay] for x in saved if plan in x], rank, ranks)
+            for delay in delays
+        }
+        for plan, delays in saved[0].items()
+    }
 
 
 def _carried_from(

@@ -13,6 +13,7 @@ from graphkit.io.minibatch import whole_number
 from graphkit.logging.writer import NEVER
 from graphkit.train import checkpoint
 from graphkit.train.batches import Batches, is_source, minibatch_size_schedule, source_of_arrays
+from graphkit.train.trainer import Trainer
 
 
 class DataUnit(enum.IntEnum):
@@ -57,13 +58,13 @@ class CheckpointConfig:
             raise ValueError("checkpoints have a frequency, but no filename.")
         self.restore, self.preserve_all = restore, preserve_all
 
-    def _to_restore(self) -> str | None:
+    def _to_restore(self, trainer: Trainer) -> str | None:
         """The checkpoint of this name, or else the preserved one with the highest number."""
         if not (self.filename and self.restore):
             return None
-        if checkpoint.exists(self.filename):
+        path = user_path(checkpoint.own_name(trainer, self.filename))
+        if checkpoint.exists(path):
             return self.filename
-        path = user_path(self.filename)
         names = [file.stem for file in path.parent.glob("*.ckp")]
         endings = [name.removeprefix(path.name) for name in names if name.startswith(path.name)]
         numbers = [ending for ending in endings if ending.isdecimal()]

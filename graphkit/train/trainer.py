@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,9 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.device import running_on
+from graphkit.distributed import DistributedLearner
+from graphkit.distributed.split_models import start_split_training
+from graphkit.distributed.transfers import gradients_in_turn
 from graphkit.eval.evaluator import Evaluator, criterion_function, total
 from graphkit.files import FileName
 from graphkit.graph.apply import leaves_under
@@ -29,6 +33,7 @@ from graphkit.learners.rules import Momentum
 from graphkit.learners.schedules import Schedule
 from graphkit.logging.writer import as_writers
 from graphkit.train import checkpoint
+from graphkit.train.team import Team
 
 
 class Trainer:
@@ -36,7 +41,7 @@ class Trainer:
 
     `criterion` is a loss, a `(loss, metric)` pair, or a function with those two outputs. `model`
     may be None. Parameters that have no learner stay as they are. `progress_writers` are told of
-    every minibatch.
+    every minibatch. With distributed learners, the minibatch is that of all ranks together.
     """
 
     def __init__(
@@ -47,9 +52,12 @@ class Trainer:
         self._model = model
         self._loss, self._metric = _loss_and_metric(criterion)
         self._criteria = [x.output for x in (self._loss, self._metric) if x is not None]
-        leaves = leaves_under([*self._criteria, *(() if model is None else as_variables(model))])
+        roots = [*self._criteria, *(() if model is None else as_variables(model))]
+        leaves = leaves_under(roots)
         self._nameable = [leaf for leaf in leaves if leaf.is_input]
-        self._learners = _checked_learners(parameter_learners, leaves)
+        is_list = isinstance(parameter_learners, (list, tuple))
+        self._given = tuple(parameter_learners) if is_list else (parameter_learners,)
+        self._learners = _checked_learners(self._given, leaves)
         self._compiled = tuple(x for x in self._learners if not isinstance(x, UserLearner))
         self._in_python = [x for x in self._learners if isinstance(x, UserLearner)]
         self._evaluator = None if self._metric is None else Evaluator(self._metric, self._writers)
@@ -59,6 +67,15 @@ class Trainer:
         self._lock = threading.RLock()
         self._totals: Sequence[np.ndarray] = ()
         self._sample_count = 0
+        self._is_split = start_split_training(roots, self._learners)
+        self._team: Team | None = None
+        if self._given != self._learners:
+            if self._is_split:
+                raise ValueError(
+                    "a model with layouts takes the same data on all ranks, and ordinary learners."
+                )
+            listing = functools.partial(checkpoint.listing_of, self)
+            self._team = Team(self._given, listing, self._writers)
 
     @property
     def model(self) -> Any:
@@ -76,9 +93,9 @@ class Trainer:
         return self._metric
 
     @property
-    def parameter_learners(self) -> tuple[Learner, ...]:
+    def parameter_learners(self) -> tuple[Learner | DistributedLearner, ...]:
         """The learners."""
-        return self._learners
+        return self._given
 
     @property
     def previous_minibatch_loss_average(self) -> float:
@@ -134,7 +151,8 @@ class Trainer:
     def save_checkpoint(self, filename: FileName, external_state: Any = None) -> None:
         """Write the model to `filename`, and all that training goes on from to `filename`.ckp.
 
-        `external_state` is kept with it: dicts, lists, numbers, strings and arrays.
+        `external_state` is kept with it: dicts, lists, numbers, strings and arrays. With
+        distributed learners all ranks call this, and rank 0 writes.
         """
         checkpoint.save(self, filename, external_state)
 
@@ -160,16 +178,21 @@ class Trainer:
                 return Trainer.train_minibatch(self, arguments, outputs, None, is_sweep_end)
         wanted = () if outputs is None else as_variables(outputs)
         plan = self._plan(wanted, self._compiled)
-        if isinstance(arguments, dict) and not arguments and plan.fed:  # a reader has run dry
-            self._sample_count = 0
-            return (False, {}) if wanted else False
+        team = self._team
         with self._lock:
-            call, arrays = plan.prepare(arguments)
-            count = call.sample_count
             is_sweep_end = _ends_sweep(arguments) if is_sweep_end is None else bool(is_sweep_end)
+            if team is None and (not isinstance(arguments, dict) or arguments or not plan.fed):
+                call, arrays = plan.prepare(arguments)
+                count = own = call.sample_count
+            elif team is not None and (share := team.begin(plan, arguments, is_sweep_end)):
+                arguments, call, arrays, count, is_sweep_end = share
+                own = team.update_count(share)
+            else:  # the readers have run dry
+                self._sample_count = 0
+                return (False, {}) if wanted else False
             if self._writers and count:
                 self._report_schedules()
-            active = tuple([x for x in self._compiled if count and x._begin(count)])
+            active = tuple([x for x in self._compiled if own and x._begin(own)])
             if active != self._compiled:
                 call, arrays = self._plan(wanted, active).prepare(arguments)
             results = call(arrays)
@@ -180,6 +203,8 @@ class Trainer:
             updated = bool(active)
             if self._in_python and count:
                 updated |= self._update_in_python(results[last:], count, is_sweep_end)
+            if team is not None:
+                updated = team.finish(plan, share, updated)  # type: ignore[arg-type]
             if self._writers and count:
                 for writer in self._writers:
                     writer._trained(count, *map(float, self._totals))
@@ -219,15 +244,17 @@ class Trainer:
         """The step gives the totals, the wanted outputs, then the Python learners' gradients."""
         if (plan := self._plans.get((wanted, active))) is not None:
             return plan
-        criteria = self._criteria
+        criteria, team = self._criteria, self._team
         returned = [x for learner in self._in_python for x in learner._parameters]
         trained = [x for learner in active for x in learner._parameters] + returned
 
         def build(lowering: Lowering) -> list[ir.Node | Tensor]:
             totals = [total(lowering, criterion) for criterion in reversed(criteria)][::-1]
             values = [lowering.result(variable) for variable in wanted]
-            nodes = ir.gradients(totals[:1], [lowering.tensor(x).node for x in trained])
-            gradients = dict(zip(trained, nodes, strict=True))
+            wrt = [lowering.tensor(x).node for x in trained]
+            gradients = dict(zip(trained, gradients_in_turn(lowering, totals[0], wrt), strict=True))
+            if team is not None:
+                totals, gradients = team.combine(lowering, totals, gradients)
             for learner in active:
                 learner._lower(lowering, [gradients[x] for x in learner._parameters])
             return [*totals, *values, *[lowering.result(x, gradients[x]) for x in returned]]
@@ -259,8 +286,8 @@ def _loss_and_metric(criterion: Any) -> tuple[Function, Function | None]:
     return criterion_function(loss), None if metric is None else criterion_function(metric)
 
 
-def _checked_learners(given: Any, leaves: list[Variable]) -> tuple[Learner, ...]:
-    learners = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+def _checked_learners(given: tuple[Any, ...], leaves: list[Variable]) -> tuple[Learner, ...]:
+    learners = tuple(x._learner if isinstance(x, DistributedLearner) else x for x in given)
     if not learners or not all(isinstance(learner, Learner) for learner in learners):
         raise ValueError(f"parameter_learners must be a learner or a list of them, not {given!r}.")
     unclaimed, known = set(leaves), set(leaves)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from graphkit.device import running_on
+from graphkit.distributed import job
 from graphkit.logging.trace_level import TraceLevel, notify
 from graphkit.train.batches import Batches, Measurement, minibatch_size_schedule
 from graphkit.train.configs import (
@@ -65,7 +66,7 @@ class TrainingSession:
     ) -> None:
         if not isinstance(trainer, Trainer):
             raise TypeError(f"a training session needs a Trainer, not {type(trainer).__name__}.")
-        self._trainer, streams = trainer, model_inputs_to_streams
+        self._trainer, self._team, streams = trainer, trainer._team, model_inputs_to_streams
         self._training = Batches(mb_source, mb_size, streams, max_samples)
         self._max_sweeps = math.inf
         self._saving = checkpoint_config or CheckpointConfig(None)
@@ -91,16 +92,18 @@ class TrainingSession:
     def _train(self) -> None:
         self._resume()
         self._goes_on = True
-        while self._goes_on and (minibatch := self._next_minibatch()):
+        while self._goes_on and (minibatch := self._next_minibatch()) is not None:
             self._goes_on, self._is_saved = self._trainer.train_minibatch(minibatch), False
             for chore in self._chores:
                 chore.run_if_due(self._counts())
+        if self._team:
+            self._team.settle()
         for chore in self._chores:
             chore.run_if_due(self._counts(), is_end=True)
         if self._saving.frequency.period and not self._is_saved:  # it ended within a sweep
             self._save(None)
         if self._test:
-            self._test.measure(self._trainer._require_metric())
+            self._measure(self._test)
 
     def on_cross_validation_end(
         self, index: int, average_error: float, num_samples: int, num_minibatches: int
@@ -111,24 +114,32 @@ class TrainingSession:
 
     def _counts(self) -> _Counts:
         # A learner does not count while its rate is 0, so the busiest one is asked.
-        learner = max(self._trainer.parameter_learners, key=lambda x: x._samples)
+        learner = max(self._trainer._learners, key=lambda x: x._samples)
         return {
             DataUnit.sample: learner._samples,
             DataUnit.minibatch: learner._minibatches,
             DataUnit.sweep: learner._sweeps,
         }
 
-    def _next_minibatch(self) -> dict[Any, Any]:
+    def _next_minibatch(self) -> dict[Any, Any] | None:
         counts = self._counts()
-        is_over = counts[DataUnit.sweep] >= self._max_sweeps
-        return {} if is_over else self._training.read(counts[DataUnit.sample])
+        if counts[DataUnit.sweep] >= self._max_sweeps:
+            return None
+        is_whole = self._team is not None and self._team.is_warming_up
+        return self._training.read(counts[DataUnit.sample], self._team is not None, is_whole)
+
+    def _measure(self, batches: Batches) -> Measurement:
+        if self._team:
+            self._team.settle()
+        return batches.measure(self._trainer._require_metric(), self._team is not None)
 
     def _cross_validate(self, index: int) -> None:
-        result = Measurement()
-        if self._validation:
-            result = self._validation.measure(self._trainer._require_metric())
+        result = self._measure(self._validation) if self._validation else Measurement()
         answer = self.on_cross_validation_end(index, *result)
-        if answer is not None and not answer:
+        stops = answer is not None and not answer
+        if self._team:
+            stops = bool(job.meet("the end of cross-validation", stops).any())
+        if stops:
             self._goes_on = False
 
     def _save(self, index: int | None) -> None:
@@ -140,7 +151,10 @@ class TrainingSession:
         notify(TraceLevel.Info, f"Saved the checkpoint '{name}'")
 
     def _resume(self) -> None:
-        if (name := self._saving._to_restore()) is None:
+        name = self._saving._to_restore(self._trainer)
+        if self._team or self._trainer._is_split:
+            job.meet(f"the start of a session from {repr(name) if name else 'no checkpoint'}")
+        if name is None:
             return
         notify(TraceLevel.Warning, f"Restoring training session from the checkpoint '{name}'")
         state = self._trainer.restore_from_checkpoint(name)

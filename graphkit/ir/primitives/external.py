@@ -1,4 +1,4 @@
-"""Values that come from outside the graph's arithmetic: Python callbacks and random numbers."""
+"""Values from outside the graph's arithmetic: callbacks, other ranks and random numbers."""
 
 from __future__ import annotations
 
@@ -40,6 +40,41 @@ class HostCall(Op):
         ]
         backward = HostCall(self.callback + 1, tuple(node.type for node in inputs), False)
         return results_of(backward(out, *seeds))
+
+
+class Collective(HostCall):
+    """A call that maps each input linearly to a result, with the help of other ranks.
+
+    The function in position `transpose` does the same for the gradients. The first input is a
+    number that is only handed on, by which calls are kept in order.
+    """
+
+    callback: int
+    results: tuple[TensorType, ...]
+    differentiable: bool
+    transpose: int
+
+    def vjp(self, grads: dict[Op, Node], out: Node, *inputs: Node) -> Sequence[Node | None]:
+        assert self.differentiable
+        found = {0: grads.get(Result(0), full((), 0, inputs[0].dtype))}
+        found |= {k: grads[Result(k)] for k in range(1, len(inputs)) if Result(k) in grads}
+        if len(found) > 1:
+            types = tuple(inputs[k].type for k in found)
+            back = Collective(self.transpose, types, True, self.callback)
+            found = dict(zip(found, results_of(back(*found.values())), strict=True))
+        return [found.get(k) for k in range(len(inputs))]
+
+
+class InParts(Composite):
+    """Its first operand. The second is what this rank has of that value in `layout`."""
+
+    layout: Any
+
+    def expand(self, whole: Node, part: Node) -> Node:
+        return whole
+
+    def vjp(self, grad: Node, out: Node, whole: Node, part: Node) -> Sequence[Node | None]:
+        return [grad, None]
 
 
 class NativeCall(Op):

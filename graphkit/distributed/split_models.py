@@ -1,0 +1,122 @@
+"""Parameters and layers of which each rank holds only a part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir, ops
+from graphkit.distributed import job, transfers
+from graphkit.distributed.layouts import Split, from_local
+from graphkit.graph.apply import sources_of
+from graphkit.graph.function import Function
+from graphkit.graph.variables import DEFAULT_DTYPE, Parameter, Stored, Variable, as_shape
+from graphkit.initializer import Initializer, glorot_uniform, resolve_seed
+from graphkit.learners import Learner
+
+_GLOROT = glorot_uniform()
+#: Spreads the ranks' seeds far apart.
+SEED_STEP = 0x1E3779B97F4A7C15
+
+
+def split_parameter(
+    shape: Any, axis: int, init: Any = 0, dtype: Any = DEFAULT_DTYPE, name: str = ""
+) -> Function:
+    """A trainable value of `shape`, split along `axis`. Its one `Parameter` is this rank's part.
+
+    `init` is a number, an array of the whole shape, or an initializer. With an initializer, each
+    rank draws only its part, with the spread that the whole would have.
+    """
+    whole = as_shape(shape)
+    if not -len(whole) <= axis < len(whole) or min(whole) < 1 or whole[axis] % job.size():
+        raise ir.ShapeError(
+            f"cannot split the shape {whole} along axis {axis} into equal parts for "
+            f"{job.size()} ranks."
+        )
+    part: Any = ir.with_axis(whole, axis % len(whole), whole[axis] // job.size())
+    if isinstance(init, Initializer):
+        init = _for_part(init, whole, part)
+    elif np.ndim(init):
+        if np.shape(init) != whole:
+            raise ir.ShapeError(f"init has shape {np.shape(init)}, but the whole shape is {whole}.")
+        init = transfers.own_part(axis, np.asarray(init))
+    return from_local(Parameter(part, init, dtype, name=name), Split(axis))
+
+
+def _for_part(init: Initializer, whole: tuple[int, ...], part: tuple[int, ...]) -> Initializer:
+    init = init._replace(seed=(resolve_seed(init.seed) + job.rank() * SEED_STEP) % 2**63)
+    if not init.fan_weights:
+        return init
+    ratio = np.dot(init.fan_weights, init._fans(part)) / np.dot(init.fan_weights, init._fans(whole))
+    return init._replace(scale=init.scale * math.sqrt(ratio))
+
+
+def SplitDense(
+    inputs: int,
+    outputs: int,
+    split: str = "outputs",
+    activation: Any = None,
+    init: Any = _GLOROT,
+    init_bias: Any = 0,
+    name: str = "",
+) -> Function:
+    """`activation(x @ W + b)`, with W split by its "outputs" or by its "inputs".
+
+    The first kind gives a split result, which the second takes as it is. So a pair of them
+    communicates once.
+    """
+    if split not in ("inputs", "outputs"):
+        raise ValueError(f"split is 'inputs' or 'outputs', not {split!r}.")
+    weights = split_parameter((inputs, outputs), int(split == "outputs"), init, name="W")
+    offsets: Any
+    if split == "outputs":
+        offsets = split_parameter(outputs, 0, init_bias, name="b")
+    else:
+        offsets = Parameter(outputs, init_bias, name="b")
+
+    @ops.BlockFunction("SplitDense", name)
+    def dense(x: Any) -> Any:
+        y = ops.times(x, weights) + offsets
+        return y if activation is None else activation(y)
+
+    return dense
+
+
+def start_split_training(outputs: Sequence[Variable], learners: Sequence[Learner]) -> bool:
+    """Internal: whether a graph has layouts. If so, what is replicated takes rank 0's values."""
+    if not job.is_started():
+        return False
+    reached = ir.postorder(outputs, sources_of)
+    laid_out = [x for x in reached if x._owner and x._owner.op_name in ("FromLocal", "ToLayout")]
+    if not laid_out:
+        return False
+    parts = set(ir.postorder([x for x in laid_out if _is_from_local(x)], _local_sources))
+    for learner in learners:
+        if (option := learner._spanning_option()) and not parts.isdisjoint(learner._parameters):
+            raise ValueError(
+                f"{option} needs whole gradients, but each rank has only a part of a split "
+                "parameter. Give the split parameters a learner without it."
+            )
+    shared = [x for x in reached if isinstance(x, Parameter) and x not in parts]
+    follow_rank_zero(shared)
+    return True
+
+
+def _is_from_local(variable: Variable) -> bool:
+    return variable._owner is not None and variable._owner.op_name == "FromLocal"
+
+
+def _local_sources(variable: Variable) -> Sequence[Variable]:
+    is_boundary = variable._owner is not None and variable._owner.op_name == "ToLocal"
+    return () if is_boundary else sources_of(variable)
+
+
+def follow_rank_zero(variables: Sequence[Stored]) -> None:
+    """Internal: give parameters and constants the values that they have on rank 0."""
+    arrays = [x._storage() for x in variables if x._array is not None]
+    job.meet(f"the copying of a model with {job.described(arrays)}")
+    for array in arrays:
+        job.sent_from(0, array)

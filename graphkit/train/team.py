@@ -1,0 +1,172 @@
+"""Internal: what a `Trainer` with distributed learners does together with the other ranks.
+
+A step is `begin`, the compiled program with `combine` between its gradients and its update, and
+`finish`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.distributed import DistributedLearner, job, shares, transfers
+from graphkit.distributed.split_models import SEED_STEP, follow_rank_zero
+from graphkit.formats.describing import Listing
+from graphkit.graph.lowering import Lowering
+from graphkit.graph.operation import Primitive
+from graphkit.graph.plan import Plan
+from graphkit.graph.variables import Parameter, Stored
+from graphkit.ir import Node
+from graphkit.learners import Learner
+from graphkit.logging.writer import ProgressWriter
+
+
+class Team:
+    """`listing` lists the trainer's graph."""
+
+    def __init__(
+        self,
+        learners: Sequence[Any],
+        listing: Callable[[], Listing],
+        writers: Sequence[ProgressWriter],
+    ) -> None:
+        if not all(isinstance(learner, DistributedLearner) for learner in learners):
+            raise ValueError("if one of a Trainer's learners is distributed, all must be.")
+        if len({(x._steps_alone, x._distributed_after) for x in learners}) > 1:
+            raise ValueError(
+                "a Trainer's distributed learners must all be data parallel or all use block "
+                "momentum, and have the same distributed_after."
+            )
+        self._learners: Sequence[DistributedLearner] = learners
+        self._listing, self._writers = listing, writers
+        self._has_started = False
+        #: Whether the current step is on the samples of all ranks, and not only on rank 0's.
+        self._is_shared = False
+        self._has_samples = False
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether only rank 0's samples count for the next step."""
+        seen = max(x.total_number_of_samples_seen for x in self._learners)
+        return seen < self._learners[0]._distributed_after
+
+    def begin(self, plan: Plan, arguments: Any, ends_sweep: bool) -> shares.Share | None:
+        """This rank's share of the next minibatch, or None if no rank has any samples."""
+        self._is_shared = not self.is_warming_up
+        if not self._is_shared and job.rank():
+            arguments, ends_sweep = {}, False
+        rates = ", ".join([str(x.learning_rate()) for x in self._learners])
+        purpose = f"train_minibatch with the learning rate {rates}"
+        share = shares.prepare(plan, arguments, purpose, ends_sweep)
+        if share is None:
+            self.end_blocks()
+            return None
+        if not self._has_started:  # the first data may have settled the parameters' shapes
+            self.follow_rank_zero()
+            return self.begin(plan, arguments, ends_sweep)
+        self._has_samples = share.call.sample_count > 0
+        for learner in self._learners if self._is_shared else ():
+            learner._begin()
+        return share
+
+    def update_count(self, share: shares.Share) -> int:
+        """The number of samples behind the gradients that this rank updates with."""
+        is_alone = self._is_shared and self._learners[0]._steps_alone
+        return share.call.sample_count if is_alone else share.total_count
+
+    def combine(
+        self, lowering: Lowering, totals: list[Node], gradients: dict[Parameter, Node]
+    ) -> tuple[list[Node], dict[Parameter, Node]]:
+        """The totals and the gradients of the whole minibatch. Each learner sends one buffer."""
+        senders = [x for x in self._learners if x.parameters[0] in gradients]
+        buffers = [_packed(totals, ir.FLOAT64)]
+        buffers += [_packed([gradients[x] for x in y.parameters], y._dtype) for y in senders]
+        exchange, types = functools.partial(self._exchange, senders), [x.type for x in buffers]
+        sums, *received = transfers.called(lowering, [exchange], buffers, types)
+        combined: dict[Parameter, Node] = {}
+        for learner, buffer in zip(senders, received, strict=True):
+            own = [gradients[x] for x in learner.parameters]
+            combined.update(zip(learner.parameters, _unpacked(buffer, own), strict=True))
+        return _unpacked(sums, totals), combined
+
+    def _exchange(
+        self, senders: Sequence[DistributedLearner], totals: np.ndarray, *buffers: np.ndarray
+    ) -> list[np.ndarray]:
+        own = totals if self._has_samples else np.zeros_like(totals)  # their mean would be NaN
+        return [
+            job.meet("the end of the backward pass", *own).sum(axis=0),
+            *[
+                learner._combined(buffer) if self._is_shared else job.summed(buffer)
+                for learner, buffer in zip(senders, buffers, strict=True)
+            ],
+        ]
+
+    def finish(self, plan: Plan, share: shares.Share, updated: bool) -> bool:
+        """End a step. Returns whether any rank has updated its parameters."""
+        for learner in [x._learner for x in self._learners if not self.update_count(share)]:
+            if learner.learning_rate():  # it had no samples, but its schedules go on
+                Learner._finish(learner, share.total_count, share.ends_sweep)
+                updated = True
+        if self._is_shared and updated:
+            self._report(max([x._finish(share.total_count) for x in self._learners]))
+        elif not (self._is_shared or self.is_warming_up):
+            # Rank 0 has had all sequences so far, and some may continue on the other ranks.
+            carried = job.object_from(0, list(plan.carried.values()))
+            for delay, steps in zip(list(plan.carried), carried, strict=True):
+                plan.carried[delay] = steps[job.rank() :: job.size()]
+        return updated
+
+    def end_blocks(self) -> None:
+        """Make the parameters the same on all ranks."""
+        self._report(max([learner._end_block() for learner in self._learners]))
+
+    def _report(self, block_samples: int) -> None:
+        for writer in self._writers if block_samples else ():
+            writer._synchronized(block_samples)
+
+    def settle(self) -> None:
+        """Give all ranks the model that a checkpoint would hold, with rank 0's statistics."""
+        self.end_blocks()
+        follow_rank_zero([x for x in self._listing().items if isinstance(x, Stored)])
+
+    def follow_rank_zero(self) -> None:
+        """Start from rank 0's model and learners, but with random numbers of this rank's own."""
+        self.settle()
+        nodes = [x for x in self._listing().items if isinstance(x, Primitive)]
+        streams = [node.random_stream for node in nodes]
+        for own, main in zip(streams, job.object_from(0, streams), strict=True):
+            if own is not None and main is not None:
+                own[:] = main + np.array([SEED_STEP, 0]) * job.rank()
+        for learner in [x._learner for x in self._learners]:
+            state = job.object_from(0, None if job.rank() else learner.create_checkpoint())
+            if job.rank():
+                learner.restore_from_checkpoint(state)
+        self._has_started = True
+
+    def save(self) -> list[dict[str, np.ndarray]]:
+        """What the distributed learners add to a checkpoint."""
+        self.settle()
+        return [learner._save() for learner in self._learners]
+
+    def restore(self, saved: Sequence[dict[str, np.ndarray]] | None) -> None:
+        """Go on from a checkpoint, which a single process may have written."""
+        for learner, state in zip(self._learners, saved or [{}] * len(self._learners), strict=True):
+            learner._restore(state)
+        self._has_started = False
+
+
+def _packed(nodes: Collection[Node], dtype: np.dtype) -> Node:
+    return ir.concatenate([ir.reshape(ir.cast(x, dtype), (x.size,)) for x in nodes], 0)
+
+
+def _unpacked(buffer: Node, like: Sequence[Node]) -> list[Node]:
+    parts = []
+    start: ir.Size = 0
+    for x in like:
+        parts.append(ir.cast(ir.reshape(ir.narrow(buffer, 0, start, x.size), x.shape), x.dtype))
+        start += x.size
+    return parts
