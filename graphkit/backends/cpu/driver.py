@@ -2,8 +2,8 @@
 
 A table is a run of 64-bit words:
 
-    pool, scratch, record, record, ..., 0
-    record = kernel, chunks, is parallel, argument count, arguments...
+    pool, scratch, place of the first record, record, record, ..., 0
+    record = kernel, chunks, is parallel, cycles, argument count, arguments...
 
 The caller takes chunks from the front of a launch and the workers from its back. So nobody waits
 for a thread that has not started, and a thread tends to meet the data it had in the last kernel.
@@ -17,8 +17,13 @@ from graphkit.backends.cpu.code import Code, Routine
 from graphkit.backends.cpu.values import Pointer, Value, call
 from graphkit.ir import INT32, INT64
 
-_KERNEL, _CHUNKS, _IS_PARALLEL, _COUNT, _ARGUMENTS = range(5)
+_KERNEL, _CHUNKS, _IS_PARALLEL, _CYCLES, _COUNT, _ARGUMENTS = range(6)
 HEADER_WORDS = _ARGUMENTS
+FIRST_RECORD = 3
+
+#: The driver pauses after about this much work, inside a loop too, so that Ctrl-C is noticed.
+_CYCLES_BETWEEN_PAUSES = 10**8
+PAUSED = 2
 
 #: The words of the pool, those that different threads write on cache lines of their own.
 #: UNCLAIMED packs a range of chunks: its start in the low half, and its end in the high half.
@@ -34,12 +39,15 @@ _SPINS = 8_000
 
 
 class Driver(Routine):
-    """Runs a table. It returns 0, or 1 with an index and its bound at the start of the scratch."""
+    """Runs a table. It returns 0, or 1 with an index and its bound at the start of the scratch.
+
+    Or it returns `PAUSED`, and the scratch is then a table that goes on with the next record.
+    """
 
     def write(self, code: Code) -> None:
         table = code.parameters[0].pointer(INT64)
         pool, scratch = table.load().pointer(INT64), (table + 1).load()
-        position = code.variable(2)
+        position, spent = code.variable((table + 2).load()), code.variable(0)
         with code.repeat() as only_while:
             record = table + position.get()
             only_while((record + _KERNEL).load().differs_from(0))
@@ -58,6 +66,12 @@ class Driver(Routine):
                     code.leave(status)
                 advance.set(status.equals(0).select(advance.get(), status))
             position.set(position.get() + advance.get())
+            spent.set(spent.get() + (record + _CYCLES).load())
+            with code.when(spent.get() > _CYCLES_BETWEEN_PAUSES, likely=False):
+                place = ((table + position.get()).address() - scratch) >> 3  # in words
+                for word, value in enumerate([pool.address(), scratch, place]):
+                    (scratch.pointer(INT64) + word).store(value)
+                code.leave(PAUSED)
         code.leave(0)
 
 

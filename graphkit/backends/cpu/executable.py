@@ -14,6 +14,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.backends.cpu import threads
 from graphkit.backends.cpu.code import SCRATCH_BYTES
+from graphkit.backends.cpu.driver import PAUSED
 from graphkit.backends.cpu.layout import Layout
 from graphkit.backends.cpu.planning import planner_for
 from graphkit.backends.interface import Callback, Run, RunFactory, aligned_empty, check_error
@@ -126,8 +127,8 @@ class _Binding:
         # Small programs spend most of their time in Python, so their path is kept short.
         for position, view in enumerate(self._inputs):
             view[...] = fed[position]
-        if self._driver(self._segments[0]):
-            raise self._error()
+        if status := self._driver(self._segments[0]):
+            self._go_on(status)
         return list(map(np.ndarray.copy, self._outputs))
 
     def _run_in_general(
@@ -139,8 +140,7 @@ class _Binding:
             threads.ensure_started()
         for address, (_, number) in zip(self._segments, layout.segments, strict=True):
             began, step = time.perf_counter(), schedule.steps[number]
-            if self._driver(address):
-                raise self._error()
+            self._go_on(self._driver(address))
             if isinstance(step.work, ir.HostCall):
                 self._call_host(step, callbacks[step.work.callback], outside)
             if self._observer:
@@ -188,6 +188,10 @@ class _Binding:
         for word, offset in self._layout.mentions.get(buffer, ()):
             self._table[word] = address + offset
 
-    def _error(self) -> Exception:
-        index, bound = self._scratch.view(FLOAT64)[:2]
-        return check_error(index, int(bound))
+    def _go_on(self, status: int) -> None:
+        """Finish what the driver has begun. Python handles signals in its pauses."""
+        while status == PAUSED:
+            status = self._driver(self._scratch.ctypes.data)
+        if status:
+            index, bound = self._scratch.view(FLOAT64)[:2]
+            raise check_error(index, int(bound))

@@ -11,7 +11,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.backends.cpu import cache, threads
 from graphkit.backends.cpu.code import PARALLEL_CYCLES, Inside, Launch
-from graphkit.backends.cpu.driver import Driver, Worker
+from graphkit.backends.cpu.driver import FIRST_RECORD, Driver, Worker
 from graphkit.backends.cpu.planning import Planner, buffers_used
 from graphkit.compiler.memory import byte_count, place_buffers
 from graphkit.compiler.schedule import Schedule
@@ -20,8 +20,8 @@ from graphkit.ir.sizes import evaluate
 #: Inputs and outputs up to this size are copied through the arena, which is quicker than finding
 #: an array's address. Larger ones are used where they are.
 _MAX_STAGED_BYTES = 2**15
-#: The driver returns to Python after about this much work, so that Ctrl-C is noticed.
-_MAX_SEGMENT_CYCLES = 3 * 10**8
+#: What it takes to start a kernel, however little it does.
+_LAUNCH_CYCLES = 20
 
 
 class Segment(NamedTuple):
@@ -76,28 +76,28 @@ class Layout:
 
     def _write_table(self, launches: list[list[Launch]], step_by_step: bool) -> None:
         steps, residents = self.schedule.steps, set(self.residents)
-        start, cycles, is_updating = 0, 0, False
+        start, is_updating = 0, False
         for number, (step, group) in enumerate(zip(steps, launches, strict=True)):
             if start == len(self._words):
-                self._words += [threads.POOL_ADDRESS, 0]
-            for launch in group:
-                self._write_record(launch)
-                cycles += launch.cycles
+                self._words += [threads.POOL_ADDRESS, 0, FIRST_RECORD]
             is_updating = is_updating or not residents.isdisjoint(step.writes)
-            pauses = cycles > _MAX_SEGMENT_CYCLES and not is_updating
-            if pauses or step_by_step or isinstance(step.work, ir.HostCall) or step is steps[-1]:
+            for launch in group:
+                # Updates count as no work, so that Ctrl-C finds all of them made or none.
+                self._write_record(launch, 0 if is_updating else launch.cycles + _LAUNCH_CYCLES)
+            if step_by_step or isinstance(step.work, ir.HostCall) or step is steps[-1]:
                 self._words.append(0)
                 self.segments.append(Segment(start, number))
-                start, cycles = len(self._words), 0
+                start = len(self._words)
 
-    def _write_record(self, launch: Launch) -> None:
+    def _write_record(self, launch: Launch, cycles: int) -> None:
         if not launch.chunks:
             return
         is_large = launch.chunks > 1 and launch.cycles >= PARALLEL_CYCLES
         is_parallel = is_large and threads.thread_count() > 1
         self.is_parallel |= is_parallel
         words = self._words
-        words += [self._addresses[launch.kernel], launch.chunks, is_parallel, len(launch.arguments)]
+        words += [self._addresses[launch.kernel], launch.chunks, is_parallel, cycles]
+        words.append(len(launch.arguments))
         for argument in launch.arguments:
             if isinstance(argument, int):
                 words.append(argument)

@@ -78,10 +78,9 @@ def repeated(body: list[Launch], length: int, is_reversed: bool, stop: Node | No
     shared = Temporary(8), length, 0 if stop is None else stop, -1 if is_reversed else 1
     own_words = _FIXED_WORDS + 3 * len(moving)
 
-    def turn(body_start: int, route: tuple[int, int, int], cycles: int) -> Launch:
+    def turn(body_start: int, route: tuple[int, int, int]) -> Launch:
         triples = [x for word, item in moving for x in (body_start + word, *item)]
-        return Launch(_TURN, [*_Arguments(*shared, *route, len(moving)), *triples], 1, cycles)
+        return Launch(_TURN, [*_Arguments(*shared, *route, len(moving)), *triples], 1, len(moving))
 
-    later_cycles = (length - 1) * sum(launch.cycles for launch in body)
-    before = turn(own_words, (1, 0, words + 2 * (HEADER_WORDS + own_words)), 0)
-    return [before, *launches, turn(-HEADER_WORDS - words, (0, -words, 0), later_cycles)]
+    before = turn(own_words, (1, 0, words + 2 * (HEADER_WORDS + own_words)))
+    return [before, *launches, turn(-HEADER_WORDS - words, (0, -words, 0))]
