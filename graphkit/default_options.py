@@ -32,7 +32,13 @@ class default_override_or:
 
 
 def default_options(**kwargs: Any) -> AbstractContextManager[None]:
-    """`with default_options(init=..., dtype=...):` sets defaults for what is created inside."""
+    """`with default_options(init=..., dtype=...):` sets defaults for what is created inside.
+
+    >>> with C.default_options(init_bias=1):
+    ...     layer = C.layers.Dense(2)
+    >>> layer.b.value
+    array([1., 1.], dtype=float32)
+    """
     return _Scope(None, kwargs)
 
 

@@ -36,6 +36,12 @@ def classification_error(
 
     With `topN` above 1, the result is one count for the whole batch: of the samples whose largest
     target is not at one of their `topN` largest scores.
+
+    >>> scores, label = C.input_variable(2), C.input_variable(2)
+    >>> error = C.classification_error(scores, label)
+    >>> error.eval({scores: [[9, 1], [9, 1]], label: [[1, 0], [0, 1]]})
+    array([[0.],
+           [1.]], dtype=float32)
     """
     if operator.index(topN) < 1:
         raise ShapeError(f"needs a topN of at least 1, not {topN}.")

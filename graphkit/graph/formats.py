@@ -46,6 +46,10 @@ class Saving:
         The other arguments are for ONNX; the default format is one file of any size. `opset` is 21
         by default. `verify=True` runs the file in onnxruntime on random data, and raises ValueError
         if the results differ. `verify` may also be the data to use.
+
+        >>> model = C.layers.Dense(2)(C.input_variable(3))
+        >>> model.save("scores.model")
+        >>> model.save("scores.onnx", format=C.ModelFormat.ONNX)
         """
         options = {} if opset is None and verify is False else {"opset": opset, "verify": verify}
         if options and ModelFormat(format) is not ModelFormat.ONNX:
@@ -63,7 +67,15 @@ class Saving:
         return READERS[ModelFormat(format)](model)
 
     def restore(self, filename: FileName) -> None:
-        """Take the parameters, constants and random state of a saved model that is built alike."""
+        """Take the parameters, constants and random state of a saved model that is built alike.
+
+        >>> model = C.layers.Dense(2, init_bias=1)(C.input_variable(3))
+        >>> model.save("best.model")
+        >>> model.b.value = [7, 7]
+        >>> model.restore("best.model")
+        >>> model.b.value
+        array([1., 1.], dtype=float32)
+        """
         RESTORERS[ModelFormat.CNTKv2](self, filename)
 
     @staticmethod

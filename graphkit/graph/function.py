@@ -28,6 +28,12 @@ class Function(Operators, Fitting, Saving):
     A function with one output also answers for it: it has its `shape`, `dtype` and so on, and
     equals it, so either finds it in a dict of results. Other attributes are looked up among the
     names in the graph, so `model.hidden.W` finds a parameter.
+
+    >>> @C.Function
+    ... def hypotenuse(a, b):
+    ...     return C.sqrt(a * a + b * b)
+    >>> hypotenuse(C.constant(3), C.constant(4)).eval()
+    array(5., dtype=float32)
     """
 
     _root: Apply
@@ -276,6 +282,12 @@ class Function(Operators, Fitting, Saving):
         """A copy of the graph, with new inputs unless they are substituted.
 
         A substitute that is built on a part that gets copied is cloned too, by the same method.
+
+        >>> x, w = C.input_variable(1), C.parameter(1, init=2)
+        >>> shared, frozen = (w * x).clone("share"), (w * x).clone("freeze")
+        >>> w.value = [3]
+        >>> shared.eval([[10]]).item(), frozen.eval([[10]]).item()
+        (30.0, 20.0)
         """
         chosen = _as_substitutions(substitutions or {})
         root, cloner = clone_graph(self._root, CloneMethod(method), chosen)
@@ -352,6 +364,11 @@ class Function(Operators, Fitting, Saving):
         """Compute the outputs: an array for one, a dict for several.
 
         `arguments` maps inputs or their names to data. With one input, it may be the data alone.
+
+        >>> a, b = C.input_variable(1, name="a"), C.input_variable(1, name="b")
+        >>> (a - b).eval({"a": [[5], [7]], b: [[1], [2]]})
+        array([[4.],
+               [5.]], dtype=float32)
         """
         if outputs is None and device is None and as_numpy and None in self._plans:
             return self._plans[None].run(arguments)[0]
@@ -375,6 +392,10 @@ class Function(Operators, Fitting, Saving):
 
         `wrt` defaults to the inputs with `needs_gradient`. With `outputs`, the result is a pair of
         the gradients and those values. Of several outputs, `grad_root` is the one to differentiate.
+
+        >>> x, w = C.input_variable(2), C.parameter(2, init=1)
+        >>> (w * x).grad({x: [[1, 2], [10, 20]]}, wrt=[w])
+        array([11., 22.], dtype=float32)
         """
         target = self.output if grad_root is None else as_variable(grad_root)
         if wrt is None:

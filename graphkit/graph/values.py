@@ -110,6 +110,11 @@ class Value(Wrapper):
 
         If `num_classes` is a shape, its last length counts the classes, and a step has as many
         indices as the others call for.
+
+        >>> words = C.sequence.input_variable(3, is_sparse=True)
+        >>> C.times(words, [[10], [20], [30]]).eval(C.Value.one_hot([[2, 0]], 3))
+        [array([[30.],
+               [10.]], dtype=float32)]
         """
         from scipy.sparse import csr_matrix
 

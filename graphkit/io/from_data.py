@@ -27,6 +27,10 @@ class MinibatchSourceFromData(UserMinibatchSource):
 
     `data_streams` maps a name to an array or CSR matrix with a row for each sample, or to a pair of
     data and its type. With a type such as `Sequence[Tensor[3]]`, the data is a list of sequences.
+
+    >>> source = C.io.MinibatchSourceFromData({"x": np.ones((5, 2), np.float32)}, max_samples=5)
+    >>> [source.next_minibatch(3)[source.streams["x"]].num_samples for _ in range(2)]
+    [3, 2]
     """
 
     def __init__(

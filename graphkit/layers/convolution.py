@@ -200,7 +200,14 @@ def Convolution2D(
     groups: int = 1,
     name: str = "",
 ) -> Function:
-    """A `Convolution` of inputs (channels, height, width)."""
+    """A `Convolution` of inputs (channels, height, width).
+
+    >>> image = C.input_variable((3, 32, 32))
+    >>> C.layers.Convolution2D(5, 16)(image).shape
+    (16, 28, 28)
+    >>> C.layers.Convolution2D(5, 16, pad=True, strides=2)(image).shape
+    (16, 16, 16)
+    """
     return _layer(Convolution2D, 2, **locals())
 
 

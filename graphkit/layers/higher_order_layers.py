@@ -50,6 +50,10 @@ def Sequential(layers: Any, name: str = "") -> Any:
 
     The layers in a tuple run side by side: all on one value, or each on its own. Among them, None
     passes its value on.
+
+    >>> network = C.layers.Sequential([C.layers.Dense(8), C.relu, C.layers.Dense(2)])
+    >>> network(C.input_variable(5)).shape
+    (2,)
     """
     if callable(layers) and not name:
         return layers

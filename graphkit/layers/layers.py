@@ -42,6 +42,10 @@ def Dense(
 
     The shape of W is settled when the layer is first applied. It spans all of the input's axes,
     or only the last `input_rank` of them, or all but the first `map_rank`.
+
+    >>> y = C.layers.Dense(2, activation=C.relu)(C.input_variable((3, 4)))
+    >>> y.shape, y.W.shape, y.b.shape
+    ((2,), (3, 4, 2), (2,))
     """
     activation = get_default_override(Dense, activation=activation)
     init = get_default_override(Dense, init=init)
@@ -78,6 +82,11 @@ def Embedding(
     """`x @ E`: for one-hot rows, dense or sparse, the rows of a table that they pick.
 
     E has rows of `shape` and is learned, or else it is the constant `weights`.
+
+    >>> word = C.input_variable((), name="index")
+    >>> embed = C.layers.Embedding(weights=np.array([[0, 0], [1, 2], [3, 4]], np.float32))
+    >>> embed(C.one_hot(word, 3)).eval([2])
+    array([[3., 4.]], dtype=float32)
     """
     table: Parameter | Constant
     if weights is not None:

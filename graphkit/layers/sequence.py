@@ -115,6 +115,10 @@ def Recurrence(
 
     Of several states only the first is returned, unless `return_full_state`. `initial_state` is a
     value for all of them, or a tuple. With `go_backwards`, the result keeps the input's order.
+
+    >>> totals = C.layers.Recurrence(C.plus)(C.sequence.input_variable(1))
+    >>> [x.tolist() for x in totals.eval([[[1], [2], [3]], [[10], [20]]])]
+    [[[1.0], [3.0], [6.0]], [[10.0], [30.0]]]
     """
     is_backwards = get_default_override(Recurrence, go_backwards=go_backwards)
     initial = get_default_override(Recurrence, initial_state=initial_state)
@@ -140,7 +144,12 @@ def Fold(
     return_full_state: bool = False,
     name: str = "",
 ) -> Function:
-    """Like `Recurrence`, but only the state after the whole sequence."""
+    """Like `Recurrence`, but only the state after the whole sequence.
+
+    >>> summary = C.layers.Fold(C.layers.GRU(16))(C.sequence.input_variable(4))
+    >>> summary.shape, len(summary.dynamic_axes)  # only the batch axis is left
+    ((16,), 1)
+    """
     is_backwards = get_default_override(Fold, go_backwards=go_backwards)
     initial = get_default_override(Fold, initial_state=initial_state)
     recurrence = Recurrence(folder_function, is_backwards, initial, return_full_state)

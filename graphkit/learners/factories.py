@@ -89,7 +89,13 @@ def _learner(
 
 @_learner
 def sgd(options: Options, parameters: Any, lr: Any) -> rules.Rule:
-    """Plain gradient descent."""
+    """Plain gradient descent.
+
+    >>> w = C.parameter(init=[1])
+    >>> _ = C.sgd([w], lr=0.25).update({w: np.float32([4])}, 2)  # the sum over two samples
+    >>> w.value
+    array([0.5], dtype=float32)
+    """
     return rules.Rule()
 
 
@@ -143,7 +149,14 @@ def adam(
     epsilon: float = 1e-8,
     adamax: bool = False,
 ) -> rules.Rule:
-    """Adam, or Adamax. A plain rate is divided by the minibatch size, unless that is IGNORE."""
+    """Adam, or Adamax. A plain rate is divided by the minibatch size, unless that is IGNORE.
+
+    >>> w = C.parameter(init=[1])
+    >>> learner = C.adam([w], 0.1, momentum=0.9, variance_momentum=0.999, minibatch_size=C.IGNORE)
+    >>> _ = learner.update({w: np.float32([50])}, 32)
+    >>> w.value.round(3)  # the first step is as long as the rate
+    array([0.9], dtype=float32)
+    """
     if not epsilon >= 0:
         raise ValueError(f"epsilon cannot be {epsilon!r}.")
     momenta = options.schedule(momentum), options.schedule(variance_momentum)

@@ -145,7 +145,12 @@ def as_schedule(values: Any, minibatch_size: int | None, epoch_size: int | None)
 def learning_parameter_schedule(
     schedule: Any, minibatch_size: int | None = None, epoch_size: int | None = None
 ) -> Schedule:
-    """A rate for every `minibatch_size` samples, or without one, for each minibatch."""
+    """A rate for every `minibatch_size` samples, or without one, for each minibatch.
+
+    >>> rate = C.learning_parameter_schedule([0.1, 0.01], epoch_size=1000)
+    >>> rate[999], rate[1000]
+    (0.1, 0.01)
+    """
     return as_schedule(schedule, minibatch_size, epoch_size)
 
 

@@ -26,7 +26,11 @@ __all__ = [
 
 @operation("SquaredError", settle=settle_by_broadcasting)
 def squared_error(output: Tensor, target: Tensor) -> Tensor:
-    """The sum of the squared differences over a sample."""
+    """The sum of the squared differences over a sample.
+
+    >>> C.squared_error([1, 2], [0, 5]).eval().item()
+    10.0
+    """
     output, target = broadcast_together(output, target)
     error = output.node - target.node
     return output.holding(ir.reduce_sum(error * error, output.static_axes)).reshaped(())
@@ -39,6 +43,9 @@ def cross_entropy_with_softmax(
     """`log(sum(exp(output))) - sum(target * output)` along `axis`.
 
     As in a reduction, a static axis keeps length 1, and `axis=None` covers the whole sample.
+
+    >>> C.cross_entropy_with_softmax([0, 0], [1, 0]).eval().round(3)  # log 2
+    array([0.693], dtype=float32)
     """
     scores, target = scores_and_targets(output_vector, target_vector, axis)
     axes = reduced_axes(scores, axis)

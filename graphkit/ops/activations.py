@@ -124,6 +124,9 @@ def softmax(x: Tensor, axis: Any = None) -> Tensor:
     """Exponentials that sum to 1 along `axis`.
 
     By default that is over the whole sample, or along the last axis if there is no batch axis.
+
+    >>> C.softmax(np.log([1, 3])).eval().round(2)
+    array([0.25, 0.75], dtype=float32)
     """
     axes = _default_axes(x) if axis is None else reduced_axes(x, axis)
     return x.holding(composites.Softmax(axes)(x.node))

@@ -189,6 +189,10 @@ def scan(
     `length` steps. y is a value, a tuple or None, and is stacked along a new first static axis.
 
     A gradient keeps every step's state. With `checkpoint=k` it keeps every k-th, and k more.
+
+    >>> total, totals = C.scan(lambda total, x: (total + x, total + x), 0, C.constant([1, 2, 3]))
+    >>> total.eval().item(), totals.eval()
+    (6.0, array([1., 3., 6.], dtype=float32))
     """
     if xs is None and length is None:
         raise ValueError("scan needs xs or a length.")
@@ -295,6 +299,10 @@ def while_loop(
 
     With a batch axis, each sample stops on its own. If one has not after `max_steps`, the call
     raises ValueError. A gradient keeps room for the states of `max_steps` steps.
+
+    >>> start = C.input_variable(())
+    >>> C.while_loop(lambda x: x < 100, lambda x: 2 * x, start, max_steps=20).eval([1, 60])
+    array([128., 120.], dtype=float32)
     """
     inits, is_tuple = _flat(init, "init")
     states = [*map(argument, as_operands(inits))]
@@ -343,6 +351,10 @@ def cond(
 
     Both return a value, or tuples, of one shape. With a batch axis, each sample takes its own.
     A branch that a sample does not take gives it no error and no gradient, not even NaN.
+
+    >>> x = C.input_variable(())
+    >>> C.cond(x > 0, C.sqrt, C.negate, x).eval([9, -4])
+    array([3., 4.], dtype=float32)
     """
     if not (callable(if_true) and callable(if_false)):
         raise TypeError(

@@ -63,6 +63,10 @@ def convolution(
     repeats; an entry for the channels has no effect. With `reduction_rank=0` neither operand has a
     channel axis. If `sequential`, the window's first axis slides along the sequence.
     `max_temp_mem_size_in_samples` has no effect, as windows are never copied out.
+
+    >>> difference, signal = [[[-1, 1]]], [[1, 4, 9, 16]]
+    >>> C.convolution(difference, signal, auto_padding=[False]).eval()
+    array([[3., 5., 7.]], dtype=float32)
     """
     x = _with_channels(operand, reduction_rank)
     rank = x.rank - 1 + sequential

@@ -46,7 +46,13 @@ def input_variable(
     dynamic_axes: Any = (BATCH_AXIS,),
     name: str = "",
 ) -> Variable:
-    """A variable that is fed with data. `shape` is that of one sample, without the batch axis."""
+    """A variable that is fed with data. `shape` is that of one sample, without the batch axis.
+
+    >>> x = C.input_variable(2)
+    >>> (10 * x).eval({x: [[1, 2], [3, 4]]})  # two samples
+    array([[10., 20.],
+           [30., 40.]], dtype=float32)
+    """
     return Variable(shape, dtype, needs_gradient, is_sparse, dynamic_axes, name)
 
 
@@ -54,7 +60,12 @@ input = input_variable
 
 
 def placeholder(shape: Any = None, dynamic_axes: Any = None, name: str = "") -> Variable:
-    """A gap in a graph, to be filled by a call or by `replace_placeholders`."""
+    """A gap in a graph, to be filled by a call or by `replace_placeholders`.
+
+    >>> double = 2 * C.placeholder()
+    >>> double(C.input_variable((3, 4))).shape
+    (3, 4)
+    """
     return new_placeholder(name, _partial_type(shape, None, dynamic_axes))
 
 
@@ -79,7 +90,13 @@ def _partial_type(shape: Any, dtype: Any, axes: Any) -> Type:
 def parameter(
     shape: Any = None, init: Any = None, dtype: Any = None, device: Any = None, name: str = ""
 ) -> Parameter:
-    """A trainable value. Unlike `Parameter`, this keeps the dtype of a float array."""
+    """A trainable value. Unlike `Parameter`, this keeps the dtype of a float array.
+
+    >>> w = C.parameter(3, init=1)
+    >>> w.value = w.value / 2
+    >>> w.value
+    array([0.5, 0.5, 0.5], dtype=float32)
+    """
     return Parameter(shape, init, dtype or own_dtype(init), device, name)
 
 
@@ -89,6 +106,12 @@ def constant(
     """A value that is not trained. Unlike `Constant`, this keeps the dtype of a float array.
 
     With a shape and no value, it holds zeros.
+
+    >>> scale = C.constant(2)
+    >>> scaled = scale * [1, 2]
+    >>> scale.value = 3  # compiles nothing
+    >>> scaled.eval()
+    array([3., 6.], dtype=float32)
     """
     value = 0 if value is None and shape is not None else value
     return Constant(value, shape, dtype or own_dtype(value), device, name)

@@ -80,6 +80,11 @@ def gradients(y: Any, wrt: Any, grad_y: Any = None) -> Any:
 
     They may be inputs, parameters or values in between. The sum runs over the batch too, so with a
     batch axis each sample gets its own gradient, and a parameter gets their total.
+
+    >>> x = C.input_variable(())
+    >>> slope = C.gradients(x * x * x, x)
+    >>> slope.eval([1, 2]), C.gradients(slope, x).eval([1, 2])
+    (array([ 3., 12.], dtype=float32), array([ 6., 12.], dtype=float32))
     """
     ys, seeds, _ = _paired(y, grad_y, "in grad_y")
     variables, _, is_list = _paired(wrt, None, "")
@@ -102,7 +107,12 @@ def _jvp(*operands: Tensor, variables: int, values: int) -> list[Tensor]:
 
 
 def jvp(y: Any, wrt: Any, tangents: Any) -> Any:
-    """Forward mode: how fast `y`, or each of a list, changes as `wrt` moves along `tangents`."""
+    """Forward mode: how fast `y`, or each of a list, changes as `wrt` moves along `tangents`.
+
+    >>> x = C.parameter(init=[1, 2])
+    >>> C.jvp(x * x, x, [10, 1]).eval()
+    array([20.,  4.], dtype=float32)
+    """
     if tangents is None:
         raise TypeError("jvp needs a tangent for each variable.")
     ys, _, is_list = _paired(y, None, "")
@@ -132,6 +142,11 @@ def jacobian(y: Any, x: Any) -> Any:
 
     With a batch axis there is one for each sample, and samples must not influence each other. It
     takes a backward pass for each element of `y`; of all samples, if `x` has no batch axis.
+
+    >>> x = C.parameter(init=[2, 3])
+    >>> C.jacobian(x * x[0], x).eval()
+    array([[4., 0.],
+           [3., 2.]], dtype=float32)
     """
     if isinstance(y, (tuple, list)):
         raise TypeError("jacobian takes one value. Join several with C.splice.")
@@ -197,6 +212,11 @@ def custom_gradient(
     tuple, in which None stands for no gradient. Nothing inside `forward` is kept for it.
 
     Forward mode follows from `backward`, unless `jvp(tangent, output, *inputs)` builds it.
+
+    >>> rounded = C.custom_gradient(C.round, lambda grad, output, x: grad)
+    >>> w = C.parameter(init=[1.7])
+    >>> rounded(w).eval().item(), C.gradients(rounded(w), w).eval().item()
+    (2.0, 1.0)
     """
 
     def apply(*operands: Any) -> Any:

@@ -51,6 +51,10 @@ def compute(
     `boundary` says what an index outside its axis gives: an IndexError ("error"), 0 ("zero"), the
     nearest element ("clamp"), or the axis repeated ("wrap") or mirrored about its end ("reflect").
     The result has the dtype of the tensors, unless `dtype` is given.
+
+    >>> u = C.constant([1, 4, 9])
+    >>> C.compute(3, lambda i: u[i] - u[i - 1], boundary="zero").eval()
+    array([1., 3., 5.], dtype=float32)
     """
     scope = _Scope(_lengths("compute", shape), boundary, None)
     return scope.finish(scope.trace(formula), 0, dtype, name)

@@ -30,7 +30,12 @@ def BlockFunction(op_name: str, name: str) -> Callable[[Callable[..., Any]], Fun
 def load_model(
     model: FileName | bytes, device: Any = None, format: ModelFormat = ModelFormat.CNTKv2
 ) -> Function:
-    """The same as `Function.load`."""
+    """The same as `Function.load`.
+
+    >>> C.plus(C.input_variable(2, name="x"), 1).save("successor.model")
+    >>> C.load_model("successor.model").eval({"x": [[1, 2]]})
+    array([[2., 3.]], dtype=float32)
+    """
     return Function.load(model, device, format)
 
 

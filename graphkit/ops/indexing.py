@@ -63,6 +63,10 @@ def gather(reference: Tensor, indices: Tensor, axis: Any = None) -> Tensor:
     That axis is replaced by the axes of the indices. They are truncated, negative ones count from
     the end, and one out of range is an IndexError. A `reference` with a batch axis is a table for
     each sample.
+
+    >>> q, action = C.input_variable(3), C.input_variable(())
+    >>> C.gather(q, action).eval({q: [[1, 2, 3], [4, 5, 6]], action: [2, 0]})
+    array([3., 4.], dtype=float32)
     """
     along = reference.node_axis(0 if axis is None else axis)
     positions = to_index(indices.node, reference.node.shape[along])
@@ -142,6 +146,10 @@ def one_hot(x: Tensor, num_classes: int, sparse_output: bool = False, axis: Any 
 
     An index that is negative or too large gives all zeros. Whatever `sparse_output` says, a
     product with the result looks rows up, and `eval` returns it dense.
+
+    >>> C.one_hot([2, 0], 3).eval()
+    array([[0., 0., 1.],
+           [1., 0., 0.]], dtype=float32)
     """
     if operator.index(num_classes) < 1:
         raise ShapeError(f"needs at least one class, not {num_classes}.")

@@ -83,5 +83,10 @@ def element_not(x: Node) -> Node:
 
 @operation("Select")
 def element_select(flag: Node, value_if_true: Node, value_if_false: Node) -> Node:
-    """`value_if_true` where `flag` is not 0, and otherwise `value_if_false`."""
+    """`value_if_true` where `flag` is not 0, and otherwise `value_if_false`.
+
+    >>> x = C.constant([-1, 2, -3])
+    >>> C.element_select(x > 0, x, 0).eval()
+    array([0., 2., 0.], dtype=float32)
+    """
     return ir.select(ir.not_equal(flag, 0), value_if_true, value_if_false)

@@ -112,6 +112,9 @@ def times(
     For matrices this is the matrix product; a vector on the right gives an outer product. With
     `infer_input_rank_to_map=k`, an inferred `right` grows until k axes of `left` remain. With
     -2, the product is also summed over the sequence axis.
+
+    >>> C.times([[1, 2]], [[1, 0, 10], [0, 1, 10]]).eval()
+    array([[ 1.,  2., 30.]], dtype=float32)
     """
     if not 1 <= output_rank <= max(right.rank, 1):
         raise ShapeError(

@@ -1,9 +1,4 @@
-"""Reductions.
-
-`axis` is a static axis, a dynamic axis, a list of those, `Axis.all_static_axes()` or
-`Axis.all_axes()`. Reduced static axes keep length 1 unless `keepdims` is false. Without an axis,
-and for the two "all" axes, the result has shape ().
-"""
+"""Reductions. `reduce_sum` describes their arguments."""
 
 from __future__ import annotations
 
@@ -81,13 +76,24 @@ def largest(node: Node, axes: tuple[int, ...]) -> Node:
 
 @operation("ReduceElements")
 def reduce_sum(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
-    """The sum."""
+    """The sum along `axis`, by default over all of a sample. The other reductions work alike.
+
+    `axis` is a static axis, a dynamic axis, a list of those, `Axis.all_static_axes()` or
+    `Axis.all_axes()`. Reduced static axes keep length 1 unless `keepdims` is false. Without an
+    axis, and for the two "all" axes, the result has shape ().
+
+    >>> x = C.input_variable((2, 3))
+    >>> C.reduce_sum(x).shape, C.reduce_sum(x, axis=1).shape  # still one for each sample
+    ((), (2, 1))
+    >>> C.reduce_sum(x, axis=C.Axis.all_axes()).eval(np.ones((10, 2, 3))).item()
+    60.0
+    """
     return reduced(ir.reduce_sum, 0, x, axis, keepdims)
 
 
 @operation("ReduceElements")
 def reduce_mean(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
-    """The mean."""
+    """The mean along `axis`, as in `reduce_sum`."""
 
     def mean(node: Node, axes: tuple[int, ...]) -> Node:
         if not (x.is_sequence and 1 in axes):
@@ -102,7 +108,7 @@ def reduce_mean(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
 
 @operation("ReduceElements")
 def reduce_prod(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
-    """The product."""
+    """The product along `axis`, as in `reduce_sum`."""
     return reduced(lambda node, axes: ir.reduce("multiply", node, axes), 1, x, axis, keepdims)
 
 
@@ -163,7 +169,12 @@ def _position_of(combine: str, x: Tensor, axis: Any) -> Tensor:
 
 @operation("ReduceElements")
 def argmax(x: Tensor, axis: Any = None) -> Tensor:
-    """The position of the first largest element, as a float; without `axis`, in the flat sample."""
+    """The position of the first largest element, as a float; without `axis`, in the flat sample.
+
+    >>> C.argmax([[1, 9, 3], [8, 2, 8]], axis=1).eval()
+    array([[1.],
+           [0.]], dtype=float32)
+    """
     return _position_of("maximum", x, axis)
 
 

@@ -48,6 +48,9 @@ def scatter_add(target: Tensor, indices: Tensor, updates: Tensor, axis: Any = 0)
     """`target` with `updates` added to its slices at `indices` along `axis`.
 
     The updates broadcast to the shape of `gather(target, indices, axis)`. Repeated indices add up.
+
+    >>> C.scatter_add([0, 0, 0], [2, 0, 2], [1, 10, 100]).eval()
+    array([ 10.,   0., 101.], dtype=float32)
     """
     table, gather, positions, rows = _writes(target, indices, updates, axis)
     return table.holding(table.node + ir.ScatterAdd(gather, table.node.shape)(positions, rows))

@@ -55,6 +55,11 @@ def input_variable(
     """An input that is fed a list of sequences. `shape` is that of one step.
 
     Inputs on one `sequence_axis` must have equal lengths.
+
+    >>> x = C.sequence.input_variable(1)
+    >>> C.sequence.reduce_sum(x).eval({x: [[[1], [2], [3]], [[10]]]})  # three steps, and one
+    array([[ 6.],
+           [10.]], dtype=float32)
     """
     return Variable(shape, dtype, needs_gradient, is_sparse, (BATCH_AXIS, sequence_axis), name)
 
@@ -85,6 +90,10 @@ def past_value(x: Any, initial_state: Any = None, time_step: int = 1, name: str 
     """The value `time_step` steps earlier, and before the start `initial_state`, by default 0.
 
     If `initial_state` is itself a sequence, its last steps are used. `x` may depend on the result.
+
+    >>> x = C.sequence.input_variable(())
+    >>> C.sequence.past_value(x, initial_state=-1).eval([[1, 2, 3]])
+    [array([-1.,  1.,  2.], dtype=float32)]
     """
     return _past_value(x, 0 if initial_state is None else initial_state, _positive(time_step), name)
 

@@ -62,6 +62,9 @@ def reshape(x: Tensor, shape: Any, begin_axis: Any = None, end_axis: Any = None)
     """The same elements in `shape`, in which one length may be -1.
 
     With `begin_axis` or `end_axis`, `shape` replaces only the axes in that range.
+
+    >>> C.reshape(C.input_variable((2, 3, 4)), (-1, 4)).shape
+    (6, 4)
     """
     begin, end = _boundary(x, begin_axis, 0), _boundary(x, end_axis, x.rank)
     lengths: list[Size] = list(as_shape(shape))
@@ -162,6 +165,9 @@ def splice(*inputs: Any, **kw_axis_name: Any) -> Function:
     """The inputs joined along `axis`, by default the last. They broadcast along the others.
 
     An axis further left than any input has stacks them along a new one. A lone input is unchanged.
+
+    >>> C.splice([1, 2], [3]).eval()
+    array([1., 2., 3.], dtype=float32)
     """
     if (
         len(inputs) == 1

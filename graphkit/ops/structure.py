@@ -41,7 +41,12 @@ def alias(x: Node) -> Node:
 
 @operation("StopGradient")
 def stop_gradient(input: Node) -> Node:
-    """`input`, taken as a constant by gradients."""
+    """`input`, taken as a constant by gradients.
+
+    >>> w = C.parameter(init=[3])
+    >>> (w * C.stop_gradient(w)).grad({}, wrt=[w])
+    array([3.], dtype=float32)
+    """
     return composites.stop_gradient(input)
 
 
@@ -69,7 +74,14 @@ def cast(node_input: Any, dtype: Any, name: str = "") -> Function:
 
 @operation("Assign", settle=settle_by_broadcasting)
 def assign(ref: Tensor, input: Tensor, *, context: Context) -> Tensor:
-    """`input`; and once the pass has ended, the parameter or constant `ref` takes that value."""
+    """`input`; and once the pass has ended, the parameter or constant `ref` takes that value.
+
+    >>> online, target = C.parameter(init=[8]), C.parameter(init=[0])
+    >>> follow = C.assign(target, (target + online) / 2)
+    >>> _ = follow.eval(), follow.eval()
+    >>> target.value
+    array([6.], dtype=float32)
+    """
     if input.axes or (input.shape != ref.shape and ir.product(input.shape) != 1):
         raise ShapeError(
             "needs a value of the target's shape, without a batch axis.\n"
@@ -81,7 +93,14 @@ def assign(ref: Tensor, input: Tensor, *, context: Context) -> Tensor:
 
 
 def combine(*operands: Any, **kw_name: str) -> Function:
-    """One function with the outputs of all operands, which may also be given as one list."""
+    """One function with the outputs of all operands, which may also be given as one list.
+
+    >>> x = C.input_variable(2)
+    >>> least, most = C.reduce_min(x), C.reduce_max(x)
+    >>> results = C.combine(least, most).eval([[4, 7]])
+    >>> results[least].item(), results[most].item()
+    (4.0, 7.0)
+    """
     return _combine(listed(operands), **kw_name)
 
 

@@ -42,6 +42,13 @@ class Trainer:
     `criterion` is a loss, a `(loss, metric)` pair, or a function with those two outputs. `model`
     may be None. Parameters that have no learner stay as they are. `progress_writers` are told of
     every minibatch. With distributed learners, the minibatch is that of all ranks together.
+
+    >>> x, y, w = C.input_variable(1), C.input_variable(1), C.parameter(1, init=0)
+    >>> trainer = C.Trainer(w * x, C.squared_error(w * x, y), C.sgd([w], lr=0.1))
+    >>> for _ in range(50):
+    ...     _ = trainer.train_minibatch({x: [[1], [2]], y: [[3], [6]]})
+    >>> w.value.round(3)
+    array([3.], dtype=float32)
     """
 
     def __init__(
@@ -153,6 +160,12 @@ class Trainer:
 
         `external_state` is kept with it: dicts, lists, numbers, strings and arrays. With
         distributed learners all ranks call this, and rank 0 writes.
+
+        >>> w = C.parameter(init=[1])
+        >>> trainer = C.Trainer(None, C.square(w), C.sgd([w], lr=0.1))
+        >>> trainer.save_checkpoint("run", {"epoch": 3})
+        >>> trainer.restore_from_checkpoint("run")
+        {'epoch': 3}
         """
         checkpoint.save(self, filename, external_state)
 
