@@ -12,9 +12,9 @@ from graphkit.distributed import job
 from graphkit.distributed.communicator import Communicator
 from graphkit.distributed.quantization import quantized_sum
 from graphkit.graph.operands import working_dtype
+from graphkit.graph.variables import Parameter
 from graphkit.io.minibatch import whole_number
 from graphkit.learners import Learner
-from graphkit.learners.custom import CallableTuple
 from graphkit.learners.standard import StandardLearner
 
 
@@ -38,10 +38,9 @@ class DistributedLearner:
         """The ranks that it works with."""
         return Communicator()
 
-    @property
-    def parameters(self) -> Any:
-        """The parameters. CNTK has a method here and a property on other learners: this is both."""
-        return CallableTuple(self._learner._parameters)
+    def parameters(self) -> tuple[Parameter, ...]:
+        """The parameters. As in CNTK, this is a method, where other learners have a property."""
+        return tuple(self._learner._parameters)
 
     @property
     def total_number_of_samples_seen(self) -> int:

@@ -13,6 +13,8 @@ from graphkit.distributed import job
 _BLOCK = 256
 
 
+# A NaN or an infinity reaches all ranks, through the mean of its block.
+@np.errstate(invalid="ignore", over="ignore")
 def quantized_sum(values: np.ndarray, unsent: np.ndarray, bits: int) -> np.ndarray:
     """Nearly the sum of all ranks' `values + unsent`. What is missing is left in `unsent`.
 
@@ -23,20 +25,21 @@ def quantized_sum(values: np.ndarray, unsent: np.ndarray, bits: int) -> np.ndarr
     np.add(values, unsent, out=flat)
     sent = encoded(stripes, bits)
     stripes -= decoded(sent, bits)
-    total = decoded(job.own_rows(sent), bits).sum(axis=0)
+    # A rank's own stripe goes nowhere, so nothing of it need be missing from the total.
+    total = decoded(job.own_rows(sent), bits).sum(axis=0) + stripes[job.rank()]
     received = decoded(job.stacked(encoded(total, bits)), bits)
-    stripes[job.rank()] += total - received[job.rank()]
+    stripes[job.rank()] = total - received[job.rank()]
     unsent[...] = flat
     return received.reshape(-1)[: len(values)].astype(values.dtype, copy=False)
 
 
+@np.errstate(invalid="ignore")
 def encoded(blocks: np.ndarray, bits: int) -> np.ndarray:
     """Each block as bytes: the value of code 0, the step between codes, and the packed codes."""
     mean, levels = blocks.mean(axis=-1, keepdims=True), 2**bits
     centred = blocks - mean
     reach = np.abs(centred).max(axis=-1, keepdims=True)
-    with np.errstate(invalid="ignore"):  # a NaN or an infinity reaches the others through `mean`
-        cells = np.fmax((centred / reach + 1) * (levels / 2), 0)
+    cells = np.fmax((centred / reach + 1) * (levels / 2), 0)
     codes = np.minimum(cells, levels - 1).astype(np.uint16 if bits > 8 else np.uint8)
     # A least-squares line through the codes never makes the error larger than the numbers were.
     # For one bit, it gives each side of the mean its own average.

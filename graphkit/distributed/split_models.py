@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir, ops
-from graphkit.distributed import job, transfers
+from graphkit.distributed import agreement, job, transfers
 from graphkit.distributed.layouts import Split, from_local
 from graphkit.graph.apply import sources_of
 from graphkit.graph.function import Function
+from graphkit.graph.operation import Primitive
 from graphkit.graph.variables import DEFAULT_DTYPE, Parameter, Stored, Variable, as_shape
 from graphkit.initializer import Initializer, glorot_uniform, resolve_seed
 from graphkit.learners import Learner
 
 _GLOROT = glorot_uniform()
-#: Spreads the ranks' seeds far apart.
-SEED_STEP = 0x1E3779B97F4A7C15
 
 
 def split_parameter(
@@ -47,7 +46,7 @@ def split_parameter(
 
 
 def _for_part(init: Initializer, whole: tuple[int, ...], part: tuple[int, ...]) -> Initializer:
-    init = init._replace(seed=(resolve_seed(init.seed) + job.rank() * SEED_STEP) % 2**63)
+    init = init._replace(seed=(resolve_seed(init.seed) + job.rank() * agreement.SEED_STEP) % 2**63)
     if not init.fan_weights:
         return init
     ratio = np.dot(init.fan_weights, init._fans(part)) / np.dot(init.fan_weights, init._fans(whole))
@@ -85,14 +84,19 @@ def SplitDense(
     return dense
 
 
-def start_split_training(outputs: Sequence[Variable], learners: Sequence[Learner]) -> bool:
-    """Internal: whether a graph has layouts. If so, what is replicated takes rank 0's values."""
+def start_split_training(
+    outputs: Sequence[Variable], learners: Sequence[Learner]
+) -> list[Variable] | None:
+    """Internal: the replicated inputs of a graph with layouts, or None if it has no layouts.
+
+    Whatever else is replicated takes rank 0's values and random numbers.
+    """
     if not job.is_started():
-        return False
+        return None
     reached = ir.postorder(outputs, sources_of)
     laid_out = [x for x in reached if x._owner and x._owner.op_name in ("FromLocal", "ToLayout")]
     if not laid_out:
-        return False
+        return None
     parts = set(ir.postorder([x for x in laid_out if _is_from_local(x)], _local_sources))
     for learner in learners:
         if (option := learner._spanning_option()) and not parts.isdisjoint(learner._parameters):
@@ -100,9 +104,11 @@ def start_split_training(outputs: Sequence[Variable], learners: Sequence[Learner
                 f"{option} needs whole gradients, but each rank has only a part of a split "
                 "parameter. Give the split parameters a learner without it."
             )
-    shared = [x for x in reached if isinstance(x, Parameter) and x not in parts]
-    follow_rank_zero(shared)
-    return True
+    shared = [x for x in reached if x not in parts]
+    agreement.follow_values([x for x in shared if isinstance(x, Stored)])
+    nodes = dict.fromkeys(x._owner for x in shared)
+    agreement.follow_seeds([x for x in nodes if isinstance(x, Primitive)], apart=False)
+    return [x for x in shared if x.is_input]
 
 
 def _is_from_local(variable: Variable) -> bool:
@@ -112,11 +118,3 @@ def _is_from_local(variable: Variable) -> bool:
 def _local_sources(variable: Variable) -> Sequence[Variable]:
     is_boundary = variable._owner is not None and variable._owner.op_name == "ToLocal"
     return () if is_boundary else sources_of(variable)
-
-
-def follow_rank_zero(variables: Sequence[Stored]) -> None:
-    """Internal: give parameters and constants the values that they have on rank 0."""
-    arrays = [x._storage() for x in variables if x._array is not None]
-    job.meet(f"the copying of a model with {job.described(arrays)}")
-    for array in arrays:
-        job.sent_from(0, array)

@@ -78,8 +78,12 @@ class Operation(NamedTuple):
         """Its name in saved models, which stays the same if it moves to another module."""
         return f"{self.op_name}/{self.definition.__name__.lstrip('_')}"
 
-    def __deepcopy__(self, memo: Any) -> Operation:
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _operation_for, (self.key,)
+
+
+def _operation_for(key: str) -> Operation:
+    return OPERATIONS[key]
 
 
 #: Every operation, by its key.
@@ -195,6 +199,11 @@ class Primitive(Apply):
         rule = self.operation.right_first
         is_swapped = rule == "always" or (rule == "parameters" and not for_arguments)
         return self.inputs[::-1] if is_swapped else self.inputs
+
+    def choose_seed(self) -> None:
+        """If it draws random numbers, take an automatic seed now, and not at the first draw."""
+        if self.random_stream is None and "seed" in self.attributes:
+            self.random_stream = new_random_stream(resolve_seed(self.attributes["seed"]))
 
     def set_attribute(self, name: str, value: Any) -> None:
         if name == "rngSeed" and "seed" in self.attributes:

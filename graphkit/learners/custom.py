@@ -74,7 +74,7 @@ class UserLearner(Learner):
     @property
     def parameters(self) -> Any:
         """The parameters. CNTK has a method here and a property on other learners: this is both."""
-        return CallableTuple(self._parameters)
+        return _CallableTuple(self._parameters)
 
     def update(  # type: ignore[override]
         self, gradient_values: Mapping[Parameter, Any], training_sample_count: int, sweep_end: bool
@@ -83,8 +83,6 @@ class UserLearner(Learner):
         raise NotImplementedError(f"{type(self).__name__} must define update.")
 
 
-class CallableTuple(tuple[Parameter, ...]):
-    """Internal: parameters that can be read as a property or as a method."""
-
+class _CallableTuple(tuple[Parameter, ...]):
     def __call__(self) -> tuple[Parameter, ...]:
         return tuple(self)

@@ -22,11 +22,9 @@ from graphkit.formats.describing import Listing
 from graphkit.formats.restoring import restorer
 from graphkit.graph.apply import Apply, Combine
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import new_random_stream
 from graphkit.graph.operation import Primitive
 from graphkit.graph.plan import Plan
 from graphkit.graph.running import as_variables
-from graphkit.initializer import resolve_seed
 from graphkit.learners import Learner
 
 if TYPE_CHECKING:
@@ -121,8 +119,8 @@ def listing_of(trainer: Trainer) -> Listing:
 def _choose_seeds(listing: Listing) -> None:
     """Dropout takes an automatic seed at the first step, and another process may take another."""
     for node in listing.items:
-        if isinstance(node, Primitive) and node.random_stream is None and "seed" in node.attributes:
-            node.random_stream = new_random_stream(resolve_seed(node.attributes["seed"]))
+        if isinstance(node, Primitive):
+            node.choose_seed()
 
 
 def _dropout_rates(listing: Listing, entries: list[Any]) -> dict[Apply, float]:

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.distributed import DistributedLearner, job, shares, transfers
-from graphkit.distributed.split_models import SEED_STEP, follow_rank_zero
+from graphkit.distributed import DistributedLearner, agreement, job, shares, transfers
 from graphkit.formats.describing import Listing
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.operation import Primitive
 from graphkit.graph.plan import Plan
-from graphkit.graph.variables import Parameter, Stored
+from graphkit.graph.variables import Constant, Parameter, Stored
 from graphkit.ir import Node
 from graphkit.learners import Learner
+from graphkit.logging.trace_level import TraceLevel, notify
 from graphkit.logging.writer import ProgressWriter
 
 
@@ -66,7 +66,7 @@ class Team:
             self.end_blocks()
             return None
         if not self._has_started:  # the first data may have settled the parameters' shapes
-            self.follow_rank_zero()
+            self._start()
             return self.begin(plan, arguments, ends_sweep)
         self._has_samples = share.call.sample_count > 0
         for learner in self._learners if self._is_shared else ():
@@ -82,15 +82,15 @@ class Team:
         self, lowering: Lowering, totals: list[Node], gradients: dict[Parameter, Node]
     ) -> tuple[list[Node], dict[Parameter, Node]]:
         """The totals and the gradients of the whole minibatch. Each learner sends one buffer."""
-        senders = [x for x in self._learners if x.parameters[0] in gradients]
+        senders = [x for x in self._learners if x.parameters()[0] in gradients]
         buffers = [_packed(totals, ir.FLOAT64)]
-        buffers += [_packed([gradients[x] for x in y.parameters], y._dtype) for y in senders]
+        buffers += [_packed([gradients[x] for x in y.parameters()], y._dtype) for y in senders]
         exchange, types = functools.partial(self._exchange, senders), [x.type for x in buffers]
         sums, *received = transfers.called(lowering, [exchange], buffers, types)
         combined: dict[Parameter, Node] = {}
         for learner, buffer in zip(senders, received, strict=True):
-            own = [gradients[x] for x in learner.parameters]
-            combined.update(zip(learner.parameters, _unpacked(buffer, own), strict=True))
+            own = [gradients[x] for x in learner.parameters()]
+            combined.update(zip(learner.parameters(), _unpacked(buffer, own), strict=True))
         return _unpacked(sums, totals), combined
 
     def _exchange(
@@ -131,16 +131,19 @@ class Team:
     def settle(self) -> None:
         """Give all ranks the model that a checkpoint would hold, with rank 0's statistics."""
         self.end_blocks()
-        follow_rank_zero([x for x in self._listing().items if isinstance(x, Stored)])
+        agreement.follow_values([x for x in self._listing().items if isinstance(x, Stored)])
 
-    def follow_rank_zero(self) -> None:
+    def _start(self) -> None:
         """Start from rank 0's model and learners, but with random numbers of this rank's own."""
-        self.settle()
-        nodes = [x for x in self._listing().items if isinstance(x, Primitive)]
-        streams = [node.random_stream for node in nodes]
-        for own, main in zip(streams, job.object_from(0, streams), strict=True):
-            if own is not None and main is not None:
-                own[:] = main + np.array([SEED_STEP, 0]) * job.rank()
+        items = self._listing().items
+        changed = agreement.follow_values([x for x in items if isinstance(x, Stored)])
+        if constants := [x for x in changed if isinstance(x, Constant)]:
+            notify(
+                TraceLevel.Warning,
+                f"Rank {job.rank()} takes rank 0's values for {len(constants)} constants, such as "
+                f"{constants[0]!r}. What is to differ between ranks must be an input.",
+            )
+        agreement.follow_seeds([x for x in items if isinstance(x, Primitive)], apart=True)
         for learner in [x._learner for x in self._learners]:
             state = job.object_from(0, None if job.rank() else learner.create_checkpoint())
             if job.rank():

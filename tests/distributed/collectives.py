@@ -83,7 +83,7 @@ def check_ranks_that_disagree_get_an_error(rank, ranks, _):
         D.all_reduce(C.constant(1)).eval() if rank else C.Communicator().barrier()
 
 
-def check_refusals(rank, ranks, _):
+def check_refusals(rank, ranks, folder):
     x = C.input_variable(7, needs_gradient=True)
     with pytest.raises(ValueError, match=f"length of 7 into equal parts for {ranks} ranks"):
         D.reduce_scatter(x)
@@ -91,5 +91,7 @@ def check_refusals(rank, ranks, _):
         D.broadcast(x, ranks)
     with pytest.raises(ValueError, match="sequences"):
         D.all_reduce(C.sequence.input_variable(3))
+    with pytest.raises(ValueError, match=r"all_reduce .* cannot be exported: it needs other ranks"):
+        D.all_reduce(x).save(folder / "model.onnx", C.ModelFormat.ONNX)
     with pytest.raises(ValueError, match="inside a loop"):
         C.jacobian(D.all_reduce(x * x), x).eval(np.ones((1, 7), np.float32))

@@ -7,8 +7,14 @@ import pytest
 
 import graphkit as C
 from graphkit import distributed as D
-from graphkit.distributed import Partial, Replicated, Split
-from tests.distributed.common import assert_close, assert_same_on_all_ranks, from_all_ranks, normal
+from graphkit.distributed import Partial, Replicated, Split, job
+from tests.distributed.common import (
+    assert_close,
+    assert_same_on_all_ranks,
+    from_all_ranks,
+    normal,
+    state,
+)
 
 LAYOUTS = [Replicated(), Split(0), Split(1), Partial()]
 R, S0, S1, P = LAYOUTS
@@ -134,6 +140,35 @@ def check_a_split_network(rank, ranks, folder):
     assert_close(split.eval(data[x]), saved, 0)
     with pytest.raises(ValueError, match=f"has the part of rank {(rank + 1) % ranks}"):
         C.load_model(folder / f"rank{(rank + 1) % ranks}" / "model")
+
+
+def check_a_pair_of_split_layers_sends_only_its_result(rank, ranks, _):
+    x, sent = C.input_variable(5), []
+    loss = C.reduce_sum(C.square(_two_layers(True, x)[1]))
+    trainer = C.Trainer(None, loss, C.sgd(loss.parameters, 0.1))
+
+    def recorded(exchange):
+        return lambda array: sent.append(array.shape) or exchange(array)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("summed", "stacked", "own_row_summed"):
+            patch.setattr(job, name, recorded(getattr(job, name)))
+        trainer.train_minibatch(normal(0, 7, 5))
+    assert sent == [(7, 4)]
+
+
+def check_a_split_model_has_one_minibatch_and_one_dropout_mask(rank, ranks, _):
+    x = C.input_variable(5)
+    dropped = C.dropout(_two_layers(True, x)[1], 0.5, seed=rank)
+    trainer = C.Trainer(None, C.reduce_sum(dropped), C.sgd(dropped.parameters, 0.1))
+    for backend in ("reference", "cpu"):
+        with C.debugging.use_backend(backend):
+            _, values = trainer.train_minibatch(normal(0, 7, 5), [dropped])
+            before = state(dropped)
+            with pytest.raises(ValueError, match="the same minibatch on all ranks"):
+                trainer.train_minibatch(normal(rank, 7, 5), [dropped])
+        assert_same_on_all_ranks(values[dropped.output])
+        assert_close(state(dropped), before, 0)
 
 
 def check_split_sequences_and_sparse_rows(rank, ranks, _):

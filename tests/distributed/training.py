@@ -1,5 +1,7 @@
 """Checks of the distributed learners, against one process on the whole minibatch."""
 
+import contextlib
+import io
 import itertools
 import math
 
@@ -32,7 +34,7 @@ def shares(rank, ranks):
 
 
 def adam(parameters):
-    return C.adam(parameters, C.learning_parameter_schedule([0.02, 0.01], 8, 16), 0.9, epsilon=1e-3)
+    return C.adam(parameters, C.learning_parameter_schedule([0.08, 0.04], 8, 16), 0.9, epsilon=1e-3)
 
 
 def _compare(rank, ranks, make, data, backend="reference", wrap=parallel, learners=(adam,)):
@@ -102,6 +104,32 @@ def check_synchronized_batch_normalization_compiled(rank, ranks, _):
     _compare(rank, ranks, make, data, "cpu", learners=[lambda x: C.sgd(x, 0.05)])
 
 
+def check_an_empty_share_adds_nothing(rank, ranks, _):
+    """Statistics and means of no samples must not leave a NaN in the gradients."""
+
+    def make(seed, _):
+        with C.default_options(init=C.glorot_uniform(seed=seed)):
+            h = C.layers.BatchNormalization()(C.layers.Dense(2, C.tanh)(C.input_variable(3)))
+        return C.reduce_mean(C.square(h - 1), C.Axis.all_axes())
+
+    losses = make(rank, True), make(0, False)
+    for loss, wrap in zip(losses, (parallel, alone), strict=True):
+        trainer = C.Trainer(None, loss, wrap(C.sgd(loss.parameters, 0.5)))
+        for step in range(2):
+            trainer.train_minibatch({} if rank and wrap is parallel else normal(step, 5, 3))
+    for ours, theirs in zip(losses[0].parameters, losses[1].parameters, strict=True):
+        assert_close(ours.value, theirs.value)
+
+
+def check_a_replaced_constant_is_reported(rank, ranks, _):
+    x, w = C.input_variable(1), C.parameter(1)
+    trainer = C.Trainer(None, w * x * C.constant(rank + 1, name="own"), parallel(C.sgd([w], 1)))
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        trainer.train_minibatch(np.ones((1, 1), np.float32))
+    assert_close(w.value, [-1])
+    assert ("'own'" in printed.getvalue()) == (rank > 0)
+
+
 def check_sequences_and_sparse_words(rank, ranks, _):
     def make(seed, sync):
         words = C.sequence.input_variable(7, is_sparse=True)
@@ -153,9 +181,11 @@ def check_quantized_gradients_arrive_late_but_whole(rank, ranks, folder):
         trainer.save_checkpoint(folder / "model")
         trainer, w = _linear(lambda x, bits=bits: parallel(x, 0, bits), 700, momentum=0)
         trainer.restore_from_checkpoint(folder / "model")
-        for _ in range(120 // bits):
+        for _ in range(30):
             trainer.train_minibatch(np.zeros((1, 700), np.float32))
-        assert_close(w.value, wanted, 2e-5)
+        unsent = from_all_ranks(trainer.parameter_learners[0]._memory).sum(0)
+        assert_close(w.value - 0.1 * unsent, wanted)
+        assert np.abs(w.value - wanted).mean() < max(errors[-1] / 100, 1e-6)
     assert errors == sorted(errors, reverse=True)
     assert errors[-1] < 1e-4 < 0.1 < errors[0]
 

@@ -36,6 +36,13 @@ _REFUSED = {
     "UserFunction": "it runs Python code. Write it with graphkit's ops",
     "NumbaOp": "it runs a numba function. Write it with graphkit's ops",
     "Assign": "ONNX models cannot change their weights. Export the value that is assigned",
+    **dict.fromkeys(
+        ["AllReduce", "AllGather", "ReduceScatter", "Broadcast"], "it needs other ranks"
+    ),
+    **dict.fromkeys(
+        ["FromLocal", "ToLayout", "ToLocal"],
+        "it needs other ranks. Copy the whole values into an ordinary model, and export that",
+    ),
 }
 #: The functions that onnxruntime computes only in float32.
 _NOT_IN_FLOAT64 = {"tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "atanh"}
