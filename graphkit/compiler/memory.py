@@ -5,13 +5,15 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graphkit.ir import Node
 from graphkit.ir.sizes import evaluate
 
 ALIGNMENT = 64
 _PAGE = 4096
+#: The width of a guard zone: four of the widest vectors.
+ZONE_BYTES = 4 * ALIGNMENT
 
 _Buffer = TypeVar("_Buffer", bound=Hashable)
 
@@ -19,8 +21,10 @@ _Buffer = TypeVar("_Buffer", bound=Hashable)
 class Temporary:
     """A buffer that holds no node's value: partial results, or the arena of a loop."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, offsets: Mapping[Any, int] | None = None) -> None:
         self.size = size
+        #: For an arena, where each of its buffers starts.
+        self.offsets = offsets or {}
 
 
 def byte_count(buffer: Node | Temporary, sizes: Mapping[str, int]) -> int:
@@ -48,6 +52,13 @@ def place_buffers(
         for buffer in buffers:
             if last_use[buffer] == step:
                 arena.release(offsets[buffer], _padded(sizes[buffer]))
+    return offsets, arena.size
+
+
+def place_apart(sizes: Mapping[_Buffer, int]) -> tuple[dict[_Buffer, int], int]:
+    """As `place_buffers`, but nothing is shared, and each buffer lies between two guard zones."""
+    arena = _Arena()
+    offsets = {x: arena.take(_padded(n + 2 * ZONE_BYTES)) + ZONE_BYTES for x, n in sizes.items()}
     return offsets, arena.size
 
 

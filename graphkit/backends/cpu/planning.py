@@ -13,7 +13,7 @@ from graphkit.backends.cpu.machine import host
 from graphkit.backends.cpu.matmul import MatMul
 from graphkit.backends.cpu.top import Top
 from graphkit.backends.cpu.turn import Moving, repeated
-from graphkit.compiler.memory import Temporary, byte_count, place_buffers
+from graphkit.compiler.memory import Temporary, byte_count, place_apart, place_buffers
 from graphkit.compiler.nest import Nest
 from graphkit.compiler.schedule import Product, Repeat, Step
 from graphkit.ir.sizes import evaluate
@@ -25,7 +25,7 @@ _matmul = functools.cache(MatMul)
 _top = functools.cache(Top)
 
 
-def planner_for(step: Step) -> Planner:
+def planner_for(step: Step, is_guarded: bool = False) -> Planner:
     """The function from sizes to a step's launches. Its kernels are the same for all sizes."""
     work, buffers = step.work, (*step.reads, *step.writes)
     if isinstance(work, Nest):
@@ -34,7 +34,8 @@ def planner_for(step: Step) -> Planner:
         kernel = _matmul(buffers[0].dtype, host(), bool(work.left_rows))
         return lambda sizes: [kernel.launch(work, buffers, sizes)]
     if isinstance(work, Repeat):
-        return functools.partial(_loop, work, [planner_for(x) for x in work.body.steps])
+        planners = [planner_for(x, is_guarded) for x in work.body.steps]
+        return functools.partial(_loop, work, planners, is_guarded)
     if isinstance(work, ir.NativeCall):
         from graphkit.backends.cpu import native
 
@@ -52,14 +53,16 @@ def buffers_used(steps: Sequence[Step], launches: Iterable[list[Launch]]) -> lis
     ]
 
 
-def _loop(work: Repeat, planners: list[Planner], sizes: Mapping[str, int]) -> list[Launch]:
+def _loop(
+    work: Repeat, planners: list[Planner], is_guarded: bool, sizes: Mapping[str, int]
+) -> list[Launch]:
     """The body's launches, with its buffers in an arena of their own or in those outside."""
     groups = [planner(sizes) for planner in planners]
     uses = buffers_used(work.body.steps, groups)
     outside = work.fixed | work.sliced
     own = {x: byte_count(x, sizes) for buffers in uses for x in buffers if x not in outside}
-    offsets, arena_bytes = place_buffers(uses, own)
-    arena, length = Temporary(arena_bytes), evaluate(work.length, sizes)
+    offsets, arena_bytes = place_apart(own) if is_guarded else place_buffers(uses, own)
+    arena, length = Temporary(arena_bytes, offsets), evaluate(work.length, sizes)
 
     def placed(argument: Any) -> Any:
         if isinstance(argument, int):

@@ -1,0 +1,223 @@
+"""The comparisons that every random graph goes through."""
+
+import collections
+import contextlib
+import functools
+import os
+import warnings
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import graphkit as C
+from graphkit.backends import reference
+from graphkit.backends.cpu import executable
+from graphkit.debugging.instruments import switched
+from graphkit.graph.feeding import Feed
+from graphkit.onnx.writing.export import Export
+from tests.fuzz.graphs import build
+from tests.fuzz.rounding import assert_within_rounding, distance
+
+_STEP = 2.0**-22
+
+
+def check(recipe):
+    """Raise if anything disagrees. Returns a count of the comparisons that the graph allowed."""
+    g, outputs = build(recipe)
+    done = collections.Counter()
+    if not outputs:
+        return done
+    function = C.combine(outputs)
+    with C.debugging.use_backend("reference"):
+        try:
+            evaluate(function, g.feed)
+        except (ValueError, IndexError):
+            if g.mood != "empty":
+                raise
+            return done
+        done.update(compare_backends(g, function))
+        done.update(compare_derivatives(g, function))
+        done.update(compare_export(g, function))
+    return done
+
+
+def evaluate(function, feed, is_training=False):
+    """An array for each output. Sequences are padded with zeros."""
+    outputs, data = function.outputs, {x: feed[x] for x in function.arguments}
+    values = function.forward(data, outputs, outputs if is_training else None)[1]
+    return [_padded(x, values[x]) for x in outputs]
+
+
+def _padded(x, data):
+    return np.asarray(C.Value.create(x, data).asarray() if x.has_sequence_axis() else data)
+
+
+def _total(values, weights):
+    terms = [C.reduce_sum(x * w, C.Axis.all_axes()) for x, w in zip(values, weights, strict=True)]
+    return C.sum([C.reshape(term, ()) for term in terms])
+
+
+def _variables(g, function):
+    return [x for x in g.moving if x in set(function.inputs)]
+
+
+# ---- Kernels against NumPy
+
+
+def both_backends(program, residents):
+    """A backend that compares all that a program gives and overwrites, on equal random numbers."""
+    copies, guarded_copies = [[x.copy() for x in residents] for _ in range(2)]
+    plain = reference.load(program, copies)
+    with mock.patch.object(
+        executable, "build_schedule", functools.cache(executable.build_schedule)
+    ):
+        with mock.patch.dict(os.environ, GRAPHKIT_GUARD="0"):
+            compiled = executable.load(program, residents)
+        with mock.patch.dict(os.environ, GRAPHKIT_GUARD="1"):
+            guarded = executable.load(program, guarded_copies)
+
+    def for_sizes(sizes):
+        def run(fed, callbacks):
+            before = [x.copy() for x in residents]
+
+            def afresh(loaded, arrays):
+                for array, value in zip(arrays, before, strict=True):
+                    array[...] = value
+                return [*loaded(sizes)(fed, callbacks), *[x.copy() for x in arrays]]
+
+            def expected():
+                return afresh(plain, copies)
+
+            apart = afresh(guarded, guarded_copies)
+            found = compiled(sizes)(fed, callbacks)
+            for x, y in zip([*found, *residents], apart, strict=True):
+                assert np.array_equal(x, y, equal_nan=True), "sharing memory changes a result"
+            assert_within_rounding("kernels", [*found, *residents], expected(), expected)
+            return found
+
+        return run
+
+    return for_sizes
+
+
+def compare_backends(g, function):
+    variables = _variables(g, function)
+    with switched(backend=both_backends):
+        if not variables or g.chance(0.6):
+            evaluate(function, g.feed)
+            return ["kernels"]
+        total = _total(function.outputs, function.outputs)
+        total.grad({x: g.feed[x] for x in total.arguments}, variables, function.outputs)
+        return ["kernels", "kernels of gradients"]
+
+
+# ---- Forward mode against finite differences, and reverse mode against forward mode
+
+
+@contextlib.contextmanager
+def _moved(feed, directions, step):
+    """The data after a step along the inputs `directions`. Parameters move in place."""
+    feed, values = dict(feed), {x: x.value for x in directions if x.is_parameter}
+    for x, direction in directions.items():
+        if x.is_parameter:
+            x.value = np.asarray(values[x] + step * feed[direction])
+        elif x.has_sequence_axis():
+            feed[x] = [a + step * b for a, b in zip(feed[x], feed[direction], strict=True)]
+        else:
+            feed[x] = np.asarray(feed[x] + step * feed[direction])
+    yield feed
+    for x, value in values.items():
+        x.value = value
+
+
+def compare_derivatives(g, function):
+    variables, ys = _variables(g, function), list(function.outputs)
+    if g.mood != "smooth" or g.dtype != np.float64 or not variables:
+        return []
+    is_training, directions = g.chance(), {}
+    for x in variables:
+        shape = np.shape(
+            x.value if x.is_parameter else g.feed[x][0] if x.dynamic_axes else g.feed[x]
+        )
+        directions[x] = g.given(shape[x.has_sequence_axis() :], x.dynamic_axes, g.numbers, x.shape)
+    tangents = C.jvp(ys, variables, list(directions.values()))
+    weights = [C.cos(y) for y in ys]
+    forward = _total(tangents, weights)
+    reverse = _total(C.gradients(ys, variables, weights), directions.values())
+    derivatives = C.combine([forward, reverse, *tangents])
+    forward, reverse, *slopes = evaluate(derivatives, g.feed, is_training)
+
+    def at(step):
+        with _moved(g.feed, directions, step) as feed:
+            return evaluate(function, feed, is_training)
+
+    def differences(low, high, width):
+        return [(y - x) / width for x, y in zip(low, high, strict=True)]
+
+    below, here, above = at(-_STEP), at(0), at(_STEP)
+    if not all(np.isfinite(x).all() for x in here):
+        return []
+    if len({tuple(x.shape for x in values) for values in (below, here, above)}) > 1:
+        return []
+    # The derivative lies between the differences to either side, even next to a kink or a jump.
+    sides = map(distance, differences(below, here, _STEP), differences(here, above, _STEP))
+    assert_within_rounding(
+        "finite differences",
+        slopes,
+        differences(below, above, 2 * _STEP),
+        lambda: differences(at(-_STEP), at(_STEP), 2 * _STEP),
+        least=1.0,
+        slack=[side + 1e-7 * (1 + np.abs(x)) for side, x in zip(sides, slopes, strict=True)],
+    )
+    assert_within_rounding(
+        "reverse and forward mode",
+        [reverse - forward],
+        [np.zeros(())],
+        lambda: [np.subtract(*evaluate(derivatives, g.feed, is_training)[:2])],
+    )
+    return ["finite differences", "reverse and forward mode"]
+
+
+# ---- The exported file in onnxruntime, and imported again
+
+#: ONNX leaves open what these do with a NaN or an infinity.
+_OPEN_FOR_NAN = {"ReduceMax", "ReduceMin", "TopK", "MaxPool"}
+
+
+def compare_export(g, function):
+    with warnings.catch_warnings(record=True) as lacks_kernels:
+        warnings.simplefilter("always")
+        try:
+            export = Export(function, g.choose(17, 18, 21))
+        except ValueError as error:
+            if "cannot change their weights" in str(error):
+                return []
+            raise
+    model = export.model()
+    onnx.checker.check_model(model, full_check=True)
+    data, expected = model.SerializeToString(), evaluate(function, g.feed)
+
+    def compare(what, found, least):
+        found = [
+            y[:, : wanted.shape[1]] if x.has_sequence_axis() else y
+            for x, y, wanted in zip(function.outputs, found, expected, strict=False)
+        ]
+        assert_within_rounding(what, found, expected, lambda: evaluate(function, g.feed), least)
+
+    imported = C.Function.load(data, format=C.ModelFormat.ONNX)
+    given = [g.feed[x] for x in export.fed]
+    again = evaluate(imported, dict(zip(imported.signature, given, strict=True)))
+    if export.is_random:
+        return []
+    compare("imported", again, 1.0)
+    if lacks_kernels:
+        return ["imported"]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    arrays = Feed(export.fed, keeps_sparse=False).arrays(given)[0]
+    feed = {x.name: y for x, y in zip(model.graph.input, arrays, strict=True)}
+    compare("onnxruntime", onnxruntime.InferenceSession(data, options).run(None, feed), 1.0)
+    return ["imported", "onnxruntime"]
