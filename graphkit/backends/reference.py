@@ -63,7 +63,7 @@ def _apply(
     if isinstance(op, ir.Part):
         return operands[0][node.op]
     if isinstance(op, ir.NativeCall):
-        results = [np.zeros(*x) for x in op.results]  # type: ignore[call-overload]
+        results = [np.zeros(*x) for x in op.results]  # type: ignore[type-var]
         call_native(op, [np.array(x, order="C") for x in operands], results)
         return {ir.Result(k): result for k, result in enumerate(results)}
     if isinstance(op, ir.HostCall):

@@ -77,7 +77,7 @@ class Listing:
             entry["awaits_dtype"] = True
         if isinstance(leaf._init, Initializer):
             return entry | {"initializer": leaf._init._asdict()}
-        return entry | {"value": leaf._init if leaf._array is None else leaf._array}
+        return entry | {"value": leaf._init if leaf._array is None else leaf._storage()}
 
     def _node(self, node: Apply) -> Entry:
         entry = self._particulars(node) | {"inputs": self.references(node.inputs)}

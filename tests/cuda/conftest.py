@@ -22,6 +22,7 @@ def simulator(libraries, monkeypatch, request):
     monkeypatch.setattr(blas, "find_library", lambda: libraries.library)
     monkeypatch.setattr(ptx, "compiled", simulated.image_of)
     monkeypatch.setattr(hardware, "_BLOCKS_PER_PROCESSOR", 2)
+    monkeypatch.setattr(blas, "WORKSPACE_BYTES", 64)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)  # the simulator polls for its threads at every barrier
     libraries.calls.clear()

@@ -104,9 +104,10 @@ def test_loops_branches_and_their_gradients(gpu):
 
 def test_a_numba_op_runs_between_kernels(gpu):
     @C.numba_op(shape=lambda shape: shape)
-    def ordered(values, out):
-        out[:] = np.sort(values)
+    def backwards(values, out):
+        for i in range(len(out)):
+            out[i] = values[-1 - i]
 
     x = C.input_variable(3)
-    found = (ordered(-x) * 2).eval([[1, 3, 2], [0, 0, 5]], device=gpu)
-    np.testing.assert_array_equal(found, [[-6, -4, -2], [-10, 0, 0]])
+    found = (backwards(-x) * 2).eval([[1, 3, 2], [0, 0, 5]], device=gpu)
+    np.testing.assert_array_equal(found, [[-4, -6, -2], [-10, 0, 0]])

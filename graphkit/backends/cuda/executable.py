@@ -107,7 +107,7 @@ class _Workspace:
 
 
 class _Binding:
-    """A layout with addresses. All that can run out of memory happens before anything is written."""
+    """A layout with addresses. Memory can run out only before anything is written."""
 
     def __init__(
         self, gpu: Gpu, layout: _Layout, address: int, residents: Sequence[np.ndarray]

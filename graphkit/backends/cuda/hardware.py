@@ -117,8 +117,8 @@ class Gpu:
             return self._owned(self._cuda.get("cuMemAlloc_v2", max(size, 1)), "cuMemFree_v2")
         except MemoryError:
             raise MemoryError(
-                f"GPU {self.number} has no room for another {size / 2**20:,.0f} MB. The model is as "
-                "it was; try a smaller minibatch."
+                f"GPU {self.number} has no room for another {size / 2**20:,.0f} MB. The model is "
+                "as it was; try a smaller minibatch."
             ) from None
 
     def _owned(self, handle: int, release: str) -> Owned:

@@ -11,7 +11,7 @@ from graphkit.ir import Node
 
 Buffer: TypeAlias = Node | Temporary
 
-#: How many checks have failed in this run, and the bound of the first; and the value that failed it.
+#: How many checks have failed in this run, with the bound of the first; and the first bad value.
 #: After a failure every kernel does nothing, so no bad index is used and no parameter is updated.
 FAILED, CULPRIT = Temporary(16), Temporary(8)
 

@@ -96,7 +96,7 @@ class _Part:
             x.address.lookup is not None and nest.body[x.value].dtype.itemsize < 4
             for x in nest.writes
         )
-        addresses = [item.address for item in (*loads, *nest.writes)]
+        addresses = [x.address for x in loads] + [x.address for x in nest.writes]
         fastest_first = sorted(
             reversed(range(len(nest.extents))),
             key=lambda loop: -sum(address.step(loop) == 1 for address in addresses),

@@ -91,7 +91,7 @@ def _actions(step: Step, sizes: Mapping[str, int], chip: Chip) -> Sequence[Actio
     if isinstance(work, Product):
         return product_launches(work, buffers, sizes, chip)
     if isinstance(work, ir.TopIndices):
-        return [top_launch(*buffers, sizes, chip)]
+        return [top_launch(buffers[0], buffers[1], sizes, chip)]
     if isinstance(work, Repeat):
         body = Plan(work.body, sizes, chip, work.fixed | work.sliced)
         arena = Temporary(body.arena_bytes)

@@ -12,6 +12,8 @@ import numpy as np
 from graphkit.backends.cuda.source import Kernel
 from graphkit.backends.store import Store
 
+_RESIDENT_BLOCKS = 2
+
 
 def compiled(kernel: Kernel, capability: tuple[int, int], threads: int) -> bytes:
     """The PTX of a kernel whose blocks have at most `threads`."""
@@ -22,10 +24,12 @@ def compiled(kernel: Kernel, capability: tuple[int, int], threads: int) -> bytes
 
         arrays = [typeof(np.empty(0, dtype)) for dtype in kernel.dtypes]
         signature = (*arrays, *[typeof(0)] * kernel.number_count)
-        function = kernel.function(cuda)
-        code = cuda.compile_ptx(function, signature, cc=capability, launch_bounds=threads)[
-            0
-        ].encode()
+        # Left to itself, the assembler spills registers to fit more blocks on a processor.
+        bounds = threads, _RESIDENT_BLOCKS
+        text, _ = cuda.compile_ptx(
+            kernel.function(cuda), signature, cc=capability, launch_bounds=bounds
+        )
+        code = text.encode()
         _store().write(name, code)
     return code
 

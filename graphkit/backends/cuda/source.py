@@ -142,6 +142,6 @@ def formula(function: str, operands: Sequence[str], dtype: np.dtype) -> str:
 
 def _hash_to_unit(key: str, counter: str) -> str:
     bits = f"np.uint64({key}) + (np.uint64({counter}) + np.uint64(1)) * np.uint64({HASH_STEP})"
-    for shift, multiplier in HASH_ROUNDS:
-        bits = f"((bits := {bits}) ^ (bits >> np.uint64({shift}))) * np.uint64({multiplier})"
+    for shift, multiplier in HASH_ROUNDS:  # the compiler computes the repeated text once
+        bits = f"(({bits}) ^ (({bits}) >> np.uint64({shift}))) * np.uint64({multiplier})"
     return f"(np.float64(({bits}) >> np.uint64(12)) + 0.5) * {2.0**-52}"
