@@ -155,7 +155,9 @@ def _is_surely_at_least_zero(size: Size) -> bool:
 
 
 def _is_symbolic(op: ir.Op) -> bool:
-    return any(isinstance(attribute, Polynomial) for attribute in op._key)
+    """Whether a symbol is among its attributes, or in one that is a shape."""
+    items = [x for item in op._key for x in (item if isinstance(item, tuple) else [item])]
+    return any(isinstance(item, Polynomial) for item in items)
 
 
 def _plain(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
