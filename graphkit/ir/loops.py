@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from graphkit.ir.autodiff import gradients
 from graphkit.ir.bodies import close, downstream, hole
 from graphkit.ir.convolution import Convolution
-from graphkit.ir.node import BOOL, Node, Op, TensorType, postorder, toposort
+from graphkit.ir.node import BOOL, Node, Op, ShapeError, TensorType, postorder, toposort
 from graphkit.ir.primitives.elementwise import Elementwise
-from graphkit.ir.primitives.external import Part
+from graphkit.ir.primitives.external import HostCall, Part
 from graphkit.ir.primitives.reductions import MatMul, Reduce, matmul, transpose_matrix
 from graphkit.ir.primitives.sources import Input
 from graphkit.ir.primitives.views import Broadcast, Transpose, View, full, reshape
@@ -127,6 +127,8 @@ class Loop:
         ]
         operands = self._first | slices | kept
         closed, outside = close(list(operands), roots)
+        if any(isinstance(node.op, HostCall) for node in toposort(closed)):
+            raise ShapeError("cannot call a UserFunction or other ranks from inside a loop.")
         updates, inner = tuple(closed[: len(self._first)]), closed[len(self._first) :]
         op = Scan(self.length, self.is_reversed, updates, len(slices), self._can_stop)
         scan = op(*operands.values(), *outside)
