@@ -30,7 +30,10 @@ def thread_count() -> int:
     setting = os.environ.get("GRAPHKIT_NUM_THREADS")
     if not setting:
         affinity = getattr(os, "sched_getaffinity", None)
-        return len(affinity(0)) if affinity else os.cpu_count() or 1
+        cores = os.cpu_count() or 1
+        # The ranks that mpiexec starts on one machine share its cores.
+        ranks = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+        return max(1, min(len(affinity(0)) if affinity else cores, cores // int(ranks or 1)))
     if not (setting.isdecimal() and 1 <= int(setting) <= _MAX_THREADS):
         raise ValueError(f"GRAPHKIT_NUM_THREADS must be from 1 to {_MAX_THREADS}, not {setting!r}.")
     return int(setting)
