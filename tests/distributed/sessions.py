@@ -1,10 +1,14 @@
 """Checks of sessions and checkpoints on several ranks, against one process."""
 
+import contextlib
+import re
+
 import numpy as np
 import pytest
 
 import graphkit as C
 from tests.distributed.common import assert_close, assert_same_on_all_ranks, normal, state
+from tests.distributed.launching import ROOT
 from tests.distributed.training import adam, alone, blockwise, parallel
 
 
@@ -103,6 +107,20 @@ def check_function_train_on_arrays(rank, ranks, _):
         )
         results.append([*state(loss), *[x.loss for x in history.epoch_summaries]])
     assert_close(*results)
+
+
+def check_the_examples_of_the_manual(rank, ranks, folder):
+    """They are fenced as `py`, so that the manual's own tests do not start MPI."""
+    page = (ROOT / "docs/distributed.md").read_text(encoding="utf-8")
+    session, own_loop, split = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    names = {}
+    with contextlib.chdir(folder):
+        exec(session, names)
+        assert names["history"].epoch_summaries[-1].samples == 1000
+        exec(own_loop, names)
+        assert names["trainer"].total_number_of_samples_seen == 1000
+        assert_same_on_all_ranks(state(names["scores"]))
+        exec(split, names)
 
 
 def check_one_rank_can_end_a_session(rank, ranks, _):

@@ -1,28 +1,43 @@
 """What needs no second rank. MPI is started only in other processes."""
 
+import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from graphkit.backends.cpu.threads import thread_count
 from graphkit.distributed.quantization import decoded, encoded
 from tests.distributed.common import assert_close
 from tests.distributed.launching import launch
 
 
-def test_graphkit_runs_without_mpi4py():
+def test_graphkit_trains_without_mpi4py():
     script = """
 import sys
 sys.modules["mpi4py"] = None
 import graphkit as C
 C.layers.BatchNormalization(sync=True)(C.input_variable(2))
-print((C.constant(2) * 3).eval())
+w = C.parameter(1)
+with C.debugging.use_backend("reference"):
+    (w * C.input_variable(1)).train(([[-6]],), parameter_learners=[C.sgd([w], 1)])
+print(w.value[0])
 C.Communicator.rank()
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "6.0\n"
     assert "ImportError: distributed training needs graphkit's mpi extra" in run.stderr
+
+
+@pytest.mark.parametrize("name", ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"])
+@pytest.mark.parametrize(("allowed", "ranks", "threads"), [(8, 3, 2), (8, 9, 1), (4, 2, 4)])
+def test_ranks_share_the_cores(monkeypatch, name, allowed, ranks, threads):
+    monkeypatch.delenv("GRAPHKIT_NUM_THREADS", raising=False)
+    monkeypatch.setenv(name, str(ranks))
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    assert thread_count.__wrapped__() == threads
 
 
 def test_block_momentum_agrees_with_cntk():
