@@ -54,6 +54,11 @@ def test_a_warm_cache_needs_no_compiler_and_a_damaged_one_heals(tmp_path):
     assert run_script(GRAPHKIT_CACHE_DIR=str(tmp_path)) == warm
 
 
+def test_unoptimised_kernels_stay_out_of_the_cache(tmp_path):
+    slow = run_script(GRAPHKIT_CACHE_DIR=str(tmp_path), NUMBA_OPT="0")
+    assert run_script(GRAPHKIT_CACHE_DIR=str(tmp_path)) == slow
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
     (tmp_path / "file").touch()
     assert run_script(GRAPHKIT_CACHE_DIR=str(tmp_path / "file"))["digest"] == run_script()["digest"]

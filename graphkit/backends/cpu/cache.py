@@ -39,16 +39,17 @@ def addresses(routines: Sequence[Routine]) -> list[int]:
         unknown = {x.name: x for x in routines if x.compiled is None and x.name not in _addresses}
         missing = [routine for name, routine in unknown.items() if not _load_from_disk(name)]
         if missing:
-            from graphkit.backends.cpu.jit import compile_routines
+            from graphkit.backends.cpu.jit import can_be_kept, compile_routines
 
             code = compile_routines(missing, host())
             compiled_count += len(missing)
             bundle = hashlib.sha256(code).hexdigest()
             _engines[bundle] = engine = _link(code)
             _addresses.update({x.name: engine.get_function_address(x.name) for x in missing})
-            _store().write(bundle, code)
-            for routine in missing:
-                _store().write(routine.name, bundle.encode())
+            if can_be_kept():
+                _store().write(bundle, code)
+                for routine in missing:
+                    _store().write(routine.name, bundle.encode())
         return [_addresses[x.name] if x.compiled is None else x.compiled.address for x in routines]
 
 

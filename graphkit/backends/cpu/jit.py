@@ -12,6 +12,11 @@ from graphkit.backends.cpu.code import Code, Routine
 from graphkit.backends.cpu.machine import Machine
 
 
+def can_be_kept() -> bool:
+    """With `NUMBA_OPT=0` code is slow, and calls numba's runtime, which another process lacks."""
+    return numba.config.OPT != 0
+
+
 def compile_routines(routines: Sequence[Routine], machine: Machine) -> bytes:
     """One object file that exports every routine. Together they compile faster than apart."""
 
