@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -30,9 +31,37 @@ def check_error(value: float, bound: int) -> Exception:
     return failure(-bound, value) if bound < 0 else index_error(value, bound)
 
 
+#: A system may promise more than this, and then kill the process that uses it.
+MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+class TooLarge(MemoryError):
+    """There is no room for an array. Whoever knows the user's name for it says so with `about`."""
+
+    def __init__(self, shape: Sequence[int], dtype: np.dtype) -> None:
+        super().__init__(shape, dtype)
+        self.shape, self.dtype = tuple(shape), dtype
+
+    def __str__(self) -> str:
+        return self.about("an array")
+
+    def about(self, subject: str) -> str:
+        """The message, if the array is `subject`."""
+        gigabytes = math.prod(self.shape) * self.dtype.itemsize / 1e9
+        return (
+            f"there is not enough memory for {subject}: {self.dtype} of shape {self.shape} takes "
+            f"{gigabytes:,.1f} GB."
+        )
+
+
 def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """An uninitialised array that starts on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    if size > MEMORY_BYTES:
+        raise TooLarge(shape, dtype)
+    try:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise TooLarge(shape, dtype) from None
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)

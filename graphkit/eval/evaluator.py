@@ -51,6 +51,9 @@ class Evaluator:
         self._nameable = inputs_under(self._function.outputs)
         self._plan: Plan | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plan": None}
+
     @property
     def evaluation_function(self) -> Function:
         """The metric."""

@@ -62,6 +62,14 @@ class Apply:
         """The node as a primitive function."""
         return Apply.make_handle(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its links, which a `Wiring` restores."""
+        state = {k: x for k, x in vars(self).items() if k not in ("inputs", "outputs", "handle")}
+        if self._inferred_at is not None:
+            state["_inferred_at"] = -1
+        own = [x.__getstate__() for x in self.outputs if x._owner is self]
+        return _unlinked, (type(self), own), state
+
     def listed_inputs(self, for_arguments: bool) -> Sequence[Variable]:
         """The inputs in the order in which CNTK lists arguments, or else parameters."""
         return self.inputs
@@ -151,6 +159,15 @@ class Apply:
             raise ir.ShapeError("\n  ".join([*lines, cure] if cure else lines)) from None
 
 
+def _unlinked(kind: type[Apply], outputs: list[dict[str, Any]]) -> Apply:
+    node = kind.__new__(kind)
+    node.inputs = []
+    node.outputs = node.inputs if kind is Combine else [Variable.__new__(Variable) for _ in outputs]
+    for output, state in zip(node.outputs, outputs, strict=True):
+        output.__setstate__(state | {"_owner": node})
+    return node
+
+
 def _infer_together(nodes: list[Apply]) -> None:
     """Infer nodes that depend on each other. Of a block's outputs, only some may be on a cycle."""
     owners = {output: node for node in nodes for output in node.outputs}
@@ -196,15 +213,19 @@ def _operands_of(variable: Variable) -> list[Variable]:
     return [source._resolved() for source in sources_of(variable)]
 
 
+def subject_of(variable: Variable) -> str:
+    """A variable in a message: by its name, and by the user's line that computes it."""
+    variable = variable._resolved()
+    if (owner := variable._owner) is None:
+        kind = variable._kind.lower()
+        return f"the {kind} {variable.name!r}" if variable.name else f"an unnamed {kind}"
+    named = f" named {variable.name!r}" if variable.name else ""
+    return f"the result of {owner.label}{named} ({owner.origin})"
+
+
 def _describe(variable: Variable, shape: ir.Shape) -> str:
     variable = variable._resolved()
-    owner = variable._owner
-    if variable.name:
-        subject = repr(variable.name)
-    elif owner is not None:
-        subject = f"the result of {owner.label} ({owner.origin})"
-    else:
-        subject = f"an unnamed {variable._kind.lower()}"
+    subject = repr(variable.name) if variable.name else subject_of(variable)
     lengths = tuple(length if isinstance(length, int) else -3 for length in shape)
     axes = variable._type.axes or ()
     names = [

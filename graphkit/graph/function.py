@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from graphkit.device import running_on
 from graphkit.graph import running
@@ -13,6 +13,7 @@ from graphkit.graph.fitting import Fitting
 from graphkit.graph.formats import Saving
 from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
 from graphkit.graph.operators import Operators
+from graphkit.graph.pickling import Wiring
 from graphkit.graph.plan import Plans
 from graphkit.graph.running import as_variables
 from graphkit.graph.search import walk
@@ -81,6 +82,14 @@ class Function(Operators, Fitting, Saving):
         function = Function._around(rooted(result, arguments, block_names))
         function._signature = arguments
         return function
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_root": Wiring(self._root)}
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     # ---- The graph
 

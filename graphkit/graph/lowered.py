@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ import numpy as np
 
 from graphkit import backends, ir
 from graphkit.graph.apply import Apply
+from graphkit.graph.locks import Lock
 from graphkit.graph.lowering import Lowering, Question
+from graphkit.graph.shortage import explained
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.values import Value
 from graphkit.ir.sizes import Size, estimate, evaluate
@@ -29,12 +30,16 @@ class Call(NamedTuple):
     callbacks: Callable[[dict[Any, Any]], Sequence[backends.Callback]] | None
     #: The arrays that the program uses in place.
     residents: Sequence[np.ndarray]
+    explained: Callable[[MemoryError], MemoryError]
 
     def __call__(self, arrays: Sequence[np.ndarray], memory: Any = None) -> list[Any]:
         """Run it. User functions leave their state in the dict `memory`, or find it there."""
-        if self.callbacks is None:
-            return self.run(arrays, ())
-        return self.run(arrays, self.callbacks({} if memory is None else memory))
+        try:
+            if self.callbacks is None:
+                return self.run(arrays, ())
+            return self.run(arrays, self.callbacks({} if memory is None else memory))
+        except MemoryError as error:
+            raise self.explained(error) from None
 
 
 class Stage:
@@ -89,7 +94,8 @@ class Lowered:
         carried: dict[Apply, np.ndarray],
     ) -> None:
         self._residents, self._functions = lowering.residents, lowering.host_functions
-        self._sample_count, self._writing = lowering.sample_count, threading.RLock()
+        self._sample_count, self._writing = lowering.sample_count, Lock()
+        self._shapes = lowering.shapes | {x: y.node.shape for x, y in lowering.tensors.items()}
         ragged = {k: x for k, x in enumerate(results) if isinstance(x, Tensor) and x.is_sequence}
         self._ragged, self._count = list(ragged), len(results)
         self.delays, self._carried = list(lowering.carried), {} if is_detached else carried
@@ -114,7 +120,11 @@ class Lowered:
     def call(self, number: int, sizes: Mapping[str, int]) -> Call:
         """A stage, ready to run."""
         stage = self.stages[number]
-        run = stage.run_for(sizes)
+        explain = functools.partial(explained, shapes=self._shapes, sizes=sizes)
+        try:
+            run = stage.run_for(sizes)
+        except MemoryError as error:
+            raise explain(error) from None
         if stage.program.updates:
             run = functools.partial(_one_at_a_time, self._writing, run)
         if not stage.questions and (self._ragged or self.delays):
@@ -123,7 +133,7 @@ class Lowered:
         count = (
             0 if isinstance(self._sample_count, ir.Node) else evaluate(self._sample_count, sizes)
         )
-        return Call(run, count, callbacks, self._residents)
+        return Call(run, count, callbacks, self._residents, explain)
 
     def _with_sequences(self, run: backends.Run, *arguments: Any) -> list[Any]:
         outputs: list[Any] = run(*arguments)

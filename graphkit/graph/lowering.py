@@ -58,6 +58,8 @@ class Lowering:
     ) -> None:
         self.is_training = is_training
         self.tensors: dict[Variable, Tensor] = {}
+        #: The whole shape of each variable, those in bodies too, for messages.
+        self.shapes: dict[Variable, ir.Shape] = {}
         #: The arrays that the program uses in place. Their slots follow those of the fed inputs.
         self.residents: list[np.ndarray] = []
         self.host_functions: list[HostFunction] = []
@@ -79,6 +81,8 @@ class Lowering:
         self._by_array: dict[int, Node] = {}
         self._updates: dict[Node, Node] = {}
         self._labels = itertools.count()
+        #: The parameters and constants as the program sees them, and as each open body does.
+        self._stored: list[dict[Variable, Node]] = [{}]
         self._take_inputs(feed)
         self._fed = dict(self.tensors)
 
@@ -125,8 +129,19 @@ class Lowering:
             self.tensors[variable] = self.tensors[variable._binding]
         else:
             assert isinstance(variable, Stored)
-            self.tensors[variable] = Tensor(self.read(variable._storage()))
+            self.tensors[variable], distinct = Tensor(self.stored(variable)), []
         self._keep_apart([x for x in distinct if x in self.tensors])
+        self.shapes[variable] = self.tensors[variable].node.shape
+
+    def stored(self, variable: Stored) -> Node:
+        """A parameter or constant. A body's stems from the one outside, so its gradient adds up."""
+        node = self.read(variable._storage())
+        for seen in self._stored:
+            if variable not in seen:
+                is_apart = variable._is_distinct
+                seen[variable] = ir.Distinct(next(self._labels))(node) if is_apart else node
+            node = seen[variable]
+        return node
 
     def _keep_apart(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
@@ -152,7 +167,11 @@ class Lowering:
         asked, carried = len(self.questions), dict(self.carried)
         with self.scope(self._fed | dict(arguments), step):
             self._keep_apart([x for x in self.tensors if x._is_distinct])
-            found = [self.tensor(result) for result in results]
+            self._stored.append({x: self.tensors[x].node for x in arguments})
+            try:
+                found = [self.tensor(result) for result in results]
+            finally:
+                self._stored.pop()
         if len(self.questions) > asked:
             raise ir.ShapeError("has a body that changes or compares the lengths of sequences.")
         self.carried = carried  # a recurrence in a body starts afresh each time
@@ -179,6 +198,8 @@ class Lowering:
 
     def write(self, array: np.ndarray, value: Node) -> None:
         """Have the run end by overwriting a resident array."""
+        if not array.flags.writeable:  # as after unpickling from shared memory
+            raise ValueError("the state to update is in read-only memory; use a copy.deepcopy.")
         self.read(array)
         target = self._by_array[id(array)]
         self._updates[target] = ir.broadcast(ir.cast(value, target.dtype), target.shape)

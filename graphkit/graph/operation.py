@@ -134,7 +134,7 @@ class Context(NamedTuple):
         if wrap is not None:
             reached = ir.postorder(results, lambda x: () if x in given else sources_of(x))
             stored = [x for x in reached if isinstance(x, Stored)]
-            given |= {x: Tensor(wrap(self.lowering.read(x._storage()))) for x in stored}
+            given |= {x: Tensor(wrap(self.lowering.stored(x))) for x in stored}
         dtype = working_dtype(np.dtype(self.node.outputs[0].dtype))
         return [x.holding(ir.cast(x.node, dtype)) for x in self.lowering.body(given, results, step)]
 

@@ -109,7 +109,11 @@ class _UserCall(Apply):
 
     def __init__(self, user: UserFunction, inputs: Sequence[Variable], name: str) -> None:
         super().__init__(inputs, name, 0)
-        self.handle = self._user = user
+        self._user = user
+
+    @functools.cached_property
+    def handle(self) -> Function:
+        return self._user
 
     @property
     def label(self) -> str:

@@ -11,10 +11,12 @@ import numpy as np
 from graphkit import ir
 from graphkit.axis import Axis, FreeDimension, InferredDimension
 from graphkit.backends import aligned_empty, on_host
+from graphkit.backends.interface import TooLarge
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.device import require_device
 from graphkit.graph.arrays import as_array, float_dtype
 from graphkit.graph.operators import Operators
+from graphkit.graph.pickling import Wiring, output_of
 from graphkit.graph.tensor import BATCH_AXIS
 from graphkit.initializer import Initializer, resolve_seed
 from graphkit.ir import Shape, ShapeError
@@ -168,6 +170,21 @@ class Variable(Operators):
         self._type = self._type._replace(shape=shape)
         Variable._edits += 1
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._owner is None:
+            return super().__reduce_ex__(protocol)
+        return output_of, (Wiring(self._owner), self._owner.outputs.index(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: x for k, x in vars(self).items() if k not in ("_owner", "_binding")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        serial_numbers.skip_past(self._serial)
+
+    def __copy__(self) -> Variable:
+        return self
+
     def __bool__(self) -> bool:
         if self._owner is not None and self._owner.gives_truth_values:
             raise TypeError(
@@ -309,9 +326,13 @@ class Stored(Variable):
 
     def _allocate(self, shape: tuple[int, ...]) -> None:
         assert self._type.dtype is not None
-        values = self._init.draw(shape) if isinstance(self._init, Initializer) else self._init
-        self._array, self._init = aligned_empty(shape, self._type.dtype), None
-        self._array[...] = values
+        try:
+            array, init = aligned_empty(shape, self._type.dtype), self._init
+            array[...] = init.draw(shape) if isinstance(init, Initializer) else init
+        except MemoryError:
+            subject = f"the {self._kind.lower()} {self.name or self.uid!r}"
+            raise MemoryError(TooLarge(shape, self._type.dtype).about(subject)) from None
+        self._array, self._init = array, None
 
     def _settle(self, shape: Any) -> None:
         if InferredDimension not in shape:
@@ -326,10 +347,16 @@ class Stored(Variable):
             )
         return on_host(self._array)
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> dict[str, Any]:
         if self._array is not None:
             on_host(self._array)
         return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._array is not None:  # it may arrive unaligned, or in memory that is read-only
+            self._init = self._array
+            self._allocate(self._array.shape)
 
     @property
     def value(self) -> np.ndarray:

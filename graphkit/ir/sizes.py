@@ -36,6 +36,9 @@ class Polynomial:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Polynomial, (self.terms,)  # names hash differently in another process
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial) and self.terms == other.terms
 

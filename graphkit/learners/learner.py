@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from graphkit.backends.residence import mirrors
+from graphkit.graph.locks import Lock
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.operands import is_symbolic
 from graphkit.graph.plan import Plan
@@ -49,7 +50,12 @@ class Learner:
         self._samples = self._minibatches = self._sweeps = 0
         self._rate = as_schedule(lr, minibatch_size, epoch_size)
         self._rate_origin = (0, 0)
-        self._lock = threading.RLock()
+        self._lock = Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if mirrors:  # a device may have the newer values
+            self._state_arrays()
+        return {key: x for key, x in vars(self).items() if key != "_update_plan"}
 
     @property
     def parameters(self) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.device import running_on
 from graphkit.distributed import DistributedLearner
+from graphkit.distributed.agreement import require_same_data
 from graphkit.distributed.split_models import start_split_training
 from graphkit.distributed.transfers import gradients_in_turn
 from graphkit.eval.evaluator import Evaluator, criterion_function, total
@@ -20,6 +20,7 @@ from graphkit.graph.apply import leaves_under
 from graphkit.graph.arrays import NDArrayView
 from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
+from graphkit.graph.locks import Lock
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import flatten_outputs
 from graphkit.graph.plan import Plan, Plans
@@ -71,10 +72,11 @@ class Trainer:
         if self._evaluator is not None:
             self._evaluator._nameable = self._nameable
         self._plans = Plans()
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._totals: Sequence[np.ndarray] = ()
         self._sample_count = 0
-        self._is_split = start_split_training(roots, self._learners)
+        self._replicated = start_split_training(roots, self._learners)
+        self._is_split = self._replicated is not None
         self._team: Team | None = None
         if self._given != self._learners:
             if self._is_split:
@@ -257,7 +259,7 @@ class Trainer:
         """The step gives the totals, the wanted outputs, then the Python learners' gradients."""
         if (plan := self._plans.get((wanted, active))) is not None:
             return plan
-        criteria, team = self._criteria, self._team
+        criteria, team, replicated = self._criteria, self._team, self._replicated
         returned = [x for learner in self._in_python for x in learner._parameters]
         trained = [x for learner in active for x in learner._parameters] + returned
 
@@ -266,6 +268,8 @@ class Trainer:
             values = [lowering.result(variable) for variable in wanted]
             wrt = [lowering.tensor(x).node for x in trained]
             gradients = dict(zip(trained, gradients_in_turn(lowering, totals[0], wrt), strict=True))
+            if replicated:
+                require_same_data(lowering, replicated)
             if team is not None:
                 totals, gradients = team.combine(lowering, totals, gradients)
             for learner in active:

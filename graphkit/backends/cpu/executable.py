@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends.cpu import threads
+from graphkit.backends.cpu import guards, threads
 from graphkit.backends.cpu.code import SCRATCH_BYTES
 from graphkit.backends.cpu.driver import PAUSED
 from graphkit.backends.cpu.layout import Layout
@@ -35,7 +35,8 @@ def load(
     program: Program, residents: Sequence[np.ndarray], observer: Observer | None = None
 ) -> RunFactory:
     """The CPU backend. With an observer, the driver returns after every step to have it timed."""
-    layout_for = _compile(program, len(program.inputs) - len(residents), observer is not None)
+    fed_count = len(program.inputs) - len(residents)
+    layout_for = _compile(program, fed_count, observer is not None, guards.are_wanted())
     idle: list[_Workspace] = []
 
     def for_sizes(sizes: Mapping[str, int]) -> Run:
@@ -61,13 +62,15 @@ def load(
 
 
 @functools.lru_cache(maxsize=_MAX_PROGRAMS)
-def _compile(program: Program, fed_count: int, step_by_step: bool) -> Callable[..., Layout]:
+def _compile(
+    program: Program, fed_count: int, step_by_step: bool, is_guarded: bool
+) -> Callable[..., Layout]:
     schedule = build_schedule(program)
-    planners = [planner_for(step) for step in schedule.steps]
+    planners = [planner_for(step, is_guarded) for step in schedule.steps]
 
     @functools.lru_cache(maxsize=_MAX_SIZES)
     def layout_for(sizes: tuple[tuple[str, int], ...]) -> Layout:
-        return Layout(schedule, planners, fed_count, dict(sizes), step_by_step)
+        return Layout(schedule, planners, fed_count, dict(sizes), step_by_step, is_guarded)
 
     return layout_for
 
@@ -84,8 +87,12 @@ class _Workspace:
     def bind(self, layout: Layout) -> _Binding:
         if layout.arena_bytes > len(self._arena) or len(self.bindings) >= _MAX_SIZES:
             self.bindings.clear()
-            self._arena = aligned_empty((max(layout.arena_bytes, len(self._arena)),), _BYTE)
-        binding = _Binding(layout, self._arena, self._scratch, self._residents, self._observer)
+            try:
+                self._arena = aligned_empty((max(layout.arena_bytes, len(self._arena)),), _BYTE)
+            except MemoryError:
+                raise layout.too_large() from None
+        kind = _GuardedBinding if layout.is_guarded else _Binding
+        binding = kind(layout, self._arena, self._scratch, self._residents, self._observer)
         self.bindings[layout] = binding
         return binding
 
@@ -195,3 +202,29 @@ class _Binding:
         if status:
             index, bound = self._scratch.view(FLOAT64)[:2]
             raise check_error(index, int(bound))
+
+
+class _GuardedBinding(_Binding):
+    """Works on copies of the residents, so that they too lie between guard zones."""
+
+    def __init__(self, layout: Layout, arena: np.ndarray, *others: Any) -> None:
+        super().__init__(layout, arena, *others)
+        self._zones = guards.Zones(arena, layout.offsets, layout.sizes)
+        self._written = {buffer for step in layout.schedule.steps for buffer in step.writes}
+        self._copies = {
+            buffer: self._in_arena(buffer, array.shape)
+            for buffer, array in self._residents.items()
+            if buffer in layout.offsets
+        }
+        for buffer, copy in self._copies.items():
+            self._point(buffer, copy)
+
+    def run(self, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
+        self._zones.fill()
+        for buffer, copy in self._copies.items():
+            copy[...] = self._residents[buffer]
+        results = super().run(fed, callbacks)
+        self._zones.check()
+        for buffer in self._written & self._copies.keys():
+            self._residents[buffer][...] = self._copies[buffer]
+        return results

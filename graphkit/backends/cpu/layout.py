@@ -13,8 +13,9 @@ from graphkit.backends.cpu import cache, threads
 from graphkit.backends.cpu.code import PARALLEL_CYCLES, Inside, Launch
 from graphkit.backends.cpu.driver import FIRST_RECORD, Driver, Worker
 from graphkit.backends.cpu.planning import Planner, buffers_used
-from graphkit.compiler.memory import byte_count, place_buffers
-from graphkit.compiler.schedule import Schedule
+from graphkit.backends.interface import MEMORY_BYTES, TooLarge
+from graphkit.compiler.memory import byte_count, place_apart, place_buffers
+from graphkit.compiler.schedule import Repeat, Schedule
 from graphkit.ir.sizes import evaluate
 
 #: Inputs and outputs up to this size are copied through the arena, which is quicker than finding
@@ -41,8 +42,9 @@ class Layout:
         fed_count: int,
         sizes: Mapping[str, int],
         step_by_step: bool,
+        is_guarded: bool,
     ) -> None:
-        self.schedule, self._sizes = schedule, sizes
+        self.schedule, self.sizes, self.is_guarded = schedule, sizes, is_guarded
         self.fed, self.residents = schedule.inputs[:fed_count], schedule.inputs[fed_count:]
         launches = [planner(sizes) for planner in planners]
         self._place_buffers(launches)
@@ -62,17 +64,29 @@ class Layout:
 
     def shape(self, shape: ir.Shape) -> tuple[int, ...]:
         """A shape with numbers for its symbols."""
-        return tuple([evaluate(size, self._sizes) for size in shape])
+        return tuple([evaluate(size, self.sizes) for size in shape])
+
+    def too_large(self) -> TooLarge:
+        """The error if its buffers do not fit into memory together. It blames the largest."""
+        buffers = _written(self.schedule) or self.schedule.inputs
+        largest = max(buffers, key=lambda buffer: byte_count(buffer, self.sizes))
+        return TooLarge(self.shape(largest.shape), largest.dtype)
 
     def _place_buffers(self, launches: list[list[Launch]]) -> None:
         outputs = [buffer for buffer, _ in self.schedule.outputs]
         uses = [list(self.fed), *buffers_used(self.schedule.steps, launches), outputs]
         used = {buffer for buffers in uses for buffer in buffers}
-        sizes = {buffer: byte_count(buffer, self._sizes) for buffer in used}
+        sizes = {buffer: byte_count(buffer, self.sizes) for buffer in used}
+        if self.is_guarded:
+            self.offsets, self.arena_bytes = place_apart(sizes)
+            return
         large = [buffer for buffer in (*self.fed, *outputs) if sizes[buffer] > _MAX_STAGED_BYTES]
+        outside = sum(sizes[buffer] for buffer in set(large).difference(self.fed))
         for buffer in (*self.residents, *large):
             sizes.pop(buffer, None)
         self.offsets, self.arena_bytes = place_buffers(uses, sizes)
+        if self.arena_bytes + outside > MEMORY_BYTES:
+            raise self.too_large()
 
     def _write_table(self, launches: list[list[Launch]], step_by_step: bool) -> None:
         steps, residents = self.schedule.steps, set(self.residents)
@@ -83,7 +97,8 @@ class Layout:
             is_updating = is_updating or not residents.isdisjoint(step.writes)
             for launch in group:
                 # Updates count as no work, so that Ctrl-C finds all of them made or none.
-                self._write_record(launch, 0 if is_updating else launch.cycles + _LAUNCH_CYCLES)
+                cycles = min(launch.cycles, 2**62) + _LAUNCH_CYCLES
+                self._write_record(launch, 0 if is_updating else cycles)
             if step_by_step or isinstance(step.work, ir.HostCall) or step is steps[-1]:
                 self._words.append(0)
                 self.segments.append(Segment(start, number))
@@ -105,3 +120,10 @@ class Layout:
                 buffer, offset = argument if isinstance(argument, Inside) else (argument, 0)
                 self.mentions[buffer].append((len(words), offset))
                 words.append(self.offsets.get(buffer, 0) + offset)
+
+
+def _written(schedule: Schedule) -> list[ir.Node]:
+    """The buffers that steps write, those in loops included."""
+    bodies = [step.work.body for step in schedule.steps if isinstance(step.work, Repeat)]
+    own = [buffer for step in schedule.steps for buffer in step.writes]
+    return own + [buffer for body in bodies for buffer in _written(body)]
