@@ -17,6 +17,7 @@ from graphkit.backends.cpu import executable
 from graphkit.compiler import printing
 from graphkit.compiler.schedule import Schedule, build_schedule
 from graphkit.debugging.times import Profile
+from graphkit.graph.lowering import Lowering
 from graphkit.ir import Program
 
 #: The profiles that get the time of every kernel.
@@ -32,6 +33,8 @@ class Instruments:
     times_nodes: bool = False
     is_checked: bool = False
     lists_programs: bool = False
+    #: Builds programs that watch their own values, which only the reference backend can run.
+    lowering: type[Lowering] | None = None
 
     def __call__(self, program: Program, residents: Sequence[np.ndarray]) -> RunFactory:
         return Instrumented(self, program, residents)
@@ -75,9 +78,11 @@ class Instrumented:
         self._switches = switches
         #: The times of this program alone, with `times_nodes`.
         self.times = Profile()
-        if switches.lists_programs:
+        if switches.lists_programs and not switches.lowering:
             print(printing.listing(build_schedule(program)), file=sys.stderr)
-        if switches.is_profiled or switches.times_nodes:
+        if switches.lowering:
+            self._for_sizes = backends.named("reference")(program, residents)
+        elif switches.is_profiled or switches.times_nodes:
             self._for_sizes = executable.load(program, residents, self._observe)
         else:
             self._for_sizes = (switches.backend or executable.load)(program, residents)
@@ -105,6 +110,6 @@ class Instrumented:
                     array[...] = old
                 raise RuntimeError(
                     f"checked mode found NaN in {what} of shape {found.shape}, and changed "
-                    "nothing. debug_model can show where it arises."
+                    "nothing. With stop_at_nan you can see where it arises."
                 )
         return results

@@ -75,7 +75,7 @@ def stop_profiler() -> None:
 
 def _print_node_timing(plans: Iterable[Plan]) -> None:
     twins = dict.fromkeys(twin for plan in plans for twin in (plan, plan._resuming))
-    stages = [stage for twin in twins if twin and twin._general for stage in twin._general.stages]
+    stages = [stage for twin in twins if twin for x in twin._general.values() for stage in x.stages]
     for program in [program for stage in stages for program in stage._loaded.values()]:
         if isinstance(program, Instrumented) and program.times.kernels:
             print(program.times)

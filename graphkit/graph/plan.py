@@ -43,7 +43,8 @@ class Plan:
         #: For each `past_value`, the last steps of the last minibatch.
         self.carried: dict[Apply, np.ndarray] = {}
         self._feed: Feed | None = None
-        self._general: Lowered | None = None
+        #: For each kind of lowering, the one that holds for most sizes.
+        self._general: dict[type[Lowering], Lowered] = {}
         self._resuming: Plan | None = None
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._calls: dict[tuple[Any, ...], tuple[Lowered, Call]] = {}
@@ -86,7 +87,7 @@ class Plan:
         keys: list[Any],
     ) -> tuple[Call, list[np.ndarray]]:
         sizes = feed.sizes(arrays)
-        lowered = self._general = self._general or self._lower(feed, None)
+        lowered = self._in_general(feed)
         count = None
         for number in itertools.count():
             lowered, call = self._call(feed, lowered, number, sizes)
@@ -112,8 +113,13 @@ class Plan:
         _remember(self._keys, tuple(arguments), keys)
         return arguments, keys
 
+    def _in_general(self, feed: Feed) -> Lowered:
+        if (kind := _kind_of_lowering()) not in self._general:
+            self._general[kind] = self._lower(feed, None)
+        return self._general[kind]
+
     def _lower(self, feed: Feed, sizes: Mapping[str, int] | None) -> Lowered:
-        lowering = Lowering(feed, sizes, self._is_training)
+        lowering = _kind_of_lowering()(feed, sizes, self._is_training)
         return Lowered(lowering, self._build(lowering), self._is_detached, self.carried)
 
     def _call(
@@ -132,7 +138,7 @@ class Plan:
     def _resume(self, given: list[Any], continues: np.ndarray) -> tuple[Call, list[np.ndarray]]:
         """Prepare a twin of this plan, which is also fed what the last minibatch left."""
         assert self._feed is not None
-        delays = (self._general or self._lower(self._feed, None)).delays
+        delays = self._in_general(self._feed).delays
         last = continues.nonzero()[0][-1]
         if any(delay not in self.carried or len(self.carried[delay]) <= last for delay in delays):
             raise ValueError(
@@ -170,6 +176,11 @@ class Plans(dict[Any, Plan]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plans, ()
+
+
+def _kind_of_lowering() -> type[Lowering]:
+    """A debugging backend may bring its own."""
+    return getattr(backends.in_force(), "lowering", None) or Lowering
 
 
 def _remember(memory: dict[Any, Any], key: Any, value: Any) -> None:

@@ -10,6 +10,7 @@ from graphkit import ir
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor, align, share_dynamic_axes
 from graphkit.ir import FLOAT32, FLOAT64, INT64, Node, ShapeError, Size
+from graphkit.ir.primitives.external import Watch
 from graphkit.ops import composites
 
 __all__ = ["eye_like", "gather", "gather_elements", "gather_nd", "one_hot", "top_k"]
@@ -40,8 +41,8 @@ def _widened(position: Node) -> Node:
 
     def is_carried(node: Node) -> bool:
         name = node.op.name if isinstance(node.op, ir.Elementwise) else None
-        is_arithmetic = name in _ROUNDING + _EXACT or isinstance(node.op, (ir.View, ir.Concatenate))
-        return is_arithmetic and node.dtype == FLOAT32
+        only_moves = isinstance(node.op, (ir.View, ir.Concatenate, Watch))
+        return (name in _ROUNDING + _EXACT or only_moves) and node.dtype == FLOAT32
 
     wide: dict[Node, Node] = {}
     for node in ir.postorder([position], lambda node: node.inputs if is_carried(node) else ()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,28 @@ class InParts(Composite):
 
     def vjp(self, grad: Node, out: Node, whole: Node, part: Node) -> Sequence[Node | None]:
         return [grad, None]
+
+
+class Watch(Op):
+    """Its first operand. Only the reference backend runs it, for debugging.
+
+    `on_value` is called with all operands' arrays, and `on_gradient` with that of the gradient.
+    """
+
+    on_value: Callable[..., None] | None
+    on_gradient: Callable[..., None] | None
+
+    def infer(self, value: Node, *others: Node) -> TensorType:
+        return value.type
+
+    def reference(self, value: np.ndarray, *others: np.ndarray) -> np.ndarray:
+        if self.on_value:
+            self.on_value(value, *others)
+        return value
+
+    def vjp(self, grad: Node, out: Node, value: Node, *others: Node) -> Sequence[Node | None]:
+        check = self.on_gradient
+        return [Watch(check, check)(grad) if check else grad, *[None] * len(others)]
 
 
 class NativeCall(Op):
