@@ -21,7 +21,7 @@ import numpy as np
 #: What each rank brings to a meeting: a digest of its purpose, and up to two numbers.
 _MEETING_WORDS = 3
 #: A rank that has waited this long stops spinning.
-_PATIENCE_SECONDS = 0.1
+_PATIENCE_SECONDS = 0.02
 
 
 class _World(NamedTuple):

@@ -8,16 +8,16 @@ import pytest
 from tests.distributed.launching import launch
 from tests.distributed.on_ranks import CHECKS
 
-#: Three ranks tell more mistakes apart, so two repeat only the comparisons with one process.
-NAMES = {
-    3: list(CHECKS),
-    2: [
-        "data_parallel_compiled",
-        "synchronized_batch_normalization_compiled",
-        "a_split_network",
-        "function_train_on_arrays",
-    ],
-}
+ON_BOTH = ["data_parallel_compiled", "synchronized_batch_normalization_compiled", "a_split_network"]
+#: Three ranks tell more mistakes apart, but every rank pays for a slow check.
+ON_TWO = [
+    "compiled_with_an_empty_batch",
+    "refusals",
+    "a_split_model_has_one_minibatch_and_one_dropout_mask",
+    "a_session_reads_what_one_process_would",
+    "any_number_of_ranks_resumes",
+]
+NAMES = {2: ON_BOTH + ON_TWO, 3: [name for name in CHECKS if name not in ON_TWO]}
 
 
 @pytest.fixture(scope="module")
