@@ -253,6 +253,8 @@ def _to_sequence(*operands: Tensor, axis_name: str, context: Context) -> Tensor:
     x, *given = operands
     _require_unpacked(x)
     (batch, padded), name = x.node.shape[:2], f"{axis_name}{context.node.inputs[0]._resolved().uid}"
+    if padded == 0 and batch != 0:
+        raise ShapeError("needs at least one step, but its operand's first axis is empty.")
     most = ir.broadcast(ir.size_value(padded, INT64), (batch,))
     if not given:
         return context.sequence(x.node, Steps(name, most))

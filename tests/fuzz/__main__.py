@@ -13,6 +13,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz")
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=6, help="the most rules in one graph")
     parser.add_argument(
         "--replay", nargs="+", type=Recipe.parse, metavar="RECIPE", help="shrink and show failures"
     )
@@ -21,7 +22,7 @@ def main():
         os.environ["GRAPHKIT_CACHE_DIR"] = cache
         if options.replay:
             return sum(map(campaign.explain, options.replay))
-        return campaign.run(campaign.recipes(options.count, options.seed))
+        return campaign.run(campaign.recipes(options.count, options.seed, options.steps))
 
 
 if __name__ == "__main__":

@@ -13,21 +13,21 @@ from concurrent.futures.process import BrokenProcessPool
 import hypothesis
 
 from tests.fuzz.comparisons import check
-from tests.fuzz.graphs import RECIPES, build, listing
+from tests.fuzz.graphs import build, listing, strategy
 
 #: Kernels stay loaded as long as their process lives, so a new one takes over after this many.
 _GRAPHS_PER_PROCESS = 500
 _MAX_SECONDS = 600
 
 
-def recipes(count, seed):
+def recipes(count, seed, max_steps):
     """Different recipes from Hypothesis, the same ones for the same seed."""
     found = {}
 
     @hypothesis.settings(
         max_examples=count, database=None, deadline=None, phases=[hypothesis.Phase.generate]
     )
-    @hypothesis.given(RECIPES)
+    @hypothesis.given(strategy(max_steps))
     def collect(recipe):
         found.setdefault(recipe)
 

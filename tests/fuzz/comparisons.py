@@ -12,11 +12,13 @@ import onnx
 import onnxruntime
 
 import graphkit as C
+from graphkit import ir
 from graphkit.backends import reference
 from graphkit.backends.cpu import executable
 from graphkit.debugging.instruments import switched
+from graphkit.graph.apply import sources_of
 from graphkit.graph.feeding import Feed
-from graphkit.onnx.writing.export import Export
+from graphkit.onnx.writing.export import _REFUSED, Export
 from tests.fuzz.graphs import build
 from tests.fuzz.rounding import assert_within_rounding, distance
 
@@ -28,7 +30,7 @@ def check(recipe):
     g, outputs = build(recipe)
     done = collections.Counter()
     if not outputs:
-        return done
+        return {"refused for an empty axis": 1}
     function = C.combine(outputs)
     with C.debugging.use_backend("reference"):
         try:
@@ -36,7 +38,7 @@ def check(recipe):
         except (ValueError, IndexError):
             if g.mood != "empty":
                 raise
-            return done
+            return {"refused for an empty axis": 1}
         done.update(compare_backends(g, function))
         done.update(compare_derivatives(g, function))
         done.update(compare_export(g, function))
@@ -182,42 +184,68 @@ def compare_derivatives(g, function):
 
 # ---- The exported file in onnxruntime, and imported again
 
-#: ONNX leaves open what these do with a NaN or an infinity.
-_OPEN_FOR_NAN = {"ReduceMax", "ReduceMin", "TopK", "MaxPool"}
+
+def _is_left_open(data, function, feed, by_runtime):
+    """Whether a NaN or an infinity gets to where the file need not do as graphkit does.
+
+    The file multiplies by the zeros of a sparse input. A runtime may also choose what wins beside a
+    NaN, what the softmax of an infinity is, and which zeros a transposed convolution multiplies by.
+    """
+    exact, met = reference._apply, []
+    is_sparse = any(x.is_sparse for x in function.arguments)
+
+    def apply(op, node, operands, *others):
+        result = exact(op, node, operands, *others)
+        if isinstance(op, ir.Gather) and is_sparse:
+            met.append(not np.isfinite(operands[0]).all())
+        if isinstance(op, ir.TopIndices) or getattr(op, "combine", "") in ("maximum", "minimum"):
+            is_softmax_of_infinity = b"Softmax" in data and np.isinf(result).any()
+            met.append(by_runtime and (np.isnan(operands[0]).any() or is_softmax_of_infinity))
+        if isinstance(op, (ir.MatMul, ir.TensorProduct)) and b"ConvTranspose" in data:
+            met.append(by_runtime and np.isnan(result).any())
+        return result
+
+    with mock.patch.object(reference, "_apply", apply):
+        evaluate(function, feed)
+    return any(met)
 
 
 def compare_export(g, function):
+    nodes = [x._owner for x in ir.postorder(function.outputs, sources_of) if x._owner]
+    if any(node.op_name in _REFUSED for node in nodes):
+        return []
     with warnings.catch_warnings(record=True) as lacks_kernels:
         warnings.simplefilter("always")
-        try:
-            export = Export(function, g.choose(17, 18, 21))
-        except ValueError as error:
-            if "cannot change their weights" in str(error):
-                return []
-            raise
+        export = Export(function, g.choose(17, 18, 21))
     model = export.model()
     onnx.checker.check_model(model, full_check=True)
     data, expected = model.SerializeToString(), evaluate(function, g.feed)
 
-    def compare(what, found, least):
+    def compare(what, found):
         found = [
             y[:, : wanted.shape[1]] if x.has_sequence_axis() else y
             for x, y, wanted in zip(function.outputs, found, expected, strict=False)
         ]
-        assert_within_rounding(what, found, expected, lambda: evaluate(function, g.feed), least)
+        try:
+            assert_within_rounding(what, found, expected, lambda: evaluate(function, g.feed), 1.0)
+        except AssertionError:
+            if _is_left_open(data, function, g.feed, what == "onnxruntime"):
+                return f"{what} left open"
+            raise
+        return what
 
     imported = C.Function.load(data, format=C.ModelFormat.ONNX)
     given = [g.feed[x] for x in export.fed]
     again = evaluate(imported, dict(zip(imported.signature, given, strict=True)))
     if export.is_random:
         return []
-    compare("imported", again, 1.0)
+    done = [compare("imported", again)]
     if lacks_kernels:
-        return ["imported"]
+        return done
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     arrays = Feed(export.fed, keeps_sparse=False).arrays(given)[0]
     feed = {x.name: y for x, y in zip(model.graph.input, arrays, strict=True)}
-    compare("onnxruntime", onnxruntime.InferenceSession(data, options).run(None, feed), 1.0)
-    return ["imported", "onnxruntime"]
+    session = onnxruntime.InferenceSession(data, options)
+    return [*done, compare("onnxruntime", session.run(None, feed))]

@@ -26,7 +26,8 @@ class Recipe(NamedTuple):
         return cls(int(seed), bytes.fromhex(steps))
 
 
-RECIPES = st.builds(Recipe, st.integers(0, 2**32), st.binary(min_size=2, max_size=10))
+def strategy(max_steps):
+    return st.builds(Recipe, st.integers(0, 2**32), st.binary(min_size=2, max_size=max_steps))
 
 
 def build(recipe):

@@ -164,7 +164,7 @@ class Workbench:
         if axes in LEVELS:
             return self.leaf(shape, axes)
         model = next(x for x in self.pool if x.dynamic_axes == axes)
-        return C.sequence.broadcast_as(self.leaf(shape, axes[:1]), model)
+        return C.sequence.broadcast_as(self.leaf(shape, [BATCH]), model)
 
     def beside(self, x, shape):
         """A value of this shape that can be an operand together with `x`."""

@@ -40,7 +40,7 @@ def step(g):
     (name,) = g.rng.choices(list(allowed), list(allowed.values()))
     try:
         made = RULES[name].build(g, operator.attrgetter(name)(C))
-    except ValueError:
+    except (ValueError, IndexError):
         if g.mood != "empty":  # an op may refuse an empty axis, as argmax must
             raise
         return []

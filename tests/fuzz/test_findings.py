@@ -1,0 +1,56 @@
+"""Faults that random graphs have found, each in its smallest form."""
+
+import numpy as np
+import pytest
+
+import graphkit as C
+
+
+def reimported(function, tmp_path):
+    function.save(tmp_path / "model.onnx", format=C.ModelFormat.ONNX)
+    return C.load_model(tmp_path / "model.onnx", format=C.ModelFormat.ONNX)
+
+
+def scanned(w, first, length=3):
+    return C.scan(lambda state, _: (state * w, None), first, length=length)[0]
+
+
+CUBES = {
+    "scan": lambda w: scanned(w, 1),
+    "scan and outside": lambda w: scanned(w, w, 2),
+    "while_loop": lambda w: C.while_loop(lambda x: x < 5, lambda x: x * w, 1, 9),
+    "cond": lambda w: C.cond(1, lambda x: x * w * w, C.negate, w),
+    "scan in cond": lambda w: C.cond(1, lambda x: scanned(w, x, 2), C.negate, w),
+    "derivative in cond": lambda w: C.cond(
+        1, lambda: C.gradients(scanned(w, 0.25, 4), w), lambda: w
+    ),
+}
+
+
+@pytest.mark.parametrize("cube", CUBES.values(), ids=CUBES)
+def test_derivatives_reach_a_parameter_in_a_body(cube):
+    w = C.parameter((), 2)
+    y = cube(w)
+    slope = C.gradients(y, w)
+    assert [x.eval() for x in (y, slope, C.jvp(y, w, 1), C.gradients(slope, w))] == [8, 12, 12, 12]
+    assert y.grad({}, [w]) == 12
+
+
+def test_derivatives_reach_a_parameter_in_a_body_in_a_recurrence():
+    w, x = C.parameter((), 2), C.sequence.input_variable(())
+    total = C.sequence.last(C.layers.Recurrence(lambda h, x: scanned(w, h + x, 1))(x))
+    assert C.gradients(total, w).eval([np.ones(2, np.float32)]) == 5  # of (w + 1) w
+
+
+def test_import_of_an_empty_constant_that_is_repeated_along_the_batch(tmp_path):
+    x = C.sequence.input_variable((2, 0))
+    y = reimported(C.sequence.past_value(x, 0.5, 2), tmp_path)
+    assert y.eval([np.ones((3, 2, 0), np.float32)])[0].shape == (3, 2, 0)
+
+
+def test_to_sequence_refuses_to_make_empty_sequences():
+    with pytest.raises(C.ShapeError, match="at least one step"):
+        C.to_sequence(C.input_variable((0, 2)))
+    free = C.to_sequence(C.input_variable((C.FreeDimension, 2)))
+    with pytest.raises(C.ShapeError, match="at least one step"):
+        free.eval(np.ones((3, 0, 2), np.float32))
