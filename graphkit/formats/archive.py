@@ -72,8 +72,8 @@ class Unusable(ValueError):
     """A file may be whole and still be of no use. The message goes on from the file's name."""
 
 
-class _Missing(FileNotFoundError, ValueError):
-    """Python programs expect the first of these, and CNTK programs the second."""
+class MissingFileError(FileNotFoundError, ValueError):
+    """Internal: Python programs expect the first of these, and CNTK programs the second."""
 
 
 def _opened(source: Source) -> tuple[str, IO[bytes]]:
@@ -82,7 +82,7 @@ def _opened(source: Source) -> tuple[str, IO[bytes]]:
     try:
         return str(source), user_path(source).open("rb")
     except FileNotFoundError as error:
-        raise _Missing(error.errno, error.strerror, error.filename) from None
+        raise MissingFileError(error.errno, error.strerror, error.filename) from None
 
 
 def _document(file: IO[bytes], kind: str) -> Any:

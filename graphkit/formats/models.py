@@ -8,11 +8,17 @@ from graphkit.formats import archive
 from graphkit.formats.building import build
 from graphkit.formats.describing import Listing
 from graphkit.formats.restoring import restorer
+from graphkit.graph.callers import warn
 from graphkit.graph.function import Function
 
 
 def save(function: Function, filename: FileName, use_external_files: bool = False) -> None:
     """Write a model. External files get round ONNX's limit on size, and this format has none."""
+    if user_path(filename).suffix.lower() == ".onnx":
+        warn(
+            f"{filename} will be in graphkit's own format, which no ONNX runtime reads. "
+            "For ONNX, pass format=C.ModelFormat.ONNX."
+        )
     with replacing(filename) as path:
         archive.write(path, "model", Listing(function).document())
 

@@ -15,15 +15,21 @@ from graphkit.graph.operators import Operators
 from graphkit.ir import FLOAT16, FLOAT32, FLOAT64
 
 _FLOATS = (FLOAT32, FLOAT64, FLOAT16)
+_REALS = (int, float, np.integer, np.floating, np.bool_)
 
 
 def float_dtype(dtype: Any) -> np.dtype:
     """One of the three dtypes that variables can have. As in CNTK, int and "float" are float32."""
     if dtype is int or (isinstance(dtype, str) and dtype == "float"):
         return FLOAT32
-    if dtype is None or np.dtype(dtype) not in _FLOATS:
-        raise ValueError(f"dtype must be np.float32, np.float64 or np.float16, not {dtype!r}.")
-    return np.dtype(dtype)
+    kind: type[Exception]
+    try:
+        if dtype is not None and np.dtype(dtype) in _FLOATS:
+            return np.dtype(dtype)
+        kind, cure = ValueError, "Indices and flags are floats too, and may be fed as integers."
+    except TypeError:
+        kind, cure = TypeError, "Is an argument out of place? Pass it by name."
+    raise kind(f"dtype must be np.float32, np.float64 or np.float16, not {dtype!r}. {cure}")
 
 
 def is_sparse(data: Any) -> bool:
@@ -48,15 +54,16 @@ def as_array(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
             data = cuda.wrapped(data)
         try:
             data = np.asarray(data)
-            if data.dtype == object and all(isinstance(x, int) for x in data.flat):
-                data = data.astype(FLOAT64)  # integers too large for NumPy
         except ValueError:
             raise ValueError(f"{what} has rows of different lengths.") from None
     if data.dtype == dtype:
         return data
     if data.dtype.kind not in "biuf":
-        found = type(data.flat[0]).__name__ if data.size else data.dtype
-        raise TypeError(f"{what} must be real numbers, not {found}.")
+        # Numbers as objects come from tables of mixed columns, and from very large integers.
+        for item in data.flat:
+            if data.dtype != object or not isinstance(item, _REALS):
+                raise TypeError(f"{what} must be real numbers, not {type(item).__name__}.")
+        data = data.astype(FLOAT64)
     with np.errstate(over="ignore", invalid="ignore"):
         converted = data.astype(dtype)
     if dtype.kind != "f" and (is_changed := converted != data).any():

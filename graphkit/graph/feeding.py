@@ -47,7 +47,11 @@ def match_keys(
             raise ValueError(f"the data for {variable!r} is given twice.")
         keys[variable] = key
     if missing := [variable for variable in needed if variable not in keys]:
-        raise ValueError(f"there is no data for {', '.join(map(repr, missing))}.")
+        hint = " The data has a key that is not an input of this function; a clone has new inputs."
+        has_strangers = not keys.keys() <= set(known)
+        raise ValueError(
+            f"there is no data for {', '.join(map(repr, missing))}.{hint * has_strangers}"
+        )
     return arguments, [keys[variable] for variable in needed]
 
 
@@ -159,6 +163,8 @@ def _rows(variable: Variable, data: Any) -> tuple[Any, np.ndarray | None, np.nda
     """All samples or steps, the lengths if the variable has sequences, and their starts."""
     value = Value._for(variable, data)
     rows, lengths, shape = value._data, value._lengths, variable.shape
+    if is_sparse(rows) and rows.ndim == 1:  # a row of one of SciPy's arrays is a lone sample
+        rows = rows.reshape(1, -1)
     if lengths is not None and not variable.has_sequence_axis():
         if (lengths != 1).any():
             raise ShapeError(

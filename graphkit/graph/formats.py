@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from graphkit.device import require_device
 from graphkit.files import FileName
@@ -19,6 +19,10 @@ class ModelFormat(enum.Enum):
     #: The default. Under CNTK's name for its format, this is graphkit's own.
     CNTKv2 = 0
     ONNX = 1
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ValueError(f"format is C.ModelFormat.ONNX or C.ModelFormat.CNTKv2, not {value!r}.")
 
 
 #: What can be done in each format. The packages that build on this one add their functions.

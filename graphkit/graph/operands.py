@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkit.graph.arrays import own_dtype
+from graphkit.graph.callers import warn
 from graphkit.graph.operators import Operators
 from graphkit.graph.variables import Constant, Variable, default_dtype
 from graphkit.ir import FLOAT16, FLOAT32, FLOAT64, ShapeError
@@ -51,6 +52,11 @@ def as_operands(values: Sequence[Any]) -> list[Variable]:
     def constant(value: Any) -> Variable:
         if value is None:
             raise TypeError("an operand is None, where a variable, array or number is needed.")
+        if isinstance(value, bool):
+            warn(
+                f"an operand is Python's {value}. If that came from == or !=, which ask whether "
+                "two variables are the same one, use C.equal or C.not_equal. If not, use float()."
+            )
         made = Constant(value, dtype=FLOAT64 if dtype is None else _precise(dtype, bool(variables)))
         made._awaits_dtype = dtype is None
         return made

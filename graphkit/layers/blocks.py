@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import Any
 
@@ -37,6 +38,23 @@ _OFF: Any = default_override_or(False)
 def identity(keep: Any) -> Any:
     """The function that returns its argument."""
     return keep
+
+
+def require_applicable(function: Any, what: str) -> None:
+    """Internal: refuse what cannot be applied to a variable, such as `Dense` for `Dense(8)`."""
+    if not callable(function):
+        raise TypeError(f"{what} must be a layer or a function such as C.relu, not {function!r}.")
+    is_ours = inspect.isfunction(function) and function.__module__.startswith(__package__)
+    if is_ours and (name := function.__name__)[0].isupper():
+        raise TypeError(f"{what} is {name} itself, which makes layers. Call it: {name}(...).")
+
+
+def as_activation(activation: Any) -> Any:
+    """Internal: a layer's `activation`, where None stands for `identity`."""
+    if activation is None:
+        return identity
+    require_applicable(activation, "the activation")
+    return activation
 
 
 def ForwardDeclaration(name: str = "forward_declaration") -> Variable:
@@ -77,7 +95,7 @@ class _Cell:
         activation, self.init, init_bias, self._is_stabilized = [
             get_default_override(kind, **{key: value}) for key, value in options.items()
         ]
-        self.activation = identity if activation is None else activation
+        self.activation = as_activation(activation)
         self.shape = as_shape(shape)
         self.cell_shape = self.shape if cell_shape is None else as_shape(cell_shape)
         if len(self.shape) != 1 or len(self.cell_shape) != 1:

@@ -12,7 +12,7 @@ from graphkit.default_options import default_override_or, get_default_override
 from graphkit.graph.function import Function
 from graphkit.graph.variables import Parameter, as_shape
 from graphkit.initializer import Initializer, glorot_uniform, initializer_with_rank
-from graphkit.layers.blocks import identity
+from graphkit.layers.blocks import as_activation, identity
 from graphkit.layers.pooling import for_window
 
 __all__ = [
@@ -59,7 +59,7 @@ def _layer(
         get_default_override(kind, **{key: overridable[key]})
         for key in ("activation", "init", "pad", "bias", "init_bias")
     ]
-    window = as_shape(filter_shape)
+    activation, window = as_activation(activation), as_shape(filter_shape)
     window = for_window(window, rank or len(window), "filter_shape")
     outputs = () if num_filters is None else as_shape(num_filters)
     if len(outputs) > 1 or min((*outputs, *window)) < 1:
@@ -102,7 +102,7 @@ def _layer(
         if offsets is not None:
             y += ops.squeeze(offsets, 1) if sequential and kind is Convolution else offsets
         y = y if outputs else ops.squeeze(y, 0)
-        return y if activation is None or activation is identity else activation(y)
+        return y if activation is identity else activation(y)
 
     return convolve
 

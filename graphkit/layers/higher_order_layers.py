@@ -9,6 +9,7 @@ from typing import Any
 from graphkit import ops
 from graphkit.graph.function import Function
 from graphkit.graph.operands import flatten_outputs
+from graphkit.layers.blocks import require_applicable
 
 __all__ = ["For", "ResNetBlock", "Sequential", "SequentialClique"]
 
@@ -39,8 +40,7 @@ def _applied(layer: Any, x: Any) -> Any:
             raise TypeError(f"a tuple of {len(layer)} layers cannot take {len(inputs)} values.")
         pairs = zip(layer, inputs, strict=True)
         return ops.combine([y if part is None else _applied(part, y) for part, y in pairs])
-    if not callable(layer):
-        raise TypeError(f"expected a layer, a function, a list or a tuple, but got {layer!r}.")
+    require_applicable(layer, "an entry of Sequential")
     result = layer(*inputs) if len(inputs) > 1 else layer(x)
     return ops.combine(result) if isinstance(result, tuple) else result
 

@@ -17,7 +17,7 @@ from graphkit.initializer import (
     glorot_uniform,
     initializer_with_rank,
 )
-from graphkit.layers.blocks import identity
+from graphkit.layers.blocks import as_activation, identity
 from graphkit.layers.convolution import *  # noqa: F403
 from graphkit.layers.normalization import *  # noqa: F403
 from graphkit.layers.pooling import *  # noqa: F403
@@ -47,7 +47,7 @@ def Dense(
     >>> y.shape, y.W.shape, y.b.shape
     ((2,), (3, 4, 2), (2,))
     """
-    activation = get_default_override(Dense, activation=activation)
+    activation = as_activation(get_default_override(Dense, activation=activation))
     init = get_default_override(Dense, init=init)
     init_bias = get_default_override(Dense, init_bias=init_bias)
     if input_rank is not None and map_rank is not None:
@@ -71,7 +71,7 @@ def Dense(
     def dense(x: Any) -> Any:
         y = ops.times(x, weights, len(outputs), kept_rank)
         y = y if offsets is None else y + offsets
-        return y if activation is None or activation is identity else activation(y)
+        return y if activation is identity else activation(y)
 
     return dense
 
@@ -108,11 +108,11 @@ def Embedding(
 
 def Activation(activation: Any = _ACTIVATION, name: str = "") -> Function:
     """An activation function as a layer, which can have a name and follows `default_options`."""
-    activation = get_default_override(Activation, activation=activation)
+    activation = as_activation(get_default_override(Activation, activation=activation))
 
     @ops.BlockFunction("Activation", name)
     def activate(x: Any) -> Any:
-        return x if activation is None else activation(x)
+        return x if activation is identity else activation(x)
 
     return activate
 

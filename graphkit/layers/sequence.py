@@ -9,6 +9,7 @@ from graphkit import ops
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.graph.function import Function
 from graphkit.graph.operands import flatten_outputs
+from graphkit.layers.blocks import require_applicable
 from graphkit.ops import BlockFunction, sequence
 
 __all__ = ["Delay", "Fold", "PastValueWindow", "Recurrence", "RecurrenceFrom", "UnfoldFrom"]
@@ -56,6 +57,7 @@ def PastValueWindow(
 
 def _as_cell(step: Any, inputs: int) -> tuple[Function, int]:
     """A step function as a `Function`, and the number of its states."""
+    require_applicable(step, "the step function")
     cell = step if isinstance(step, Function) else Function(step)
     states = len(cell.signature) - inputs
     if states < 1 or len(cell.outputs) < states or (inputs and len(cell.outputs) > states):

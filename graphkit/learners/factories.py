@@ -54,6 +54,10 @@ def set_default_unit_gain_value(value: bool) -> None:
 
 
 def _gain(unit_gain: bool | None) -> bool:
+    if unit_gain not in (None, True, False):
+        raise TypeError(
+            f"unit_gain is True or False, not {unit_gain!r}. Pass what follows momentum by name."
+        )
     return _unit_gain if unit_gain is None else unit_gain
 
 
@@ -75,7 +79,11 @@ def _learner(
 
     @functools.wraps(make_rule, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def factory(*args: Any, **kwargs: Any) -> Learner:
-        bound = signature.bind(*args, **kwargs)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            needed = ", ".join(x.name for x in own if x.default is x.empty)
+            raise TypeError(f"{make_rule.__name__}({needed}, ...): {error}") from None
         bound.apply_defaults()
         given = bound.arguments
         options = Options(*[given.pop(key) for key in Options._fields])

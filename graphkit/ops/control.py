@@ -19,6 +19,7 @@ from graphkit.graph.tensor import Tensor, common_size, per_step, repeated_along
 from graphkit.graph.variables import Variable
 from graphkit.ir import INT64, Node, ShapeError, Size
 from graphkit.ops.derivatives import as_functions
+from graphkit.ops.independence import require_independence
 
 __all__ = ["cond", "scan", "while_loop"]
 
@@ -268,6 +269,7 @@ def _while_loop(
     starts = _is_true(*context.enter(operands, slice(count, None)))
     if any(len(first.axes) < len(starts.axes) for first in firsts):
         raise ShapeError("needs states with the dynamic axes of its condition.")
+    require_independence(context.node, starts.axes)
     loop = ir.Loop(max_steps, stop=_turns(_any(starts.node), max_steps))
     turn, active = loop.state(ir.literal(0, INT64)), starts.holding(loop.state(starts.node))
     states = [first.holding(loop.state(first.node)) for first in firsts]
@@ -320,6 +322,7 @@ def while_loop(
 @operation("Cond", output_count=lambda results, **_: results // 2, encloses=True)
 def _cond(*operands: Tensor, bound: int, results: int, context: Context) -> list[Tensor]:
     flag, count = _is_true(operands[bound]), results // 2
+    require_independence(context.node, flag.axes)
 
     def branch(active: Tensor, wanted: slice) -> list[Tensor]:
         """A loop of one turn, or of none if no sample takes it."""

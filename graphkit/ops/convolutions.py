@@ -11,7 +11,7 @@ from graphkit.graph.operation import Context, operation
 from graphkit.graph.tensor import Steps, Tensor, common_size, take_steps
 from graphkit.ir import INT64, Node, Shape, ShapeError, Window
 from graphkit.ops.sequence import scaled_name
-from graphkit.ops.windows import per_axis, place_window, span_of, steps_per_axis
+from graphkit.ops.windows import padding_per_axis, per_axis, place_window, span_of, steps_per_axis
 
 __all__ = ["convolution", "convolution_transpose"]
 
@@ -19,11 +19,21 @@ __all__ = ["convolution", "convolution_transpose"]
 WINDOW_OPTIONS = ("strides", "dilation", "auto_padding")
 
 
+def _wrong_rank(lengths: int) -> ShapeError:
+    return ShapeError(
+        f"needs an operand with {lengths + 1} axes: the channels, then those of the window.\n"
+        "Reshape it, or for one without channels pass reduction_rank=0."
+    )
+
+
 def _settle_convolution(
     filters: Shape, x: Shape, reduction_rank: int, sequential: bool, groups: int, **others: Any
 ) -> tuple[Shape, Shape]:
     axis = len(filters) - len(x) - sequential
-    if not (reduction_rank and x and axis in (0, 1) and groups >= 1):
+    # Filters that are taken to have no axis of outputs cannot infer their second.
+    if reduction_rank and axis != 1 and (axis != 0 or InferredDimension in filters[1:2]):
+        raise _wrong_rank(len(filters) - 2 - sequential)
+    if not (reduction_rank and x and groups >= 1):
         return filters, x
     if filters[axis] == InferredDimension and x[0] != InferredDimension:
         return ir.with_axis(filters, axis, x[0] // groups), x
@@ -117,7 +127,9 @@ def _quotient(counts: Node, divisor: int) -> Node:
 def _settle_transposed(
     filters: Shape, x: Shape, reduction_rank: int, **others: Any
 ) -> tuple[Shape, Shape]:
-    if not (reduction_rank and x and len(filters) == len(x) + 1):
+    if reduction_rank and len(filters) != len(x) + 1:
+        raise _wrong_rank(len(filters) - 2)
+    if not (reduction_rank and x):
         return filters, x
     channels = x[0] if filters[0] == InferredDimension else filters[0]
     return (channels, *filters[1:]), (channels if x[0] == InferredDimension else x[0], *x[1:])
@@ -183,7 +195,7 @@ def window_settings(window: Shape, strides: Any, dilation: Any, padding: Any) ->
             window,
             steps_per_axis(strides, count, "strides")[1:],
             steps_per_axis(dilation, count, "dilation")[1:],
-            per_axis(padding, count, "auto_padding")[1:],
+            padding_per_axis(padding, count)[1:],
             strict=True,
         )
     )

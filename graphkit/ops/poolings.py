@@ -10,7 +10,7 @@ from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor, broadcast_together, common_size
 from graphkit.ir import INT64, Node, Shape, ShapeError, Window
 from graphkit.ops.composites import first_extreme
-from graphkit.ops.windows import per_axis, place_window, steps_per_axis
+from graphkit.ops.windows import padding_per_axis, place_window, steps_per_axis
 
 __all__ = ["AVG_POOLING", "MAX_POOLING", "MAX_UNPOOLING", "pooling", "unpooling"]
 
@@ -70,7 +70,7 @@ def pooling_windows(
         shape[-rank:],
         steps_per_axis((1,) * (rank - len(window)) + window, rank, "the window's shape"),
         steps_per_axis(strides, rank, "strides"),
-        per_axis(padding, len(shape), "auto_padding")[-rank:],
+        padding_per_axis(padding, len(shape))[-rank:],
         strict=True,
     )
     return tuple(place_window(n, k, s, 1, is_padded, rounds_up) for n, k, s, is_padded in settings)

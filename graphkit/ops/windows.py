@@ -23,6 +23,17 @@ def steps_per_axis(option: Any, count: int, name: str) -> tuple[int, ...]:
     return tuple(map(int, entries))
 
 
+def padding_per_axis(option: Any, count: int) -> tuple[bool, ...]:
+    """`per_axis`, for `auto_padding`. Elsewhere a number is a width, so none is taken as a flag."""
+    entries = per_axis(option, count, "auto_padding")
+    if wrong := [x for x in entries if not isinstance(x, bool)]:
+        raise ShapeError(
+            f"needs True or False for its padding, not {wrong[0]!r}.\n"
+            "True keeps the lengths at a stride of 1. For other widths, apply C.pad first."
+        )
+    return entries
+
+
 def span_of(taps: int, gap: int) -> int:
     """How many elements a window reaches across."""
     return (taps - 1) * gap + 1

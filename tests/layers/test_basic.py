@@ -64,7 +64,7 @@ def test_a_layer_with_two_results_feeds_one_with_two_arguments(backend):
         (Embedding, "needs a shape"),
         (lambda: Embedding(2, weights=np.eye(2)), "not both"),
         (lambda: For(range(2), Dense(2)), "makes a layer"),
-        (lambda: Sequential([Dense(2), 3]), "but got 3"),
+        (lambda: Sequential([Dense(2), 3]), "a layer or a function such as C.relu, not 3"),
         (lambda: Sequential([(C.sin, C.cos), (C.sin,) * 3]), "cannot take 2 values"),
     ],
 )
