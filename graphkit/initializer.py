@@ -44,6 +44,14 @@ def resolve_seed(seed: int | None) -> int:
     return int(seed)
 
 
+def restart_seeds(seed: int, is_fixed: bool) -> None:
+    """Internal: make the automatic seeds all `seed`, or a series that no other `seed` runs into."""
+    global _automatic_seeds
+    seed = resolve_seed(seed)
+    scattered = int(np.random.default_rng(seed).integers(2**41, 2**62))
+    _automatic_seeds = itertools.count(seed, step=0) if is_fixed else itertools.count(scattered)
+
+
 class Initializer(NamedTuple):
     """What the functions of this module return, to pass as `init=`."""
 

@@ -34,6 +34,7 @@ EXAMPLES = {x.doc: x.name for x in ENTRIES if ">>>" in x.doc}
 def namespace(tmp_path, monkeypatch):
     """What every example may assume: two imports, and a folder to write in."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(C.initializer, "_automatic_seeds", C.initializer._automatic_seeds)
     return {"C": C, "np": np, "__name__": "example"}
 
 
@@ -48,7 +49,7 @@ def python_blocks(page):
 @pytest.mark.parametrize("doc", EXAMPLES, ids=EXAMPLES.get)
 def test_docstring_example(doc, namespace):
     test = doctest.DocTestParser().get_doctest(doc, namespace, EXAMPLES[doc], None, 0)
-    failed, attempted = doctest.DocTestRunner(verbose=False).run(test)
+    failed, attempted = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test)
     assert attempted and not failed
 
 

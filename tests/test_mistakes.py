@@ -43,6 +43,7 @@ MISTAKES = {
     "an activation layer": (lambda: Activation("relu"), "activation must be"),
     "a layer not made": (lambda: Sequential([Dense(3), Dropout]), r"Call it: Dropout\(...\)"),
     "a cell not made": (lambda: Recurrence(LSTM), r"Call it: LSTM\(...\)"),
+    "no sequence": (lambda: Recurrence(LSTM(3))(image(4)), "C.sequence.input_variable"),
     "adam's second beta": (lambda: C.adam(weights(), 1e-3, 0.9, 0.999), "unit_gain is True or"),
     "no momentum": (lambda: C.adam(weights(), 1e-3), r"adam\(parameters, lr, momentum, ...\)"),
     "a name for a dtype": (lambda: C.input_variable(4, "x"), "Pass it by name"),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 from graphkit import initializer
 from graphkit.debugging.instruments import switch
 from graphkit.debugging.stepping import debug_model
@@ -44,7 +42,7 @@ def force_deterministic(seed: int) -> None:
 
     As in CNTK, that makes parameters of one shape and initializer start out equal.
     """
-    initializer._automatic_seeds = itertools.count(initializer.resolve_seed(seed), step=0)
+    initializer.restart_seeds(seed, is_fixed=True)
 
 
 def dump_signature(root: Function, tag: str | None = None) -> None:

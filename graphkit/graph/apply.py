@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from graphkit import ir
 from graphkit.axis import Axis
+from graphkit.graph.callers import user_line
 from graphkit.graph.cycles import components
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable, serial_numbers
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     from graphkit.graph.cloning import Cloner
     from graphkit.graph.function import Function
     from graphkit.graph.lowering import Lowering
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Apply:
@@ -40,7 +37,7 @@ class Apply:
         self.name = name
         self.attributes: dict[str, Any] = {}
         self.custom_attributes: dict[str, Any] = {}
-        self.origin = _user_line()
+        self.origin = user_line()
         self._serial = next(serial_numbers)
         self.outputs = [Variable._of_kind("Output", UNKNOWN, name) for _ in range(output_count)]
         for output in self.outputs:
@@ -196,7 +193,16 @@ def _infer_cycle(owners: dict[Variable, Apply]) -> None:
     for output, node in owners.items():
         # What a delay had before the cycle was closed is the best first guess.
         output._type = Type(output._type.shape if node.delay else None, None, None)
-    if not sequences or not all(x._type.is_settled or isinstance(x, Stored) for _, x in outside):
+    if not all(x._type.is_settled or isinstance(x, Stored) for _, x in outside):
+        return
+    if not sequences:
+        if batched := [x for node, x in outside if x._type.axes and not node.delay]:
+            origin = next(node.origin for node in owners.values() if node.delay)
+            raise ir.ShapeError(
+                f"a recurrence ({origin}) needs a sequence to step along.\n"
+                f"  {_describe(batched[0], batched[0].shape)}\n"
+                "  Declare its input with C.sequence.input_variable."
+            )
         return
     nodes, rounds = list(owners.values()), range(len(owners) + 2)
     for _ in rounds:
@@ -234,13 +240,6 @@ def _describe(variable: Variable, shape: ir.Shape) -> str:
     ]
     dynamic = f"[{', '.join(names)}] " if axes else ""
     return f"{subject} is {dynamic}{lengths}, {variable._type.dtype}."
-
-
-def _user_line() -> str:
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}"
 
 
 def sources_of(variable: Variable) -> Sequence[Variable]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,16 @@ def own_dtype(data: Any) -> np.dtype | None:
     return np.dtype(data.dtype) if is_array and data.dtype in _FLOATS else None
 
 
-def as_array(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
+class DataFor(NamedTuple):
+    """A variable's data in a message. It is put into words only then, as that takes a while."""
+
+    variable: Any
+
+    def __str__(self) -> str:
+        return f"the data for {self.variable!r}"
+
+
+def as_array(data: Any, dtype: np.dtype, what: str | DataFor) -> np.ndarray:
     """Numbers, in any of the forms that users have them, as an array. It may be `data` itself."""
     if type(data) is not np.ndarray:
         if isinstance(data, Wrapper):

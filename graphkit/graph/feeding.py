@@ -15,7 +15,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.axis import Axis, FreeDimension, InferredDimension
 from graphkit.backends import cuda
-from graphkit.graph.arrays import as_array, is_sparse
+from graphkit.graph.arrays import DataFor, as_array, is_sparse
 from graphkit.graph.operands import as_variable, is_symbolic
 from graphkit.graph.tensor import BATCH
 from graphkit.graph.values import Value, split_starts
@@ -188,7 +188,7 @@ def _dense(variable: Variable, data: Any) -> np.ndarray:
     assert dtype is not None
     array = data
     if type(data) is not np.ndarray or data.dtype != dtype:
-        array = as_array(data, dtype, f"the data for {variable!r}")
+        array = as_array(data, dtype, DataFor(variable))
         if is_sparse(data) and len(shape) > 1 and array.shape[1] == math.prod(shape):
             array = array.reshape(len(array), *shape)
     return _in_shape(variable, array)

@@ -57,6 +57,8 @@ class Plan:
 
     def prepare(self, arguments: Any) -> tuple[Call, list[np.ndarray]]:
         """Check and convert the data, changing nothing. Data like the last needs neither."""
+        if type(arguments) is np.ndarray and len(self.fed) == 1:
+            arguments = {self.fed[0]: arguments}
         signature: Any = [backends.in_force()]
         try:
             for key, data in arguments.items():

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from graphkit.device import require_device
-from graphkit.graph.arrays import NDArrayView, Wrapper, as_array, float_dtype, is_sparse, own_dtype
+from graphkit.graph.arrays import (
+    DataFor,
+    NDArrayView,
+    Wrapper,
+    as_array,
+    float_dtype,
+    is_sparse,
+    own_dtype,
+)
 from graphkit.ir import FLOAT32, ShapeError
 
 
@@ -74,7 +82,7 @@ class Value(Wrapper):
     @staticmethod
     def _for(variable: Any, data: Any) -> Value:
         """The user's data for a variable, cut into sequences if it has them. Nothing is copied."""
-        what, dtype = f"the data for {variable!r}", np.dtype(variable.dtype)
+        what, dtype = DataFor(variable), np.dtype(variable.dtype)
         rank = len(variable.shape)
         data, starts = split_starts(data)
         if not isinstance(data, Value) and isinstance(getattr(data, "data", None), Value):
@@ -199,7 +207,7 @@ def split_starts(data: Any) -> tuple[Any, Any]:
 
 
 def packed(
-    sequences: Sequence[Any], rank: int | None, dtype: np.dtype, what: str
+    sequences: Sequence[Any], rank: int | None, dtype: np.dtype, what: str | DataFor
 ) -> tuple[Any, np.ndarray]:
     """All steps one after another, and each sequence's length. One of `rank` is a single step."""
     if len(sequences) and all(map(is_sparse, sequences)):

@@ -91,6 +91,11 @@ class Schedule:
         (first, last), (length,) = self._values, self._ends
         return last + (first - last) * math.cos(math.pi / 2 * count / length) ** 2
 
+    def _stage_of(self, value: float) -> object:
+        """One of its values as it is; one on the way between them, only to a tenth of the peak."""
+        peak = max(map(abs, self._values))
+        return value if value in self._values else (peak, round(value / peak, 1))
+
     def _as_dict(self) -> dict[str, Any]:
         return {key: copy.copy(getattr(self, field)) for key, field in _SAVED_FIELDS.items()}
 

@@ -56,7 +56,7 @@ class Trainer:
         self, model: Any, criterion: Any, parameter_learners: Any, progress_writers: Any = None
     ) -> None:
         self._writers = as_writers(progress_writers)
-        self._reported: dict[tuple[Learner, str], float] = {}
+        self._reported: dict[tuple[Learner, str], object] = {}
         self._model = model
         self._loss, self._metric = _loss_and_metric(criterion)
         self._criteria = [x.output for x in (self._loss, self._metric) if x is not None]
@@ -236,8 +236,8 @@ class Trainer:
                 self._report(learner, "Momentum", rule.momentum, momentum)
 
     def _report(self, learner: Learner, title: str, schedule: Schedule, value: float) -> None:
-        if self._reported.get((learner, title)) != value:
-            self._reported[learner, title] = value
+        if self._reported.get((learner, title)) != (stage := schedule._stage_of(value)):
+            self._reported[learner, title] = stage
             unit = f"{schedule.minibatch_size} samples" if schedule.minibatch_size else "minibatch"
             for writer in self._writers:
                 writer.write(f"{title} per {unit}", value)

@@ -140,3 +140,14 @@ def test_a_debugged_recurrent_model_trains_like_the_original():
             trainer.train_minibatch(data)
         losses.append(trainer.previous_minibatch_loss_average)
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_seeds_from_cntks_native_module():
+    def draws(restart, seed):
+        restart(seed)
+        return [C.parameter((), C.normal(1)).value.item() for _ in range(3)]
+
+    C.cntk_py.force_deterministic_algorithms()
+    assert len(set(draws(C.cntk_py.set_fixed_random_seed, 1))) == 1
+    first, second, again = [draws(C.cntk_py.reset_random_seed, seed) for seed in (1, 2, 1)]
+    assert first == again and len({*first, *second}) == 6

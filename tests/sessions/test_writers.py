@@ -52,6 +52,13 @@ def test_rates_and_momenta_are_written_when_they_change():
     ]
 
 
+def test_a_gliding_rate_is_written_at_each_tenth():
+    rate = C.warmup_schedule(C.cosine_schedule(0.5, 800, final=0.001), 400)
+    Classifier(writer := Recorder(), rate).steps(310)
+    rates = [value for _, value in writer.values]
+    assert 20 <= len(rates) <= 24 and max(rates) == 0.5 and rates[-1] == 0.001
+
+
 def test_the_printer_gives_cntks_lines(capsys):
     one_epoch(C.logging.ProgressPrinter(3, tag="T", num_epochs=2, test_freq=2), 7)
     assert lines(capsys.readouterr().out) == [
