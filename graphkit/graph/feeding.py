@@ -178,7 +178,7 @@ def _rows(variable: Variable, data: Any) -> tuple[Any, np.ndarray | None, np.nda
     if is_flat and value._lengths is not None and not is_sparse(rows):  # as readers give them
         rows = rows.reshape(len(rows), *shape)
     elif value._lengths is not None and not len(value._lengths):
-        rows = np.zeros((0, *[max(length, 1) for length in shape]))
+        rows = np.zeros((0, *[1 if length < 0 else length for length in shape]))
     return rows, lengths, value._starts
 
 

@@ -201,7 +201,9 @@ def _is_left_open(data, function, feed, by_runtime):
         if isinstance(op, ir.TopIndices) or getattr(op, "combine", "") in ("maximum", "minimum"):
             is_softmax_of_infinity = b"Softmax" in data and np.isinf(result).any()
             met.append(by_runtime and (np.isnan(operands[0]).any() or is_softmax_of_infinity))
-        if isinstance(op, (ir.MatMul, ir.TensorProduct)) and b"ConvTranspose" in data:
+        is_product = isinstance(op, (ir.MatMul, ir.TensorProduct))
+        is_pool = isinstance(op, ir.View) and b"MaxPool" in data  # a window of 1 reduces nothing
+        if is_pool or (is_product and b"ConvTranspose" in data):
             met.append(by_runtime and np.isnan(result).any())
         return result
 

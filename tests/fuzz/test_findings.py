@@ -54,3 +54,7 @@ def test_to_sequence_refuses_to_make_empty_sequences():
     free = C.to_sequence(C.input_variable((C.FreeDimension, 2)))
     with pytest.raises(C.ShapeError, match="at least one step"):
         free.eval(np.ones((3, 0, 2), np.float32))
+
+
+def test_an_empty_batch_of_sequences_with_an_empty_axis():
+    assert (C.sequence.input_variable((3, 0)) * 2).eval([]) == []

@@ -22,9 +22,16 @@ def flags(g, x):
 
 @across_steps("sequence.first sequence.last sequence.reduce_sum", 1.5)
 @across_steps("sequence.is_first sequence.is_last", 0.4)
-@across_steps("sequence.softmax sequence.reduce_max")
+@across_steps("sequence.softmax")
 def plain(g, op):
     return op(sequence(g))
+
+
+@across_steps("sequence.reduce_max")
+def largest(g, op):
+    x = sequence(g)
+    can_untie = g.mood != "smooth" or x.dynamic_axes in LEVELS
+    return op(g.untied(x) if can_untie else g.leaf(x.shape, LEVELS[2]))
 
 
 @across_steps("sequence.past_value sequence.future_value")
