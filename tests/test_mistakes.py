@@ -73,6 +73,22 @@ def test_equality_as_an_operand_warns_at_the_users_line():
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        C.classification_error,
+        lambda scores, label: C.squared_error(C.argmax(scores), C.argmax(label)),
+        lambda scores, label: C.squared_error(C.stop_gradient(scores), label),
+    ],
+)
+def test_a_loss_without_a_gradient_warns(criterion):
+    x = C.input_variable(2)
+    scores = Dense(2)(x)
+    trainer = C.Trainer(scores, criterion(scores, x), C.sgd(scores.parameters, 0.1))
+    with pytest.warns(UserWarning, match="no gradient for any trained parameter"):
+        trainer.train_minibatch([[0, 1]])
+
+
 def test_the_own_format_under_an_onnx_name_warns(tmp_path):
     with pytest.warns(UserWarning, match="pass format=C.ModelFormat.ONNX"):
         C.exp(C.input_variable(1)).save(tmp_path / "policy.onnx")

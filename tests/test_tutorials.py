@@ -40,8 +40,10 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_every_tutorial_has_a_test():
-    assert [x.name for x in TUTORIALS.glob("*.py") if f"test_{x.stem}" not in globals()] == []
+def test_every_tutorial_has_a_test_and_is_in_the_manual():
+    page = (TUTORIALS.parent / "docs/basics.md").read_text(encoding="utf-8")
+    for path in TUTORIALS.glob("*.py"):
+        assert f"test_{path.stem}" in globals() and f"| `{path.name}` |" in page
 
 
 def test_digits(run):

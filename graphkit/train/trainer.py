@@ -18,6 +18,7 @@ from graphkit.eval.evaluator import Evaluator, criterion_function, total
 from graphkit.files import FileName
 from graphkit.graph.apply import leaves_under
 from graphkit.graph.arrays import NDArrayView
+from graphkit.graph.callers import warn
 from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
 from graphkit.graph.locks import Lock
@@ -268,6 +269,11 @@ class Trainer:
             values = [lowering.result(variable) for variable in wanted]
             wrt = [lowering.tensor(x).node for x in trained]
             gradients = dict(zip(trained, gradients_in_turn(lowering, totals[0], wrt), strict=True))
+            if trained and all(g is ir.full(g.shape, 0, g.dtype) for g in gradients.values()):
+                warn(
+                    "the loss has no gradient for any trained parameter. Is it a metric, or does "
+                    "it reach them only through argmax, a comparison or stop_gradient?"
+                )
             if replicated:
                 require_same_data(lowering, replicated)
             if team is not None:
