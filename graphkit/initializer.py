@@ -68,6 +68,11 @@ class Initializer(NamedTuple):
         """Values for a parameter of `shape`, in float64."""
         if self.distribution == "bilinear":
             return self._bilinear(shape)
+        if not self.scale > 0:
+            raise ValueError(
+                f"an initializer's first argument is its spread, which cannot be {self.scale}. "
+                "Its mean is always 0. For zeros, pass init=0."
+            )
         random = np.random.default_rng(resolve_seed(self.seed))
         spread = self.scale
         if self.fan_weights:

@@ -48,6 +48,12 @@ MISTAKES = {
     "no momentum": (lambda: C.adam(weights(), 1e-3), r"adam\(parameters, lr, momentum, ...\)"),
     "a name for a dtype": (lambda: C.input_variable(4, "x"), "Pass it by name"),
     "an integer input": (lambda: C.input_variable(4, np.int32), "may be fed as integers"),
+    "a mean, then a spread": (lambda: C.parameter(3, C.normal(0, 0.1)), "is its spread"),
+    "bounds": (lambda: C.parameter(3, C.uniform(-1, 1)), "is its spread"),
+    "0 for no clipping": (lambda: C.sgd(weights(), 1, gradient_clipping_global_norm=0), "use inf"),
+    "None for no decay": (lambda: C.sgd(weights(), 1, None), "weight cannot be None"),
+    "a dict to fit": (lambda: (image() + image()).test({}), "a tuple with an entry for each"),
+    "a clone's method": (lambda: Dense(1).clone("copy"), "'share', 'clone' or 'freeze'"),
     "a format by name": (lambda: Dense(1).save("x", "onnx"), "format is C.ModelFormat.ONNX or"),
 }
 
@@ -93,6 +99,22 @@ def test_the_own_format_under_an_onnx_name_warns(tmp_path):
     with pytest.warns(UserWarning, match="pass format=C.ModelFormat.ONNX"):
         C.exp(C.input_variable(1)).save(tmp_path / "policy.onnx")
     assert C.load_model(tmp_path / "policy.onnx").eval([[0]]) == 1
+
+
+def test_a_user_function_that_forgets_its_state():
+    class Double(C.UserFunction):
+        def infer_outputs(self):
+            return [C.output_variable(1, np.float32, self.inputs[0].dynamic_axes)]
+
+        def forward(self, argument, device=None, outputs_to_retain=None):
+            return 2 * argument
+
+    with pytest.raises(TypeError, match="forward must return a pair"):
+        C.user_function(Double([C.input_variable(1)])).eval([[1], [2]])
+
+
+def test_a_rate_in_an_array_without_axes():
+    assert C.sgd(weights(), np.array(0.25)).learning_rate() == 0.25
 
 
 def test_numbers_in_an_array_of_objects_are_data():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Container, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from graphkit import ir
 from graphkit.graph.apply import (
@@ -30,6 +30,10 @@ class CloneMethod(enum.Enum):
     clone = "clone"
     #: It gets copies, and the parameters become constants.
     freeze = "freeze"
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ValueError(f"a clone's method is 'share', 'clone' or 'freeze', not {value!r}.")
 
 
 class Cloner:

@@ -181,8 +181,13 @@ class _UserCall(Apply):
             given = tuple(self._for_user(self.inputs, arrays, lengths))
             arguments, retained = given[0] if len(given) == 1 else given, set(self.outputs)
             if len(self.outputs) == 1:
-                state, result = self._user.forward(arguments, cpu(), retained)
-                filled = {self.outputs[0]: result}
+                returned = self._user.forward(arguments, cpu(), retained)
+                if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
+                    raise TypeError(
+                        f"{type(self._user).__name__}.forward must return a pair: a state for "
+                        "backward, which may be None, and the result."
+                    )
+                state, filled = returned[0], {self.outputs[0]: returned[1]}
             else:
                 filled = dict.fromkeys(self.outputs)
                 state = self._user.forward(arguments, filled, cpu(), retained)

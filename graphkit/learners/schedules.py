@@ -47,7 +47,8 @@ class Schedule:
     """
 
     def __init__(self, values: Any, minibatch_size: int | None, epoch_size: int | None) -> None:
-        items = list(values) if isinstance(values, (list, np.ndarray)) else [values]
+        values = values.tolist() if isinstance(values, np.ndarray) else values
+        items = values if isinstance(values, list) else [values]
         pairs = [item if isinstance(item, tuple) else (1, item) for item in items]
         if not pairs or not all(map(_is_count_and_value, pairs)):
             raise ValueError(

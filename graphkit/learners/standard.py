@@ -59,8 +59,12 @@ class StandardLearner(Learner):
             "gradient_clipping_threshold_per_sample",
             "gradient_clipping_global_norm",
         ):
-            if not getattr(options, name) >= 0:
-                raise ValueError(f"{name} cannot be {getattr(options, name)!r}.")
+            if (value := getattr(options, name)) is None or not value >= 0:
+                raise ValueError(f"{name} cannot be {value!r}.")
+        if options.gradient_clipping_global_norm == 0:
+            raise ValueError(
+                "gradient_clipping_global_norm=0 leaves no gradient. For none, use inf."
+            )
         if options.use_mean_gradient and self._rate.minibatch_size == 1:
             self._rate.minibatch_size = IGNORE  # the per-sample rate multiplies the mean gradient
         if options.use_mean_gradient not in (None, self.is_compatible_mode()):

@@ -48,6 +48,11 @@ def source_of_arrays(
     data: Any, criterion: Function, repeats: bool = False
 ) -> tuple[MinibatchSourceFromData, dict[Any, Any]]:
     """A source of a tuple with the data for each argument, and each argument's stream."""
+    if len(criterion.signature) > 1 and not isinstance(data, tuple):
+        raise TypeError(
+            f"the data must be a tuple with an entry for each of {list(criterion.signature)}, "
+            f"or a minibatch source, not {type(data).__name__}."
+        )
     arrays = criterion.argument_map(*(data if isinstance(data, tuple) else (data,)))
     names = {x: f"{x.name or 'argument'} ({number})" for number, x in enumerate(arrays, 1)}
     # An input with a length to be inferred does not describe its data.
