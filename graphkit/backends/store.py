@@ -41,9 +41,13 @@ class Store:
         checksum = _checksum(name, content)
         with contextlib.suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-                file.write(checksum + content)
-            os.replace(file.name, self._folder / name)
+            descriptor, draft = tempfile.mkstemp(dir=self._folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(checksum + content)
+                os.replace(draft, self._folder / name)
+            finally:
+                Path(draft).unlink(missing_ok=True)
         # The checksum serves as a random number, so processes need no shared count of bytes.
         chance = int.from_bytes(checksum[:4]) / 2**32
         if chance * self._limit * _SHARE_BETWEEN_TRIMS <= len(content) + _BLOCK_BYTES:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from graphkit.backends.compiling import undisturbed
 from graphkit.files import FileName, user_path
 from graphkit.io.chunks import Chunk, Sequences, offsets, sparse_rows
 from graphkit.io.deserializer import Deserializer
@@ -66,7 +67,8 @@ class CBFDeserializer(Deserializer):
 
     def read(self, index: int) -> Chunk:
         """Internal: one of the chunks."""
-        from graphkit.io.cbf_parser import split_stream
+        with undisturbed():
+            from graphkit.io.cbf_parser import split_stream
 
         begin, end = self._bounds[index : index + 2]
         words = np.fromfile(self._path, "<u4", (end - begin) // 4, offset=begin)

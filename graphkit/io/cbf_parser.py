@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numba import njit
 
+from graphkit.io.native import compiled
+
 
 @njit(inline="always")
 def _append(target: np.ndarray, used: int, source: np.ndarray) -> int:
@@ -13,7 +15,7 @@ def _append(target: np.ndarray, used: int, source: np.ndarray) -> int:
     return used + len(source)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def split_stream(
     words: np.ndarray, at: int, count: int, dim: int, width: int, is_sparse: bool
 ) -> tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkit.backends.compiling import undisturbed
 from graphkit.files import FileName, user_path
 from graphkit.io import deserializer
 from graphkit.io.chunks import Chunk
@@ -63,7 +64,8 @@ class CTFDeserializer(deserializer.Deserializer):
 
     def read(self, index: int) -> Chunk:
         """Internal: one of the chunks."""
-        from graphkit.io.ctf_chunk import Text
+        with undisturbed():
+            from graphkit.io.ctf_chunk import Text
 
         text = Text(self._path, self._bounds[index], self._bounds[index + 1])
         return text.parse(self._fields, self._uses_ids)

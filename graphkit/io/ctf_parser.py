@@ -10,7 +10,8 @@ import enum
 import numpy as np
 from numba import njit
 
-_compiled = njit(cache=True, nogil=True)
+from graphkit.io.native import compiled
+
 _inlined = njit(inline="always")
 
 _TAB, _LF, _CR, _SPACE, _BAR, _HASH, _COLON = b"\t\n\r |#:"
@@ -119,7 +120,7 @@ def _number(text: np.ndarray, at: int) -> tuple[float, int]:
     return sign * value, at if is_valid and _ends_word(text[at]) else -1
 
 
-@_compiled
+@compiled
 def find_fields(
     text: np.ndarray,
     names: np.ndarray,
@@ -166,7 +167,7 @@ def find_fields(
     return Fault.NONE, count
 
 
-@_compiled
+@compiled
 def read_dense(
     text: np.ndarray, starts: np.ndarray, rows: np.ndarray
 ) -> tuple[Fault, int, list[tuple[int, int]]]:
@@ -186,7 +187,7 @@ def read_dense(
     return Fault.NONE, 0, doubtful
 
 
-@_compiled
+@compiled
 def read_sparse(
     text: np.ndarray,
     starts: np.ndarray,

@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, NoReturn
 
 from graphkit import ir
+from graphkit.backends.compiling import undisturbed
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor, repeated_along, share_dynamic_axes
 from graphkit.ir import Node, ShapeError, TensorType
@@ -51,7 +52,8 @@ class _Underived(ir.Composite):
 
 
 def _compiled(function: Any) -> Any:
-    import numba  # it is slow to import, and most programs find their kernels in the cache
+    with undisturbed():
+        import numba  # it is slow to import, and most programs find their kernels in the cache
 
     is_compiled = isinstance(function, numba.core.dispatcher.Dispatcher)
     return function if is_compiled else numba.njit(boundscheck=True)(function)

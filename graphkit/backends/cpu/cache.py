@@ -8,25 +8,21 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import llvmlite
 from llvmlite import binding
 
+from graphkit.backends import compiling
 from graphkit.backends.cpu.code import Routine
 from graphkit.backends.cpu.machine import host
 from graphkit.backends.store import Store
 
 _addresses: dict[str, int] = {}
 _engines: dict[str, binding.ExecutionEngine] = {}
-_lock = threading.RLock()
-# A fork waits for a compilation in another thread, whose locks the child could never release.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+#: Ctrl-C gets through between bundles, and the compiler's memory is bounded.
+_MAX_BUNDLE = 32
 
 #: How many routines this process has had to compile.
 compiled_count = 0
@@ -34,23 +30,28 @@ compiled_count = 0
 
 def addresses(routines: Sequence[Routine]) -> list[int]:
     """Where each routine's code is."""
-    global compiled_count
-    with _lock:
+    with compiling.lock:
         unknown = {x.name: x for x in routines if x.compiled is None and x.name not in _addresses}
         missing = [routine for name, routine in unknown.items() if not _load_from_disk(name)]
-        if missing:
-            from graphkit.backends.cpu.jit import can_be_kept, compile_routines
-
-            code = compile_routines(missing, host())
-            compiled_count += len(missing)
-            bundle = hashlib.sha256(code).hexdigest()
-            _engines[bundle] = engine = _link(code)
-            _addresses.update({x.name: engine.get_function_address(x.name) for x in missing})
-            if can_be_kept():
-                _store().write(bundle, code)
-                for routine in missing:
-                    _store().write(routine.name, bundle.encode())
+        for start in range(0, len(missing), _MAX_BUNDLE):
+            with compiling.undisturbed():
+                _compile(missing[start : start + _MAX_BUNDLE])
         return [_addresses[x.name] if x.compiled is None else x.compiled.address for x in routines]
+
+
+def _compile(routines: Sequence[Routine]) -> None:
+    global compiled_count
+    from graphkit.backends.cpu.jit import can_be_kept, compile_routines
+
+    code = compile_routines(routines, host())
+    compiled_count += len(routines)
+    bundle = hashlib.sha256(code).hexdigest()
+    _engines[bundle] = engine = _link(code)
+    _addresses.update({x.name: engine.get_function_address(x.name) for x in routines})
+    if can_be_kept():
+        _store().write(bundle, code)
+        for routine in routines:
+            _store().write(routine.name, bundle.encode())
 
 
 @functools.cache

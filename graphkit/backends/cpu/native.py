@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from graphkit import ir
+from graphkit.backends.compiling import undisturbed
 from graphkit.backends.cpu.code import Kernel, Launch, chunk_count
 from graphkit.ir import Node
 from graphkit.ir.sizes import evaluate
@@ -72,7 +73,8 @@ def _compiled(function: Any, kinds: tuple[Any, ...]) -> Kernel:
 
     signature = types.int64(types.CPointer(types.int64), types.int64, types.CPointer(types.float64))
     kernel = Kernel()
-    kernel.compiled = numba.cfunc(signature)(run_chunk)
+    with undisturbed():
+        kernel.compiled = numba.cfunc(signature)(run_chunk)
     return kernel
 
 
