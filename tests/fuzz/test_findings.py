@@ -58,3 +58,11 @@ def test_to_sequence_refuses_to_make_empty_sequences():
 
 def test_an_empty_batch_of_sequences_with_an_empty_axis():
     assert (C.sequence.input_variable((3, 0)) * 2).eval([]) == []
+
+
+def test_import_of_a_branch_in_a_loop(tmp_path):
+    def step(total, x):
+        return C.cond(x > 0, lambda: total + x, lambda: total * 2), None
+
+    y = reimported(C.scan(step, 0, C.input_variable(3))[0], tmp_path)
+    np.testing.assert_array_equal(y.eval([[1, -1, 3], [-1, 2, -1]]), [5, 4])

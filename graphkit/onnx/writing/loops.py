@@ -96,7 +96,9 @@ def _write_loop(graph: Builder, scan: Node, parts: list[Node]) -> None:
 
     firsts = [scan.inputs[state.op.slot] for state in states]
     zeros = [ir.full(stack.shape, 0, stack.dtype) for stack in stacks]
-    operands = write_graph(graph, [firsts[0], firsts[0] > 0, *firsts, *zeros])
+    # The conditions end it. A limit that depended on the data could not be imported inside a loop.
+    limit = ir.size_value(op.length, ir.INT64)
+    operands = write_graph(graph, [limit, firsts[0] > 0, *firsts, *zeros])
     values = graph.op_with_outputs("Loop", len(results) - 1, *operands, body=proto)
     graph.values.update(
         zip([*[ir.Final(x.op.slot)(scan) for x in states], *stacks], values, strict=True)
