@@ -20,6 +20,8 @@ from graphkit.ir.sizes import estimate
 _RECOMPUTE_SMALL, _RECOMPUTE_LARGE, _LARGE = 6, 36, 2**18
 _MAX_NEST = 2 * MAX_EXPRESSION
 _UPDATE_STAGE = 2**62
+#: More updates than this share a nest only where they must.
+_MAX_UPDATES = 32
 
 
 class Sink(NamedTuple):
@@ -111,8 +113,9 @@ def _group(sinks: list[Sink], stored: set[Node]) -> list[list[Sink]]:
 
     first_visitor: dict[Node, int] = {}
     has_loops = bool(sinks[0].space)
+    targets = {sink.node for sink in sinks if sink.is_update}
     for index, nodes in enumerate(visits):
-        for node in nodes:
+        for node in nodes & targets if len(targets) > _MAX_UPDATES else nodes:
             if node.size != 1 or not has_loops:  # sharing a scalar saves a loop nothing
                 leader[find(index)] = find(first_visitor.setdefault(node, index))
 

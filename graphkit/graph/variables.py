@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from graphkit.backends.interface import TooLarge
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.device import require_device
 from graphkit.graph.arrays import as_array, float_dtype
+from graphkit.graph.collecting import make_room
 from graphkit.graph.operators import Operators
 from graphkit.graph.pickling import Wiring, output_of
 from graphkit.graph.tensor import BATCH_AXIS
@@ -326,6 +328,7 @@ class Stored(Variable):
 
     def _allocate(self, shape: tuple[int, ...]) -> None:
         assert self._type.dtype is not None
+        make_room(math.prod(shape) * self._type.dtype.itemsize)
         try:
             array, init = aligned_empty(shape, self._type.dtype), self._init
             array[...] = init.draw(shape) if isinstance(init, Initializer) else init

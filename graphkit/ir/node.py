@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
@@ -61,7 +63,9 @@ class Op:
         key = (self._key, *map(id, inputs))
         node = _interned.get(key)
         if node is None:
-            node = _interned.setdefault(key, Node(self, inputs, *self.infer(*inputs)))
+            node = Node(self, inputs, *self.infer(*inputs))
+            with _interning:
+                node = _interned.setdefault(key, node)
         return node
 
     def infer(self, *inputs: Any, **_: Any) -> TensorType:
@@ -198,6 +202,10 @@ class Node:
 # Keys hold the ids of inputs, which stay valid because a live node holds its inputs. Holding the
 # nodes themselves would free a long chain by recursion through the table's callbacks.
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+os.register_at_fork(
+    before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+)
 
 _T = TypeVar("_T")
 

@@ -38,7 +38,7 @@ class Job:
 
 
 def start(function, *arguments, **settings):
-    """A new interpreter that calls `function` with these literals. `settings` are for its environ."""
+    """A new Python that calls `function` with these literals. `settings` join its environ."""
     code = f"from {function.__module__} import *; {function.__name__}(*{arguments!r})"
     return subprocess.Popen(
         [sys.executable, "-c", code],
