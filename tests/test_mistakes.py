@@ -43,6 +43,8 @@ MISTAKES = {
     "an activation layer": (lambda: Activation("relu"), "activation must be"),
     "a layer not made": (lambda: Sequential([Dense(3), Dropout]), r"Call it: Dropout\(...\)"),
     "a cell not made": (lambda: Recurrence(LSTM), r"Call it: LSTM\(...\)"),
+    "an early length": (lambda: Sequential([lambda x: x / x.shape[0]]), "before it was known"),
+    "an early shape": (lambda: Sequential([lambda x: Dense(x.shape)(x)]), "before it was known"),
     "no sequence": (lambda: Recurrence(LSTM(3))(image(4)), "C.sequence.input_variable"),
     "adam's second beta": (lambda: C.adam(weights(), 1e-3, 0.9, 0.999), "unit_gain is True or"),
     "no momentum": (lambda: C.adam(weights(), 1e-3), r"adam\(parameters, lr, momentum, ...\)"),

@@ -10,7 +10,7 @@ import numpy as np
 from graphkit.graph.arrays import own_dtype
 from graphkit.graph.callers import warn
 from graphkit.graph.operators import Operators
-from graphkit.graph.variables import Constant, Variable, default_dtype
+from graphkit.graph.variables import Constant, Variable, default_dtype, require_known
 from graphkit.ir import FLOAT16, FLOAT32, FLOAT64, ShapeError
 
 
@@ -52,6 +52,7 @@ def as_operands(values: Sequence[Any]) -> list[Variable]:
     def constant(value: Any) -> Variable:
         if value is None:
             raise TypeError("an operand is None, where a variable, array or number is needed.")
+        require_known(value)
         if isinstance(value, bool):
             warn(
                 f"an operand is Python's {value}. If that came from == or !=, which ask whether "

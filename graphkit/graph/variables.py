@@ -28,8 +28,14 @@ if TYPE_CHECKING:
     from graphkit.graph.function import Function
 
 DEFAULT_DTYPE: Any = default_override_or(np.float32)
+
+
+class _UnknownLength(int):
+    """A -2 that can be told from a user's own."""
+
+
 #: How CNTK reports a shape of which not even the rank is known.
-UNKNOWN_SHAPE = (-2,)
+UNKNOWN_SHAPE: tuple[int, ...] = (_UnknownLength(-2),)
 
 
 class _SerialNumbers:
@@ -69,6 +75,15 @@ class Type(NamedTuple):
 UNKNOWN = Type(None, None, None)
 
 
+def require_known(number: Any) -> None:
+    """Refuse a length that was read from a shape too early, and would count as -2."""
+    if isinstance(number, _UnknownLength):
+        raise ShapeError(
+            "a shape was read before it was known, as that of a traced function's argument is. "
+            "Pass the length in, give the argument a type, or call the function on a variable."
+        )
+
+
 def as_shape(shape: Any) -> tuple[int, ...]:
     """A user's shape, which may be a single number, as a tuple."""
     try:
@@ -81,6 +96,7 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 
 
 def _whole(length: Any) -> int:
+    require_known(length)
     is_whole_float = isinstance(length, (float, np.floating)) and float(length).is_integer()
     return int(length) if is_whole_float else operator.index(length)
 
