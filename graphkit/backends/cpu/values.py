@@ -259,6 +259,12 @@ class Pointer:
             name = self._masked("scatter" if self.lanes > 1 else "store", value.lanes)
             call(self.builder, name, llvm.VoidType(), value.llvm, *self._access(value.lanes, mask))
 
+    def prefetch(self) -> None:
+        """Start bringing this element's line to the core's own cache. Any address will do."""
+        for_reading, second_level, of_data = [llvm_type(INT32)(flag) for flag in (0, 2, 1)]
+        arguments = self.llvm, for_reading, second_level, of_data
+        call(self.builder, "llvm.prefetch.p0", llvm.VoidType(), *arguments)
+
     def load_atomic(self) -> Value:
         """Read an integer that other threads write."""
         loaded = self.builder.load_atomic(self.llvm, "acquire", 8, typ=llvm_type(INT64))
