@@ -10,6 +10,7 @@ from graphkit.compiler.access import PRODUCTS
 from graphkit.compiler.fusion import fuse
 from graphkit.compiler.lowering import lower
 from graphkit.compiler.nest import Nest, copy_nest, zeros_nest
+from graphkit.compiler.samples import sample_symbol
 from graphkit.compiler.simplify import simplify
 from graphkit.compiler.storage import choose_stored
 from graphkit.compiler.strides import Strides
@@ -53,6 +54,8 @@ class Repeat(NamedTuple):
     sliced: dict[Node, Node]
     #: The buffer with the number that the steps stay below, if there is one.
     stop: Node | None
+    #: The size that counts the samples, if any share of them can go through the loop alone.
+    samples: str | None
 
 
 class Step(NamedTuple):
@@ -166,9 +169,8 @@ def _loop_steps(scan: Node, parts: list[Node]) -> list[Step]:
     reads = (*sliced.values(), *fixed.values())
     stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]
     sliced |= {buffer: stack for (buffer, _), stack in zip(body.outputs, stacks, strict=True)}
-    repeat = Repeat(
-        op.length, op.is_reversed, body, fixed, sliced, ir.Final(0)(scan) if op.can_stop else None
-    )
+    stop, samples = ir.Final(0)(scan) if op.can_stop else None, sample_symbol(simplify(program))
+    repeat = Repeat(op.length, op.is_reversed, body, fixed, sliced, stop, samples)
     if op.can_stop:
         steps, reads = steps + _clearing(stacks), (*reads, *stacks)
     return [*steps, Step(repeat, reads, (*states.values(), *stacks))]

@@ -34,8 +34,12 @@ def delayed(lowering: Lowering, delay: Apply, x: Tensor, initial: Tensor) -> Ten
     def at(position: Node) -> Node:
         """Positions count through the steps beyond and the sequence's own, in their order."""
         if not (isinstance(steps.op, ir.Sparse) and fill is not None):
-            joined = [beyond, steps] if offset > 0 else [steps, beyond]
-            return take_steps(ir.concatenate(joined, 1), position)
+            # Joining the two would copy every step, even to read only the last.
+            first, second = (beyond, steps) if offset > 0 else (steps, beyond)
+            later = position - ir.size_value(first.shape[1], ir.INT64)
+            early = take_steps(first, ir.select(later < 0, position, 0))
+            late = take_steps(second, ir.maximum(later, 0))
+            return ir.select(per_step(later < 0, early), early, late)
         # Sparse rows stay so: the initial state is a number that is added to a row of zeros.
         position = position - max(offset, 0)
         is_own = (position >= 0) & (position < lengths)

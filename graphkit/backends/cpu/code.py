@@ -179,7 +179,7 @@ class Launch(NamedTuple):
     """A kernel, with what it takes to run it for known sizes."""
 
     kernel: Kernel
-    #: Integers, and buffers that stand for their addresses.
+    #: Integers, and buffers and kernels that stand for their addresses.
     arguments: Sequence[Any]
     chunks: int
     #: A rough count of processor cycles for all chunks together.
@@ -198,6 +198,11 @@ PARALLEL_CYCLES = 60_000
 def chunk_count(cycles: int, items: int) -> int:
     """Into how many chunks to cut some work. It depends on nothing but shapes, as results must."""
     return 1 if cycles < PARALLEL_CYCLES else min(items, 64, 4 * cycles // PARALLEL_CYCLES)
+
+
+def ceil_div(numerator: Any, denominator: Any) -> Any:
+    """The quotient, rounded up, of integers or of a kernel's values."""
+    return (numerator + denominator - 1) // denominator
 
 
 def share_of(chunk: Value, chunks: Value, items: Operand) -> tuple[Value, Value]:

@@ -11,9 +11,11 @@ for a thread that has not started, and a thread tends to meet the data it had in
 
 from __future__ import annotations
 
+from typing import Any
+
 from llvmlite import ir as llvm
 
-from graphkit.backends.cpu.code import Code, Routine
+from graphkit.backends.cpu.code import Code, Launch, Routine
 from graphkit.backends.cpu.values import Pointer, Value, call
 from graphkit.ir import INT32, INT64
 
@@ -38,6 +40,12 @@ _HALF = 32
 _SPINS = 8_000
 
 
+def record_of(launch: Launch, is_parallel: bool = False, cycles: int = 0) -> list[Any]:
+    """A launch's words, with kernels and buffers for their addresses. With no chunks it has none."""
+    header = [launch.kernel, launch.chunks, is_parallel, cycles, len(launch.arguments)]
+    return [*header, *launch.arguments] if launch.chunks else []
+
+
 class Driver(Routine):
     """Runs a table. It returns 0, or 1 with an index and its bound at the start of the scratch.
 
@@ -59,13 +67,7 @@ class Driver(Routine):
                 failed = _run_with_workers(code, pool, record, scratch)
                 serial_chunks.set(failed.select(chunks, 0))
                 (pool + TAKEN).update_atomic("xchg", 0)
-            advance = code.variable(_ARGUMENTS + (record + _COUNT).load())
-            with code.loop(0, serial_chunks.get()) as chunk:
-                status = _run_chunk(code, record, chunk, scratch)
-                with code.when(status.equals(1)):
-                    code.leave(status)
-                advance.set(status.equals(0).select(advance.get(), status))
-            position.set(position.get() + advance.get())
+            position.set(position.get() + _run_alone(code, record, serial_chunks.get(), scratch))
             spent.set(spent.get() + (record + _CYCLES).load())
             with code.when(spent.get() > _CYCLES_BETWEEN_PAUSES, likely=False):
                 place = ((table + position.get()).address() - scratch) >> 3  # in words
@@ -96,6 +98,26 @@ class Worker(Routine):
                 )
                 spins.set(0)
         code.leave(0)
+
+
+def walk_alone(code: Code, first: Pointer, scratch: Value) -> None:
+    """Run the records from `first` on, in this thread and without a pause."""
+    position = code.variable(0)
+    with code.repeat() as only_while:
+        record = first + position.get()
+        only_while((record + _KERNEL).load().differs_from(0))
+        position.set(position.get() + _run_alone(code, record, (record + _CHUNKS).load(), scratch))
+
+
+def _run_alone(code: Code, record: Pointer, chunks: Value, scratch: Value) -> Value:
+    """Run some chunks in order, and give the distance to the record that comes next."""
+    advance = code.variable(_ARGUMENTS + (record + _COUNT).load())
+    with code.loop(0, chunks) as chunk:
+        status = _run_chunk(code, record, chunk, scratch)
+        with code.when(status.equals(1)):
+            code.leave(status)
+        advance.set(status.equals(0).select(advance.get(), status))
+    return advance.get()
 
 
 def _run_chunk(code: Code, record: Pointer, chunk: Value, scratch: Value) -> Value:

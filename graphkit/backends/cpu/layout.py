@@ -10,8 +10,8 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.backends.cpu import cache, threads
-from graphkit.backends.cpu.code import PARALLEL_CYCLES, Inside, Launch
-from graphkit.backends.cpu.driver import FIRST_RECORD, Driver, Worker
+from graphkit.backends.cpu.code import PARALLEL_CYCLES, Inside, Kernel, Launch
+from graphkit.backends.cpu.driver import FIRST_RECORD, Driver, Worker, record_of
 from graphkit.backends.cpu.planning import Planner, buffers_used
 from graphkit.backends.interface import MEMORY_BYTES, TooLarge
 from graphkit.compiler.memory import byte_count, place_apart, place_buffers
@@ -48,7 +48,8 @@ class Layout:
         self.fed, self.residents = schedule.inputs[:fed_count], schedule.inputs[fed_count:]
         launches = [planner(sizes) for planner in planners]
         self._place_buffers(launches)
-        kernels = [launch.kernel for group in launches for launch in group]
+        words = [x for group in launches for item in group for x in (item.kernel, *item.arguments)]
+        kernels = [word for word in words if isinstance(word, Kernel)]
         routines = [Driver(), Worker(), *kernels]
         self.driver, _, *addresses = cache.addresses(routines)
         self._addresses = dict(zip(kernels, addresses, strict=True))
@@ -105,17 +106,15 @@ class Layout:
                 start = len(self._words)
 
     def _write_record(self, launch: Launch, cycles: int) -> None:
-        if not launch.chunks:
-            return
         is_large = launch.chunks > 1 and launch.cycles >= PARALLEL_CYCLES
         is_parallel = is_large and threads.thread_count() > 1
         self.is_parallel |= is_parallel
         words = self._words
-        words += [self._addresses[launch.kernel], launch.chunks, is_parallel, cycles]
-        words.append(len(launch.arguments))
-        for argument in launch.arguments:
+        for argument in record_of(launch, is_parallel, cycles):
             if isinstance(argument, int):
                 words.append(argument)
+            elif isinstance(argument, Kernel):
+                words.append(self._addresses[argument])
             else:
                 buffer, offset = argument if isinstance(argument, Inside) else (argument, 0)
                 self.mentions[buffer].append((len(words), offset))

@@ -219,6 +219,16 @@ def unify(*operands: Operand, lanes: int = 1) -> list[Value]:
     ]
 
 
+def transposed(rows: list[Value]) -> list[Value]:
+    """Interleaving the two halves of a square block, log2(n) times over, transposes it."""
+    count, half = len(rows), len(rows) // 2
+    low = [lane // 2 + lane % 2 * count for lane in range(count)]
+    high = [lane + half for lane in low]
+    for _ in range(half.bit_length()):
+        rows = [rows[n].shuffle(part, rows[n + half]) for n in range(half) for part in (low, high)]
+    return rows
+
+
 class Pointer:
     """The address of an element. Adding a vector gives one address for each lane."""
 
