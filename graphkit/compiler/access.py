@@ -6,6 +6,7 @@ from collections.abc import Container
 
 from graphkit import ir
 from graphkit.ir import Node, Shape
+from graphkit.ir.sizes import estimate
 
 PRODUCTS = (ir.MatMul, ir.TensorProduct)
 #: Ops that run as a step of their own, on operands that are in memory.
@@ -27,6 +28,15 @@ def merges_axes(node: Node) -> bool:
 def is_strided_view(node: Node) -> bool:
     """Whether `node` is its operand's memory seen with other strides."""
     return isinstance(node.op, ir.View) and not isinstance(node.op, ir.Pad)
+
+
+def is_repacked(operand: Node, user: Node) -> bool:
+    """Whether a transposed input is read so often that it pays to copy it into row-major order."""
+    is_transposed, node = False, operand
+    while is_strided_view(node):
+        is_transposed, node = is_transposed or isinstance(node.op, ir.Transpose), node.inputs[0]
+    is_reread = is_transposed and estimate(user.size) >= 16 * estimate(operand.size)
+    return is_reread and isinstance(node.op, ir.Input)
 
 
 def is_aligned(node: Node, position: int) -> bool:

@@ -100,7 +100,8 @@ def build_schedule(program: Program) -> Schedule:
         elif isinstance(node.op, ir.HostCall):
             steps.append(Step(node.op, node.inputs, (node, *ir.results_of(node))))
     outputs = tuple(zip(program.outputs, shapes, strict=True))
-    return Schedule(program.inputs, _in_running_order(steps, program), outputs)
+    steps = _without_copies(_in_running_order(steps, program), program)
+    return Schedule(program.inputs, tuple(steps), outputs)
 
 
 def _separate_outputs(program: Program) -> Program:
@@ -180,7 +181,7 @@ def _clearing(buffers: list[Node]) -> list[Step]:
     return [Step(zeros_nest(x.size, x.dtype), (), (x,)) for x in buffers if x.size != 0]
 
 
-def _in_running_order(steps: list[Step], program: Program) -> tuple[Step, ...]:
+def _in_running_order(steps: list[Step], program: Program) -> list[Step]:
     """Run each step as late as it can, which keeps buffers short-lived and in the cache."""
     inputs = set(program.inputs)
     writers: dict[Node, list[int]] = defaultdict(list)
@@ -197,4 +198,26 @@ def _in_running_order(steps: list[Step], program: Program) -> tuple[Step, ...]:
     roots = [writer for output in program.outputs for writer in writers[output]]
     order = ir.postorder([*roots, *updating], needs)
     last = set(updating)
-    return tuple(steps[number] for number in sorted(order, key=lambda number: number in last))
+    return [steps[number] for number in sorted(order, key=lambda number: number in last)]
+
+
+def _without_copies(steps: list[Step], program: Program) -> list[Step]:
+    """A transpose that is stored turns out to be a plain copy if its operand lay that way."""
+    # Other steps know a buffer by its shape, and not only by its address.
+    opaque = [step for step in steps if not isinstance(step.work, (Nest, Product))]
+    pinned = {*program.inputs, *program.outputs, *[x for step in opaque for x in step.reads]}
+    originals: dict[Node, Node] = {}
+    kept = []
+    for step in steps:
+        step = step._replace(reads=tuple(originals.get(x, x) for x in step.reads))
+        if _is_copied_view(step) and pinned.isdisjoint([*step.reads, *step.writes]):
+            originals[step.writes[0]] = step.reads[0]
+        else:
+            kept.append(step)
+    return kept
+
+
+def _is_copied_view(step: Step) -> bool:
+    return any(
+        isinstance(x.op, ir.View) and step.work == copy_nest(x.size, x.dtype) for x in step.writes
+    )

@@ -12,6 +12,7 @@ from graphkit.compiler.access import (
     inlined,
     is_aligned,
     is_cheap,
+    is_repacked,
     is_strided_view,
     merges_axes,
 )
@@ -47,6 +48,8 @@ def _needed_in_memory(node: Node) -> list[Node]:
         return [node]
     if isinstance(op, ir.Gather):
         return [_under_views(node.inputs[0])]
+    if isinstance(op, ir.Elementwise):
+        return [x for x in node.inputs if is_repacked(x, node)]
     return list(node.inputs) if merges_axes(node) else []
 
 

@@ -8,7 +8,7 @@ everything that follows, and no loop has to transpose them.
 from __future__ import annotations
 
 from graphkit import ir
-from graphkit.compiler.access import OPAQUE, PRODUCTS, merges_axes
+from graphkit.compiler.access import OPAQUE, PRODUCTS, is_repacked, merges_axes
 from graphkit.ir import Node, Program, Shape, Size
 from graphkit.ir.sizes import contiguous_strides, dot, estimate
 
@@ -29,6 +29,8 @@ class Strides:
                 merges_axes(node) and self._through_reshape(node) is None
             ):
                 row_major += node.inputs
+            elif isinstance(node.op, ir.Elementwise):
+                row_major += [x for x in node.inputs if is_repacked(x, node)]
         for node in row_major:
             self._innermost.pop(node, None)
 

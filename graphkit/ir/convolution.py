@@ -36,9 +36,9 @@ class Convolution(Composite):
         filters = reshape(filters, (self.groups, width, *filters.shape[1:]))
         filters = transpose(filters, [0, *range(3, filters.rank), 2, 1])
         if _is_thin(self.groups, width, inner):
-            filters = reshape(filters, (self.groups, *[1] * len(places), *inner, width))
-            terms = move_axis(expand_dims(patches, patches.rank) * filters, 0, patches.rank - 1)
-            result = reduce_sum(terms, range(len(places), patches.rank - 1))
+            patches = expand_dims(move_axis(patches, 0, patches.rank - 1), patches.rank)
+            terms = patches * move_axis(filters, 0, filters.rank - 2)
+            result = reduce_sum(terms, range(len(places), terms.rank - 2))
         else:
             columns = reshape(filters, (self.groups, product(inner), width))
             result = move_axis(TensorProduct(len(inner))(patches, columns), 0, 1)

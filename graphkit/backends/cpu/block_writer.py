@@ -77,7 +77,7 @@ class _Strided(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """Memory to prefetch: `count` runs of `length` elements, of which each tile asks for `share`."""
+    """Memory to prefetch: `count` runs of `length` elements, of which a tile asks for `share`."""
 
     start: Pointer
     count: Value

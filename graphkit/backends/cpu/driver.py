@@ -41,7 +41,7 @@ _SPINS = 8_000
 
 
 def record_of(launch: Launch, is_parallel: bool = False, cycles: int = 0) -> list[Any]:
-    """A launch's words, with kernels and buffers for their addresses. With no chunks it has none."""
+    """A launch's words, with kernels and buffers for their addresses. No chunks, no words."""
     header = [launch.kernel, launch.chunks, is_parallel, cycles, len(launch.arguments)]
     return [*header, *launch.arguments] if launch.chunks else []
 

@@ -15,7 +15,7 @@ from graphkit.backends.cpu.code import (
 from graphkit.backends.cpu.machine import Machine
 from graphkit.backends.cpu.merge import copy_stride, merge_kernel
 from graphkit.backends.cpu.nest_writer import NestWriter
-from graphkit.backends.cpu.tiling import choose_tiling
+from graphkit.backends.cpu.tiling import choose_tiling, with_short_sums_unrolled
 from graphkit.backends.cpu.values import Value
 from graphkit.compiler.memory import Temporary
 from graphkit.compiler.nest import Load, Nest
@@ -28,7 +28,8 @@ class Fused(Kernel):
 
     def __init__(self, nest: Nest, machine: Machine) -> None:
         super().__init__(nest)
-        self._nest = nest = nest if nest.extents else nest._replace(extents=(1,))
+        nest = nest if nest.extents else nest._replace(extents=(1,))
+        self._nest = nest = with_short_sums_unrolled(nest, machine)
         self._tiling = tiling = choose_tiling(nest, machine)
         self._size_symbols = nest.size_symbols()
         self._items = product(nest.extents[loop] for loop in tiling.outer) * tiling.strips

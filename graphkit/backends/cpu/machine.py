@@ -36,6 +36,11 @@ class Machine(NamedTuple):
         """How many vector registers there are."""
         return 32 if self.has("avx512f") or not self.is_x86 else 16
 
+    @property
+    def gathers_quickly(self) -> bool:
+        """Whether its gather instruction beats a load for each lane. AMD's does not."""
+        return not self.cpu.startswith("znver")
+
     def lanes(self, dtype: np.dtype) -> int:
         """How many elements of `dtype` fill a vector."""
         return self.vector_bytes // dtype.itemsize

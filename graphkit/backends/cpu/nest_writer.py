@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
-from graphkit.backends.cpu.code import Code, Variable, sweep
+from graphkit.backends.cpu.code import Code, Variable, ceil_div, sweep
 from graphkit.backends.cpu.functions import FUNCTIONS, cast
 from graphkit.backends.cpu.tiling import Tiling, folded_loops
 from graphkit.backends.cpu.values import Pointer, Value
@@ -23,6 +23,8 @@ from graphkit.compiler.nest import (
 )
 from graphkit.ir import FLOAT16, FLOAT64, INT64, Size, identity_of
 from graphkit.ir.sizes import coefficient, evaluate
+
+_STRIP = "strip"
 
 
 class NestWriter:
@@ -50,20 +52,34 @@ class NestWriter:
 
     def write_items(self, start: Value, stop: Value) -> None:
         """Write the loops over a range of items."""
-        code, tiling, extents = self._code, self._tiling, self._nest.extents
+        code, tiling = self._code, self._tiling
         self._run(self._before_loops, lanes=1)
-        with code.loop(start, stop) as item, ExitStack() as inner_loops:
-            strips = self._size(tiling.strips)
-            strip, item = item % strips, item // strips
-            for loop in reversed(tiling.outer):
-                extent = self._size(extents[loop])
-                self._symbols[loop_name(loop)] = item if loop == tiling.outer[0] else item % extent
-                item = item // extent
+        with ExitStack() as loops:
+            strip = self._enter_items(loops, start, stop)
             for loop in tiling.inner:
-                counter = inner_loops.enter_context(code.loop(0, self._size(extents[loop])))
+                counter = loops.enter_context(code.loop(0, self._size(self._nest.extents[loop])))
                 self._symbols[loop_name(loop)] = counter
             self._run(self._per_strip, lanes=1)
             self._write_strip(strip * tiling.strip)
+
+    def _enter_items(self, loops: ExitStack, start: Value, stop: Value) -> Value:
+        """Set the outer counters, and give the strip.
+
+        They are the digits of the item's number. The last one gets a loop of its own, so that the
+        divisions are made once for a whole run of items.
+        """
+        code, tiling = self._code, self._tiling
+        radices = {loop_name(loop): self._size(self._nest.extents[loop]) for loop in tiling.outer}
+        if tiling.strips != 1 or not radices:
+            radices[_STRIP] = self._size(tiling.strips)
+        last, length = radices.popitem()
+        run = item = loops.enter_context(code.loop(start // length, ceil_div(stop, length)))
+        for name, radix in reversed(radices.items()):
+            self._symbols[name] = item if name == next(iter(radices)) else item % radix
+            item = item // radix
+        own = (start - run * length).at_least(0), (stop - run * length).at_most(length)
+        self._symbols[last] = loops.enter_context(code.loop(*own))
+        return self._symbols.get(_STRIP, code.number(0))
 
     def _write_strip(self, start: Value) -> None:
         nest, tiling = self._nest, self._tiling
@@ -159,10 +175,20 @@ class NestWriter:
         return pointer + (along if offsets is None else along + offsets)
 
     def _load(self, item: Load, guard: Value | None, lanes: int) -> Value:
+        if guard is None and lanes > 1 and self._loads_by_lane(item.address):
+            vector = self._code.number(0, item.dtype, lanes)
+            for lane, cell in enumerate(self._cells(item.address, lanes)):
+                vector = vector.with_lane(lane, cell.load())
+            return vector
         pointer = self._place(item.address, lanes)
         if guard is not None and lanes == 1:
             return guard.select(pointer.address(), self._scratch).pointer(item.dtype).load()
         return pointer.load(lanes, guard)
+
+    def _loads_by_lane(self, address: Address) -> bool:
+        if address.lookup in self._per_vector:
+            return not self._code.machine.gathers_quickly
+        return address.step(self._tiling.vector) != 1
 
     def _check(self, item: Check, guard: Value | None, lanes: int) -> Value:
         code, bound = self._code, self._size(item.bound)
@@ -185,13 +211,18 @@ class NestWriter:
 
     def _write(self, write: Write, value: Value) -> None:
         address, lanes = write.address, value.lanes
+        if write.combine is None and address.step(self._tiling.vector) != 1:
+            for lane, cell in enumerate(self._cells(address, lanes)):
+                cell.store(value.lane(lane))
+            return
         if write.combine is None:
             self._place(address, lanes).store(value)
             return
         combine = FUNCTIONS[write.combine]
         value = value.to(self._buffers[address.buffer].dtype)
         if address.lookup is not None and lanes > 1 and self._may_collide(address):
-            self._scatter_by_lane(address, value)
+            for lane, cell in enumerate(self._cells(address, lanes)):
+                cell.store(cell.load() + value.lane(lane))
             return
         pointer = self._place(address, lanes)
         if address.buffer in self._tiling.private:
@@ -207,11 +238,10 @@ class NestWriter:
     def _may_collide(self, address: Address) -> bool:
         return address.lookup in self._per_vector or address.step(self._tiling.vector) == 0
 
-    def _scatter_by_lane(self, address: Address, value: Value) -> None:
-        assert address.lookup is not None
+    def _cells(self, address: Address, lanes: int) -> Iterator[Pointer]:
+        """The element of each lane in turn."""
         first = self._buffers[address.buffer] + self._size(address.offset)
-        found, stride = self._values[address.lookup], self._size(address.stride)
-        step = self._size(address.step(self._tiling.vector))
-        for lane in range(value.lanes):
-            cell = first + (found.lane(lane).to(INT64) * stride + step * lane)
-            cell.store(cell.load() + value.lane(lane))
+        step, stride = self._size(address.step(self._tiling.vector)), self._size(address.stride)
+        found = self._code.number(0) if address.lookup is None else self._values[address.lookup]
+        for lane in range(lanes):
+            yield first + (found.lane(lane).to(INT64) * stride + step * lane)

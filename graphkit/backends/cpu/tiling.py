@@ -18,17 +18,20 @@ from graphkit import ir
 from graphkit.backends.cpu.machine import Machine
 from graphkit.compiler.access import CHECK_COST, GATHER_COST
 from graphkit.compiler.nest import Check, Compute, Load, Nest, Write
+from graphkit.compiler.unrolling import unrolled
 from graphkit.ir import FLOAT32, FLOAT64, Size
 from graphkit.ir.sizes import estimate
 
 #: The inner loops together turn at most this often, which keeps their float32 sums accurate.
 _MAX_INNER_TURNS = 512
-#: Vectors in a strip. With inner loops, a strip of each array has to stay in the nearest cache.
-_SHORT_STRIP, _LONG_STRIP = 32, 256
+#: Vectors in a strip. With inner loops, a strip of each array has to stay in the cache.
+_SHORT_STRIP, _LONG_STRIP = 128, 256
 #: More elements than this, walked between two visits, push an array out of the cache.
 _CACHED_ELEMENTS = 2**13
 #: A scatter that adds this many updates to a cell, on average, sums them in float64.
 _CROWDED = 1024
+#: Unrolling stops at these many turns and instructions, which bounds the time to compile.
+_MAX_UNROLLED_TURNS, _MAX_UNROLLED_BODY = 7, 128
 
 
 class Tiling(NamedTuple):
@@ -44,6 +47,21 @@ class Tiling(NamedTuple):
     private: dict[int, np.dtype]
     #: The estimated cost of one turn of the vector loop.
     cycles: int
+
+
+def with_short_sums_unrolled(nest: Nest, machine: Machine) -> Nest:
+    """A sum over a few turns, such as a window's taps, is then made in registers."""
+    while len(nest.extents) > 1:
+        folded = {loop for write in nest.writes for loop in folded_loops(nest, write)}
+        short = [
+            loop
+            for loop in choose_tiling(nest, machine).inner
+            if loop in folded and estimate(nest.extents[loop]) <= _MAX_UNROLLED_TURNS
+        ]
+        if not short or len((longer := unrolled(nest, short[-1])).body) > _MAX_UNROLLED_BODY:
+            break
+        nest = longer
+    return nest
 
 
 def choose_tiling(nest: Nest, machine: Machine) -> Tiling:

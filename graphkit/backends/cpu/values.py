@@ -183,6 +183,13 @@ class Value:
         index = position.llvm if isinstance(position, Value) else llvm_type(INT32)(position)
         return self.holding(self.builder.extract_element(self.llvm, index))
 
+    def with_lane(self, position: int, scalar: Value) -> Value:
+        """This vector with one lane replaced."""
+        if self.lanes == 1:
+            return scalar
+        place = llvm_type(INT32)(position)
+        return self.holding(self.builder.insert_element(self.llvm, scalar.llvm, place))
+
     def shuffle(self, positions: Iterable[int], second: Value | None = None) -> Value:
         """The lanes at `positions`. Those of `second` are numbered after this vector's."""
         chosen = list(positions)
