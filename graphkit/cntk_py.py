@@ -1,13 +1,17 @@
 """The names that CNTK programs take from its native module."""
 
+from graphkit.device import get_num_threads as get_max_num_cpu_threads
+from graphkit.device import set_num_threads as set_max_num_cpu_threads
 from graphkit.initializer import restart_seeds
 from graphkit.logging import ProgressWriter
 
 __all__ = [
     "ProgressWriter",
     "force_deterministic_algorithms",
+    "get_max_num_cpu_threads",
     "reset_random_seed",
     "set_fixed_random_seed",
+    "set_max_num_cpu_threads",
 ]
 
 

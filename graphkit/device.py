@@ -11,6 +11,7 @@ from typing import Any
 
 from graphkit import backends
 from graphkit.backends import cuda
+from graphkit.backends.cpu import threads
 from graphkit.backends.cuda import GPUProperties
 
 __all__ = [
@@ -19,8 +20,10 @@ __all__ = [
     "all_devices",
     "cpu",
     "get_gpu_properties",
+    "get_num_threads",
     "gpu",
     "set_excluded_devices",
+    "set_num_threads",
     "try_set_default_device",
     "use_default_device",
 ]
@@ -110,6 +113,16 @@ def set_excluded_devices(excluded_devices: Iterable[DeviceDescriptor]) -> None:
         raise ValueError(f"{_default!r} is the default device, so it cannot be excluded.")
     _excluded.clear()
     _excluded.update(excluded)
+
+
+def set_num_threads(count: int) -> None:
+    """Run the CPU's kernels on this many threads from now on. Results do not depend on it."""
+    threads.request(operator.index(count))
+
+
+def get_num_threads() -> int:
+    """How many threads run the CPU's kernels: by default, one for each core the process may use."""
+    return threads.thread_count()
 
 
 def require_device(device: object) -> None:

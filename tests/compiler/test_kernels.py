@@ -41,6 +41,27 @@ def test_vector_math_stays_within_its_stated_error(name, ulps, dtype, rng):
     assert error[finite].max() <= ulps
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "power"])
+def test_float32_functions_that_work_in_float64_are_within_an_ulp(name, rng):
+    special = [0, -0.0, 1, -1, 2, 3, 0.5, np.inf, -np.inf, np.nan, 2**20, 1e-45, 3e38]
+    near_zeros = rng.integers(-(2**19), 2**19, 50_000) * (np.pi / 2)
+    ordinary = [rng.uniform(-reach / 4, reach, 50_000) for reach in (1e-3, 4, 30, 2**21)]
+    any_bits = rng.integers(0, 256, 200_000, np.uint8).view(np.float32)
+    pairs = np.reshape(np.meshgrid(special, special), (2, -1))
+    rest = np.concatenate([any_bits, np.concatenate([near_zeros, *ordinary]).astype("f")])
+    operands = np.hstack([pairs.astype("f"), [rest, rng.permutation(rest)]])
+    operands = operands[: 2 if name == "power" else 1]
+    got = run(lambda *xs: ir.elementwise(name, *xs), *operands)
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(*operands.astype(np.float64))
+        rounded = exact.astype(np.float32)
+        error = np.abs(got - exact) / np.spacing(np.abs(rounded))
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(got[finite]), np.signbit(rounded[finite]))
+    assert error[finite].max() <= 1
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("transposed", [(0, 0), (0, 1), (1, 0), (1, 1)])
 def test_matmul_of_every_shape_and_layout(transposed, dtype, rng):

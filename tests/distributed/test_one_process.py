@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from graphkit.backends.cpu.threads import thread_count
+from graphkit.backends.cpu.threads import _default_count
 from graphkit.distributed.quantization import decoded, encoded
 from tests.distributed.common import assert_close
 from tests.distributed.launching import launch
@@ -37,7 +37,7 @@ def test_ranks_share_the_cores(monkeypatch, name, allowed, ranks, threads):
     monkeypatch.setenv(name, str(ranks))
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
-    assert thread_count.__wrapped__() == threads
+    assert _default_count.__wrapped__() == threads
 
 
 def test_block_momentum_agrees_with_cntk():

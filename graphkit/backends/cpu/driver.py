@@ -32,7 +32,7 @@ PAUSED = 2
 READ_END, WRITE_END, TAKEN = 0, 1, 2
 UNCLAIMED, RECORD = 8, 9
 FINISHED, FAILED = 16, 17
-SLEEPERS = 24
+SLEEPERS, THREADS = 24, 25
 POOL_WORDS = 32
 
 _HALF = 32
@@ -78,14 +78,15 @@ class Driver(Routine):
 
 
 class Worker(Routine):
-    """Serves the pool for as long as its pipe is open. It takes the pool and its own scratch."""
+    """Takes the pool, its own scratch and its number. Serves until the pool has no place for it."""
 
-    arity = 2
+    arity = 3
 
     def write(self, code: Code) -> None:
         pool, scratch = code.parameters[0].pointer(INT64), code.parameters[1]
         spins = code.variable(0)
         with code.repeat() as only_while:
+            only_while(code.parameters[2] < (pool + THREADS).load_atomic())
             spins.set(
                 _claim_chunks(code, pool, scratch, from_front=False).select(0, spins.get() + 1)
             )

@@ -40,9 +40,13 @@ def load(
     idle: list[_Workspace] = []
 
     def for_sizes(sizes: Mapping[str, int]) -> Run:
-        layout = layout_for(tuple(sizes.items()))
+        known, planned_for = tuple(sizes.items()), threads.requested
+        layout = layout_for(known, planned_for)
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
+            nonlocal layout, planned_for
+            if planned_for != threads.requested:
+                layout, planned_for = layout_for(known, threads.requested), threads.requested
             if mirrors:
                 all_on_host(residents)
             try:
@@ -69,7 +73,8 @@ def _compile(
     planners = [planner_for(step, is_guarded) for step in schedule.steps]
 
     @functools.lru_cache(maxsize=_MAX_SIZES)
-    def layout_for(sizes: tuple[tuple[str, int], ...]) -> Layout:
+    def layout_for(sizes: tuple[tuple[str, int], ...], thread_count: int | None) -> Layout:
+        """The thread count is only a key: the planners ask for it themselves."""
         return Layout(schedule, planners, fed_count, dict(sizes), step_by_step, is_guarded)
 
     return layout_for

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -34,6 +35,36 @@ def _from_c_library(name: str) -> Callable[..., Value]:
         return result
 
     return apply
+
+
+def _usually(
+    quick: Callable[..., Value], suits: Callable[..., Value], name: str
+) -> Callable[..., Value]:
+    """Vector code for float32. The C library is called only if some lane does not suit it."""
+    exact = _from_c_library(name)
+
+    def apply(*operands: Value) -> Value:
+        operands = tuple(unify(*operands))
+        if operands[0].dtype != FLOAT32:
+            return exact(*operands)
+        result, is_suited, builder = quick(*operands), suits(*operands), operands[0].builder
+        usual = builder.block
+        with builder.if_then((~is_suited).lane_bits().differs_from(0).llvm, likely=False):
+            mended, rare = is_suited.select(result, exact(*operands)), builder.block
+        either = builder.phi(result.llvm.type)
+        either.add_incoming(result.llvm, usual)
+        either.add_incoming(mended.llvm, rare)
+        return result.holding(either)
+
+    return apply
+
+
+def _is_moderate_angle(x: Value) -> Value:
+    return abs(x) < vector_math.MAX_ANGLE
+
+
+def _is_plain_power(x: Value, y: Value) -> Value:
+    return (x > 0) & (x < math.inf) & (abs(y) < math.inf)
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:
@@ -94,8 +125,10 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log": vector_math.log,
     "log1p": vector_math.log1p,
     "tanh": vector_math.tanh,
-    "power": _from_c_library("pow"),
-    **{name: _from_c_library(name) for name in ("sin", "cos", "tan", "sinh", "cosh")},
+    "power": _usually(vector_math.power, _is_plain_power, "pow"),
+    "sin": _usually(vector_math.sin, _is_moderate_angle, "sin"),
+    "cos": _usually(vector_math.cos, _is_moderate_angle, "cos"),
+    **{name: _from_c_library(name) for name in ("tan", "sinh", "cosh")},
     **{name: _from_c_library(name) for name in ("asin", "acos", "atan", "asinh", "atanh")},
     "fmod": _from_c_library("fmod"),
     "quotient": _quotient,

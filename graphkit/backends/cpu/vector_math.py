@@ -1,7 +1,8 @@
-"""exp, log and tanh as straight-line code, the same for a scalar and for every lane of a vector.
+"""exp, log, tanh and sin as straight-line code, the same for a scalar and every lane of a vector.
 
 Each reduces its argument to a small interval and sums a Taylor series there. The errors are at
-most 2 ulps for exp and log, and 4 for expm1, log1p and tanh.
+most 2 ulps for exp and log, and 4 for expm1, log1p and tanh. sin, cos and power are for float32
+and ordinary arguments only; they work in float64, so they are within 1 ulp.
 """
 
 from __future__ import annotations
@@ -116,3 +117,35 @@ def log1p(x: Value) -> Value:
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return log(rounded) + ((rounded > 0) & (rounded < math.inf)).select(lost, 0)
+
+
+#: Pi in two parts, for arguments up to `MAX_ANGLE`. The first times a count of half turns is exact.
+_PI = 1686629713 / 2**29, 1.2154201013012384e-10
+MAX_ANGLE = 2.0**20
+
+
+def _sine(x: Value, half_turns: float) -> Value:
+    """sin(x + half_turns * pi)."""
+    wide = x.to(FLOAT64)
+    rounder = wide.like(1.5 * 2.0**52)
+    shifted = _multiply_add(wide, 1 / math.pi, half_turns) + rounder
+    n = shifted - rounder - half_turns
+    r = _multiply_add(n, -_PI[1], _multiply_add(n, -_PI[0], wide))
+    sine = r * _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
+    sign = shifted.bits_as(INT64) << 63  # it changes with every half turn
+    return (sine.bits_as(INT64) ^ sign).bits_as(FLOAT64).to(x.dtype)
+
+
+def sin(x: Value) -> Value:
+    """The sine, up to `MAX_ANGLE`."""
+    return _sine(x, 0)
+
+
+def cos(x: Value) -> Value:
+    """The cosine, up to `MAX_ANGLE`."""
+    return _sine(x, 0.5)
+
+
+def power(x: Value, y: Value) -> Value:
+    """x to the power y, for a positive x, with both finite."""
+    return exp(y.to(FLOAT64) * log(x.to(FLOAT64))).to(x.dtype)

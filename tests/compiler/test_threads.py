@@ -1,0 +1,96 @@
+"""Work that is divided among threads gives the bits that one thread gives."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import graphkit as C
+from graphkit.backends.cpu import planning
+
+L = C.layers
+
+
+@pytest.fixture(autouse=True)
+def compiled_with_any_threads():
+    before = C.get_num_threads()
+    with C.debugging.use_backend("cpu"):
+        yield
+    C.set_num_threads(before)
+
+
+def assert_alike_on_all_counts(compute):
+    with C.debugging.use_backend("reference"):
+        wanted = compute()
+    C.set_num_threads(1)
+    alone = compute()
+    for got, want in zip(alone, wanted, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 * np.abs(want).max())
+    for count in (2, 3, 7):
+        C.set_num_threads(count)
+        for got, want in zip(compute(), alone, strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
+@pytest.fixture
+def shares(monkeypatch):
+    """The number of shares of each loop that has been split by its samples."""
+    counts, split = [], planning.side_by_side
+
+    def counting(parts, cycles):
+        counts.append(len(parts))
+        return split(parts, cycles)
+
+    monkeypatch.setattr(planning, "side_by_side", counting)
+    return counts
+
+
+@pytest.mark.parametrize("go_backwards", [False, True])
+def test_a_recurrence_is_split_by_its_samples(go_backwards, shares, rng):
+    x = C.sequence.input_variable(9)
+    loss = C.reduce_sum(L.Fold(L.LSTM(40), go_backwards=go_backwards)(x))
+    data = [rng.normal(size=(n, 9)).astype("f") for n in rng.integers(1, 30, 17)]
+    assert_alike_on_all_counts(
+        lambda: [loss.eval(data), *loss.grad({x: data}, loss.parameters).values()]
+    )
+    assert {2, 3, 7} <= set(shares)
+
+
+def test_a_loop_that_mixes_its_samples_stays_whole(shares, rng):
+    x = C.input_variable(500)
+    final, _ = C.scan(
+        lambda v, _: (C.tanh(v - C.reduce_mean(v, C.Axis.default_batch_axis())), None), x, length=9
+    )
+    data = rng.normal(size=(16, 500)).astype("f")
+    assert_alike_on_all_counts(lambda: [final.eval(data)])
+    assert not shares
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(9, 20_011, 33), (130, 700, 129)])
+def test_a_product_is_split_along_any_axis(rows, depth, columns, rng):
+    x = C.input_variable(depth)
+    y = C.times(x, C.parameter(init=rng.normal(size=(depth, columns)).astype("f")))
+    data = rng.normal(size=(rows, depth)).astype("f")
+    assert_alike_on_all_counts(lambda: [y.eval(data)])
+
+
+def test_workers_come_and_go_with_the_count():
+    y, data = C.tanh(C.input_variable(1000)), np.ones((1000, 1000), "f")
+
+    def workers():
+        y.eval(data)
+        return sum(thread.name.startswith("graphkit-") for thread in threading.enumerate())
+
+    for count in (5, 2, 4):
+        C.cntk_py.set_max_num_cpu_threads(count)
+        assert C.get_num_threads() == count
+        deadline = time.monotonic() + 30
+        while workers() != count - 1:
+            assert time.monotonic() < deadline
+
+
+@pytest.mark.parametrize("count", [0, -1, 10**6])
+def test_an_impossible_count_is_refused(count):
+    with pytest.raises(ValueError, match="from 1 to 1024"):
+        C.set_num_threads(count)
