@@ -250,4 +250,10 @@ def compare_export(g, function):
     arrays = Feed(export.fed, keeps_sparse=False).arrays(given)[0]
     feed = {x.name: y for x, y in zip(model.graph.input, arrays, strict=True)}
     session = onnxruntime.InferenceSession(data, options)
-    return [*done, compare("onnxruntime", session.run(None, feed))]
+    try:
+        found = session.run(None, feed)
+    except Exception as error:
+        if g.batch == 0 and "Invalid dim0_offset of 0" in str(error):  # a stated limit
+            return [*done, "onnxruntime refused a Scan along an empty batch"]
+        raise
+    return [*done, compare("onnxruntime", found)]

@@ -66,3 +66,10 @@ def test_import_of_a_branch_in_a_loop(tmp_path):
 
     y = reimported(C.scan(step, 0, C.input_variable(3))[0], tmp_path)
     np.testing.assert_array_equal(y.eval([[1, -1, 3], [-1, 2, -1]]), [5, 4])
+
+
+def test_a_loop_of_no_turns_runs_in_onnxruntime(tmp_path):
+    x = C.input_variable((0, 3))
+    jacobian = C.jacobian(C.tanh(x), x)
+    jacobian.save(tmp_path / "model.onnx", format=C.ModelFormat.ONNX, verify=True)
+    assert reimported(jacobian, tmp_path).eval(np.ones((2, 0, 3), "f")).shape == (2, 0, 3, 0, 3)

@@ -27,13 +27,24 @@ def write_graph(graph: Builder, roots: Sequence[Node]) -> list[str]:
     parts = parts_by_owner(order)
     for node in order:
         if isinstance(node.op, ir.Scan):
-            if node.op.can_stop:
+            if node.op.length == 0:
+                _write_no_turns(graph, node, parts[node])
+            elif node.op.can_stop:
                 _write_loop(graph, node, parts[node])
             elif not write_cell(graph, node, parts[node], write_graph):
                 _write_scan(graph, node, parts[node])
         elif node not in graph.values:
             graph.values[node] = write(node.op, graph, node)
     return [graph.values[root] for root in roots]
+
+
+def _write_no_turns(graph: Builder, scan: Node, parts: list[Node]) -> None:
+    """onnxruntime refuses a `Scan` of no turns."""
+    values = [
+        scan.inputs[x.op.state] if isinstance(x.op, ir.Final) else ir.full(x.shape, 0, x.dtype)
+        for x in parts
+    ]
+    graph.values.update(zip(parts, write_graph(graph, values), strict=True))
 
 
 def _write_scan(graph: Builder, scan: Node, parts: list[Node]) -> None:
