@@ -7,7 +7,7 @@ demo: .venv/.tutorials
 	$(BIN)/python tutorials/ppo_cartpole.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

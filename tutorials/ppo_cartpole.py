@@ -149,12 +149,13 @@ def main() -> None:
     """Train, plot, export, and check the exported policy."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the files")
-    parser.add_argument("--seed", type=int, default=0, help="seed of the games and the sampling")
+    parser.add_argument("--seed", type=int, default=0, help="seed of the weights and the games")
     parser.add_argument("--short", action="store_true", help="stop at a lower goal")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     curve, model = options.output / "cartpole.png", options.output / "cartpole.onnx"
 
+    C.cntk_py.reset_random_seed(options.seed)
     agent, goal = Agent(), 300 if options.short else 475
     scores = train(agent, goal, options.seed)
     plot(scores, goal, curve)
