@@ -21,10 +21,10 @@ _Buffer = TypeVar("_Buffer", bound=Hashable)
 class Temporary:
     """A buffer that holds no node's value: partial results, or the arena of a loop."""
 
-    def __init__(self, size: int, offsets: Mapping[Any, int] | None = None) -> None:
+    def __init__(self, size: int, places: Mapping[Any, tuple[int, int]] | None = None) -> None:
         self.size = size
-        #: For an arena, where each of its buffers starts.
-        self.offsets = offsets or {}
+        #: For an arena, the offset and the size of each of its buffers.
+        self.places = places or {}
 
 
 def byte_count(buffer: Node | Temporary, sizes: Mapping[str, int]) -> int:

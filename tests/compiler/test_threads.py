@@ -46,8 +46,9 @@ def shares(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("go_backwards", [False, True])
-def test_a_recurrence_is_split_by_its_samples(go_backwards, shares, rng):
+@pytest.mark.parametrize(("go_backwards", "guard"), [(False, "0"), (True, "1")])
+def test_a_recurrence_is_split_by_its_samples(go_backwards, guard, shares, rng, monkeypatch):
+    monkeypatch.setenv("GRAPHKIT_GUARD", guard)
     x = C.sequence.input_variable(9)
     loss = C.reduce_sum(L.Fold(L.LSTM(40), go_backwards=go_backwards)(x))
     data = [rng.normal(size=(n, 9)).astype("f") for n in rng.integers(1, 30, 17)]

@@ -34,7 +34,8 @@ class Zones:
     def __init__(
         self, arena: np.ndarray, offsets: Mapping[Any, int], sizes: Mapping[str, int]
     ) -> None:
-        self._arena, self._spans = arena, list(_spans(offsets, sizes, 0))
+        places = {x: (offset, byte_count(x, sizes)) for x, offset in offsets.items()}
+        self._arena, self._spans = arena, list(_spans(places, 0))
         self._pattern = (np.arange(len(arena) // 4) % _PAYLOADS + _NAN).astype("u4").view("u1")
 
     def fill(self) -> None:
@@ -54,12 +55,10 @@ class Zones:
                     )
 
 
-def _spans(
-    offsets: Mapping[Any, int], sizes: Mapping[str, int], base: int
-) -> Iterator[tuple[Any, int, int]]:
+def _spans(places: Mapping[Any, tuple[int, int]], base: int) -> Iterator[tuple[Any, int, int]]:
     """Each buffer with its first byte and its end, including those in the arenas of loops."""
-    for buffer, offset in offsets.items():
+    for buffer, (offset, size) in places.items():
         start = base + offset
         if isinstance(buffer, Temporary):
-            yield from _spans(buffer.offsets, sizes, start)
-        yield buffer, start, start + byte_count(buffer, sizes)
+            yield from _spans(buffer.places, start)
+        yield buffer, start, start + size

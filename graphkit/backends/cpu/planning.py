@@ -118,7 +118,7 @@ class _Loop:
             if x not in outside
         }
         offsets, arena_bytes = place_apart(own) if self._is_guarded else place_buffers(uses, own)
-        arena = Temporary(arena_bytes, offsets)
+        arena = Temporary(arena_bytes, {x: (offsets[x], own[x]) for x in own})
 
         def placed(argument: Any) -> Any:
             if isinstance(argument, (int, Kernel)):
