@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkit import backends, ir
+from graphkit.backends.interface import TooLarge
 from graphkit.graph.apply import Apply
 from graphkit.graph.locks import Lock
 from graphkit.graph.lowering import Lowering, Question
 from graphkit.graph.shortage import explained
-from graphkit.graph.tensor import Tensor
+from graphkit.graph.tensor import MAX_RANK, Tensor
 from graphkit.graph.values import Value
 from graphkit.ir.sizes import Size, estimate, evaluate
 
 #: Without inputs, an expression this small is done in NumPy sooner than a kernel is compiled.
 _TRIVIAL_ELEMENTS, _TRIVIAL_NODES = 2**12, 64
+#: The place of any byte must fit 64 bits.
+_MAX_ELEMENTS = 2**60
 
 
 class Call(NamedTuple):
@@ -59,13 +63,17 @@ class Stage:
     def holds_for(self, sizes: Mapping[str, int]) -> bool:
         """Whether the program is right for these sizes."""
         # A bound that is still symbolic concerns a size that a later stage measures.
-        bounds = [evaluate(bound, sizes) for bound in self._assumptions]
+        try:
+            bounds = [evaluate(bound, sizes) for bound in self._assumptions]
+        except ZeroDivisionError:  # by the length of an empty axis
+            return False
         return not any(isinstance(bound, int) and bound < 0 for bound in bounds)
 
     def run_for(self, sizes: Mapping[str, int]) -> backends.Run:
         """The program on the backend in force."""
         backend = backends.in_force() or backends.named("reference" if self._is_trivial else "cpu")
         if backend not in self._loaded:
+            _require_possible(self.program.nodes(), sizes)
             self._loaded[backend] = backend(self.program, self._residents)
         return self._loaded[backend](sizes)
 
@@ -142,6 +150,32 @@ class Lowered:
             results[position] = Value._from_padded(results[position], next(extra))
         self._carried.update(zip(self.delays, extra, strict=True))
         return results
+
+
+def _require_possible(nodes: Sequence[ir.Node], sizes: Mapping[str, int]) -> None:
+    """These limits hold even for a value that is never stored."""
+    for node in nodes:
+        if node.rank > MAX_RANK:
+            raise ir.ShapeError(
+                f"the graph needs a tensor of {node.rank} axes, and one has at most {MAX_RANK}."
+            )
+        shape = [estimate(evaluate(length, sizes)) for length in node.shape]
+        if math.prod(length or 1 for length in shape) >= _MAX_ELEMENTS:
+            raise TooLarge(shape, node.dtype)
+        # The padding inside a convolution or a pooling shows in no operand or result.
+        if isinstance(node.op, ir.Composite) and node.op._fields:
+            inner = _expansion(node)
+            bounds = [n for x in inner for n in (*x.shape, *x.op.assumptions(*x.inputs))]
+            if any(isinstance(bound, int) and bound < 0 for bound in bounds):
+                raise ir.ShapeError("the graph has a window that lies outside its operand.")
+            _require_possible(inner, sizes)
+
+
+def _expansion(node: ir.Node) -> list[ir.Node]:
+    def inner(x: ir.Node) -> list[ir.Node]:
+        return [operand for operand in x.inputs if operand not in node.inputs]
+
+    return ir.postorder([node.op.expand(*node.inputs)], inner)
 
 
 def _one_at_a_time(lock: Any, run: backends.Run, *arguments: Any) -> list[np.ndarray]:

@@ -312,7 +312,7 @@ class Primitive(Apply):
         return [result] if isinstance(result, Tensor) else result
 
     def copy(self, cloner: Cloner) -> Apply:
-        twin = Primitive(self.operation, cloner.all(self.inputs), dict(self.attributes), self.name)
+        twin = type(self)(self.operation, cloner.all(self.inputs), dict(self.attributes), self.name)
         if self.delay and self.outputs[0]._type.is_settled:
             twin.outputs[0]._type = UNKNOWN._replace(shape=self.outputs[0]._type.shape)
         return twin

@@ -27,7 +27,8 @@ class Wiring:
 
     def __reduce__(self) -> tuple[Any, ...]:
         inputs, bindings = [], []
-        for item in ir.postorder([self._root], _linked):
+        items: list[Any] = ir.postorder([self._root], _linked)
+        for item in items:
             if hasattr(item, "inputs"):
                 inputs.append((item, [*map(_reference, item.inputs)]))
             elif item._binding is not None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 def delayed(lowering: Lowering, delay: Apply, x: Tensor, initial: Tensor) -> Tensor:
     """`x` shifted by the delay's steps, with the initial state where there is no such step."""
     (batch, padded), offset, lengths = x.dynamic_shape, delay.delay, x.whole_steps.column
+    if delay.attributes["offset"] < 1:
+        raise ShapeError("needs a time_step of at least 1.")
     try:
         shape = ir.broadcast_shapes(x.shape, initial.shape)
     except ShapeError:

@@ -18,6 +18,8 @@ from graphkit.ir import Node, Shape, ShapeError, Size
 BATCH_AXIS = Axis.default_batch_axis()
 #: The symbol for the number of samples.
 BATCH = "batch"
+#: As many axes as a NumPy array can have.
+MAX_RANK = 64
 
 
 class Steps(Axis):
@@ -123,6 +125,8 @@ class Tensor(NamedTuple):
 
     def with_rank(self, rank: int) -> Tensor:
         """The tensor with leading static axes of length 1, up to `rank`."""
+        if (total := len(self.axes) + rank) > MAX_RANK:
+            raise ShapeError(f"needs {total} axes, and a tensor has at most {MAX_RANK}.")
         return self.reshaped((1,) * (rank - self.rank) + self.shape)
 
     def node_axis(self, axis: Any) -> int:

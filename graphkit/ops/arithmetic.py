@@ -9,7 +9,7 @@ from typing import Any
 from graphkit import ir
 from graphkit.graph.function import Function
 from graphkit.graph.operation import operation
-from graphkit.ir import Node
+from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
 
 __all__ = [
@@ -91,6 +91,8 @@ def pow(base: Node, exponent: Node) -> Node:
 
 @operation("Pow")
 def _integer_power(base: Node, exponent: int) -> Node:
+    if not 1 <= exponent <= _MAX_UNROLLED_POWER:
+        raise ShapeError(f"needs an exponent from 1 to {_MAX_UNROLLED_POWER}, not {exponent}.")
     return functools.reduce(operator.mul, [base] * exponent)
 
 

@@ -7,6 +7,7 @@ its next value has one.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -270,7 +271,7 @@ def _while_loop(
     if any(len(first.axes) < len(starts.axes) for first in firsts):
         raise ShapeError("needs states with the dynamic axes of its condition.")
     require_independence(context.node, starts.axes)
-    loop = ir.Loop(max_steps, stop=_turns(_any(starts.node), max_steps))
+    loop = ir.Loop(operator.index(max_steps), stop=_turns(_any(starts.node), max_steps))
     turn, active = loop.state(ir.literal(0, INT64)), starts.holding(loop.state(starts.node))
     states = [first.holding(loop.state(first.node)) for first in firsts]
     arguments = [_of_active(x, active) for x in (*states, *operands[count:])]

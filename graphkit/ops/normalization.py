@@ -23,6 +23,9 @@ __all__ = [
     "per_dim_mean_variance_normalize",
 ]
 
+#: Up to this many channels are summed as shifted copies, which fuse but take a node each.
+_MAX_SHIFTS = 33
+
 
 @operation("MeanVarianceNormalization")
 def mean_variance_normalization(
@@ -72,9 +75,14 @@ def local_response_normalization(
     if depth_radius < 0:
         raise ShapeError(f"needs a depth_radius that is not negative, not {depth_radius}.")
     x, axis, width = operand.node, operand.node_axis(0), 2 * depth_radius + 1
-    squares = ir.pad(x * x, axis, depth_radius, depth_radius)
-    first, *others = [ir.narrow(squares, axis, start, x.shape[axis]) for start in range(width)]
-    base = bias + alpha / width * sum(others, first)
+    channels, squares = x.shape[axis], ir.pad(x * x, axis, depth_radius, depth_radius)
+    if width <= _MAX_SHIFTS:
+        first, *others = [ir.narrow(squares, axis, start, channels) for start in range(width)]
+        total = sum(others, first)
+    else:
+        windows = ir.Windows(axis, channels, 1, width, 1)(squares)
+        total = ir.reshape(ir.reduce_sum(windows, [axis + 1]), x.shape)
+    base = bias + alpha / width * total
     return operand.holding(x * ir.exp(-beta * ir.log(base)))  # unlike `power`, this is vector code
 
 

@@ -17,6 +17,9 @@ from graphkit.ops.products import contract
 
 __all__ = ["optimized_rnnstack"]
 
+#: Each layer is built, so a mere number could otherwise take any time.
+_MAX_LAYERS = 1000
+
 # ---- Cells: from the projections of the input and of h, and the states, to the new states
 
 
@@ -73,6 +76,8 @@ def weight_layout(
         raise ShapeError(f"has no recurrent_op {recurrent_op!r}.\nGive one of {list(_CELLS)}.")
     if min(hidden_size, num_layers) < 1:
         raise ShapeError("needs a hidden_size and a num_layers of at least 1.")
+    if num_layers > _MAX_LAYERS:
+        raise ShapeError(f"takes at most {_MAX_LAYERS} layers, not {num_layers}.")
     rows, directions = _CELLS[recurrent_op].gates * hidden_size, 1 + bool(bidirectional)
     end = 0
 

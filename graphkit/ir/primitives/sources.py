@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphkit.ir.node import INT64, Node, Op, TensorType
+from graphkit.ir.node import INT64, Node, Op, ShapeError, TensorType
 from graphkit.ir.sizes import Shape, Size
 
 
@@ -34,6 +34,8 @@ class Literal(Op):
         return f"Literal({self.value})"
 
     def infer(self) -> TensorType:
+        if len(self.data) != self.dtype.itemsize:
+            raise ShapeError("needs a single number for an option that was given several, or none.")
         return TensorType((), self.dtype)
 
     def reference(self) -> np.ndarray:

@@ -130,6 +130,8 @@ class Transpose(View):
     order: tuple[int, ...]
 
     def infer(self, x: Node) -> TensorType:
+        if sorted(self.order) != list(range(x.rank)):
+            raise ShapeError(f"cannot put {x.rank} axes in the order {self.order}.")
         return TensorType(tuple(x.shape[axis] for axis in self.order), x.dtype)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
