@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import re
 import zipfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import numpy as np
 
 from graphkit.files import FileName, user_path
 from graphkit.formats.encoding import decoded, encoded
+from graphkit.formats.learner_states import require_sound
 from graphkit.version import __version__
 
 #: Raise it when an older release would misread new files, and convert old documents in `read`.
@@ -65,7 +67,8 @@ def read(source: Source, kind: str) -> Iterator[Any]:
     except MemoryError:
         raise
     except Exception as error:
-        raise ValueError(f"{subject} is damaged or incomplete: {error!r}") from error
+        problem = error if isinstance(error, (ValueError, zipfile.BadZipFile)) else repr(error)
+        raise ValueError(f"{subject} is damaged or incomplete: {problem}") from error
 
 
 class Unusable(ValueError):
@@ -93,7 +96,8 @@ def _document(file: IO[bytes], kind: str) -> Any:
     with zipfile.ZipFile(file) as archive:
         if _HEADER not in archive.namelist():
             raise Unusable("is a zip file that was not saved by graphkit")
-        header = json.loads(archive.read(_HEADER))
+        members = _Members(archive, file.seek(0, io.SEEK_END))
+        header = json.loads(members.take(_HEADER))
         if header["version"] not in range(1, VERSION + 1):
             raise Unusable(
                 f"is in version {header['version']} of the format, and this release reads up to "
@@ -101,9 +105,37 @@ def _document(file: IO[bytes], kind: str) -> Any:
             )
         if header["kind"] != kind:
             raise Unusable(f"is a {header['kind']}, not a {kind}")
+        text = members.take(_DOCUMENT)
+        document = json.loads(text, object_hook=lambda x: decoded(x, members.array))
+    for state in document.get("learners", ()):
+        require_sound(state)
+    return document
 
-        def fetch(name: str) -> np.ndarray:
-            # Reading a member to its end is what verifies its checksum.
-            return np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False)
 
-        return json.loads(archive.read(_DOCUMENT), object_hook=lambda x: decoded(x, fetch))
+class _Members:
+    """The parts of an archive of `size` bytes. No size that it states is taken on trust."""
+
+    def __init__(self, archive: zipfile.ZipFile, size: int) -> None:
+        self._archive, self._unread = archive, {x.filename: x for x in archive.infolist()}
+        if sum(x.compress_size for x in self._unread.values()) > size:
+            raise ValueError("its parts claim more bytes than it has")
+
+    def take(self, name: str) -> bytes:
+        """Each is read once at most, so that a small file cannot stand for any amount of data."""
+        if (info := self._unread.pop(name, None)) is None:
+            raise ValueError(f"its part {name!r} is missing, or is used twice")
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"its part {name!r} is packed by a method other than deflate")
+        with self._archive.open(info) as member:
+            return member.read(info.file_size + 1)  # reaching its end verifies its checksum
+
+    def array(self, name: str) -> np.ndarray:
+        """The array in a part."""
+        file, npy = io.BytesIO(data := self.take(name)), np.lib.format
+        is_short = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(
+            file
+        )
+        if not dtype.hasobject and math.prod(shape) * dtype.itemsize != len(data) - file.tell():
+            raise ValueError(f"its part {name!r} is not of the size that its shape {shape} needs")
+        return npy.read_array(io.BytesIO(data), allow_pickle=False)

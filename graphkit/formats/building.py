@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.axis import Axis
+from graphkit.axis import Axis, InferredDimension
 from graphkit.formats.archive import Unusable
 from graphkit.formats.describing import Entry, Item, uid_pattern
 from graphkit.graph.apply import Apply, Combine, leaves_under
@@ -17,8 +17,9 @@ from graphkit.graph.arrays import float_dtype
 from graphkit.graph.cloning import Block, replace_placeholders
 from graphkit.graph.formats import DESERIALIZERS
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import new_random_stream
-from graphkit.graph.operation import OPERATIONS, Primitive
+from graphkit.graph.lowering import Lowering, new_random_stream
+from graphkit.graph.operation import OPERATIONS, Operation, Primitive
+from graphkit.graph.tensor import Tensor
 from graphkit.graph.user_function import UserFunction, user_function
 from graphkit.graph.variables import (
     UNKNOWN,
@@ -33,6 +34,19 @@ from graphkit.graph.variables import (
     serial_numbers,
 )
 from graphkit.initializer import Initializer
+from graphkit.ir.sizes import Polynomial
+
+#: The fields that building passes on as they are, so that nothing else would check them.
+_FIELD_TYPES = {
+    "serial": int,
+    "opset": int,
+    "op_name": str,
+    "name": str,
+    "needs_gradient": bool,
+    "is_sparse": bool,
+}
+#: What an option cannot be, by its annotation. Users may have given it anything else that works.
+_NEVER_OPTIONS = {"int": (float, str), "float": (str,)}
 
 
 def build(document: dict[str, Any]) -> Function:
@@ -44,12 +58,36 @@ def build(document: dict[str, Any]) -> Function:
     return function
 
 
+class _Loaded(Primitive):
+    """No public function has checked its options, and shapes may be known only after loading."""
+
+    def _run(self, operands: list[Tensor], lowering: Lowering | None) -> Sequence[Tensor]:
+        try:
+            results = super()._run(operands, lowering)
+            if all(isinstance(x.node.op, ir.Input) for x in operands):  # as when types are inferred
+                _require_whole_lengths(results)
+            return results
+        except (TypeError, KeyError, AttributeError, ArithmeticError) as error:
+            raise ir.ShapeError(
+                f"cannot work with the options that its file has, {self.attributes!r:.200}: "
+                f"{error!r}"
+            ) from error
+
+
+def _require_whole_lengths(results: Sequence[Tensor]) -> None:
+    for node in ir.toposort(x.node for x in results):
+        if not all(isinstance(length, (int, Polynomial)) for length in node.shape):
+            raise TypeError(f"{node.shape} is not a shape")
+
+
 class _Builder:
     def __init__(self, entries: list[Entry]) -> None:
         self.nodes: dict[int, Apply] = {}
         self.variables: dict[tuple[int, int], Variable] = {}
         #: On a cycle, an input that is not built yet has a placeholder until it is.
         self._gaps: dict[Variable, tuple[int, int]] = {}
+        for entry in entries:
+            _require_plain_fields(entry)
         serial_numbers.skip_past(max(entry["serial"] for entry in entries))
         self._new_uids: dict[str, str] = {}
         for entry in entries:
@@ -100,6 +138,8 @@ class _Builder:
             case "Block":
                 return self._block(entry, inputs)
             case "Combine":
+                if not inputs:
+                    raise ValueError("it has a function without outputs")
                 return Combine(inputs, entry["name"])
             case "OnnxNode":
                 from graphkit.onnx.reading.node import OnnxNode
@@ -116,6 +156,8 @@ class _Builder:
             dtype if dtype is None or np.dtype(dtype).kind in "biu" else float_dtype(dtype),
             None if axes is None else as_dynamic_axes(self._with_new_uids(axes)),
         )
+        if entry["kind"] == "Input" and any(part is None for part in type):
+            raise ValueError(f"the input {entry['name']!r} lacks its shape, dtype or axes")
         leaf = Variable._of_kind(entry["kind"], type, entry["name"])
         leaf._needs_gradient, leaf._is_sparse = entry["needs_gradient"], entry["is_sparse"]
         return leaf
@@ -132,7 +174,8 @@ class _Builder:
             raise ValueError(f"{key} has {len(inputs)} operands")
         given = operation.options.bind(**{k: self._with_new_uids(v) for k, v in saved.items()})
         given.apply_defaults()  # for the options that are newer than the file
-        node = Primitive(operation, inputs, dict(given.arguments), entry["name"])
+        _check_options(operation, given.arguments, len(entry["output_names"]))
+        node = _Loaded(operation, inputs, dict(given.arguments), entry["name"])
         if "random_state" in entry:
             node.random_stream = new_random_stream(0)
             node.random_stream[:] = entry["random_state"]
@@ -160,11 +203,37 @@ class _Builder:
         return Axis(name, value.is_ordered)
 
 
+def _require_plain_fields(entry: Entry) -> None:
+    fields = [(key, entry[key], kind) for key, kind in _FIELD_TYPES.items() if key in entry]
+    fields += [("output name", name, str) for name in entry.get("output_names", ())]
+    for key, value, kind in fields:
+        if not isinstance(value, kind):
+            raise ValueError(f"it has {value!r:.40} for a node's {key}")
+
+
+def _check_options(operation: Operation, attributes: dict[str, Any], outputs: int) -> None:
+    """Some become lengths, dtypes or numbers of outputs without passing through the definition."""
+    for key, value in attributes.items():
+        declared = str(operation.options.parameters[key].annotation).removesuffix(" | None")
+        if declared == "int" and isinstance(value, float) and value.is_integer():
+            attributes[key] = int(value)
+        elif isinstance(value, _NEVER_OPTIONS.get(declared, ())):
+            raise ValueError(f"{operation.key} has {value!r:.40} for its {key}")
+        elif key == "dtype" and value is not None:
+            attributes[key] = float_dtype(value)
+    if callable(count := operation.output_count) and count(**attributes) != outputs:
+        raise ValueError(f"the options of {operation.key} do not fit its {outputs} outputs")
+
+
 def _stored(entry: Entry) -> Stored:
     init = Initializer(**entry["initializer"]) if "initializer" in entry else entry["value"]
+    shape = as_shape(entry["shape"])
+    # Otherwise a number or an initializer would fill it, however large.
+    if InferredDimension not in shape and getattr(init, "shape", None) != shape:
+        raise ValueError(f"the {entry['kind']} {entry['name']!r} has no value of its shape {shape}")
     if entry["kind"] == "Parameter":
-        return Parameter(entry["shape"], init, entry["dtype"], name=entry["name"])
-    constant = Constant(init, entry["shape"], entry["dtype"], name=entry["name"])
+        return Parameter(shape, init, entry["dtype"], name=entry["name"])
+    constant = Constant(init, shape, entry["dtype"], name=entry["name"])
     constant._awaits_dtype = entry.get("awaits_dtype", False)
     return constant
 

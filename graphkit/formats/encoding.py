@@ -65,9 +65,15 @@ def _fits_json(number: np.ndarray | np.generic) -> bool:
     return number.dtype.kind in "biuf" and number.dtype.itemsize <= 8
 
 
+def _number(dtype: str, value: float) -> np.ndarray:
+    if np.dtype(dtype).kind not in "biuf" or not isinstance(value, (int, float)):
+        raise ValueError(f"{value!r:.40} of type {dtype!r:.40} is not a number")
+    return np.array(value, dtype)
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
-    "$scalar": lambda pair: np.array(pair[1], pair[0])[()],
-    "$number": lambda pair: np.array(pair[1], pair[0]),
+    "$scalar": lambda pair: _number(*pair)[()],
+    "$number": lambda pair: _number(*pair),
     "$float": float,
     "$tuple": tuple,
     "$set": set,

@@ -74,6 +74,8 @@ def _comparable(attribute: Any) -> Any:
 
 
 def _state(item: Item, saved: Entry) -> np.ndarray | None:
+    if not 0 <= (rate := saved.get("attributes", {}).get("dropout_rate", 0)) < 1:
+        raise ValueError(f"it has the dropout rate {rate}")
     if "random_state" in saved:
         return np.array(saved["random_state"], np.int64).reshape(2)
     if not isinstance(item, Stored):

@@ -32,7 +32,7 @@ class CBFDeserializer(Deserializer):
         with self._path.open("rb") as file:
             try:
                 self._read_header(file)
-            except (struct.error, IndexError, OSError, ValueError) as error:
+            except (IndexError, OSError, ValueError) as error:
                 raise ValueError(f"{self._path} is not a whole CBF file: {error}") from None
         stored = {stream.name: stream for stream in self.streams}
         for name, definition in wanted.items():
@@ -91,4 +91,7 @@ class CBFDeserializer(Deserializer):
 
 
 def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
-    return struct.unpack(layout, file.read(struct.calcsize(layout)))
+    size = struct.calcsize(layout)
+    if size > os.fstat(file.fileno()).st_size - file.tell():  # before any memory is set aside
+        raise ValueError("it ends too early.")
+    return struct.unpack(layout, file.read(size))

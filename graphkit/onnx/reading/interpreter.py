@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -16,11 +17,12 @@ from onnx import defs, helper
 from graphkit import ir
 from graphkit.graph.lowering import Lowering, new_random_stream
 from graphkit.initializer import resolve_seed
-from graphkit.ir import FLOAT16, FLOAT32, Node
+from graphkit.ir import FLOAT16, FLOAT32, Node, ShapeError
 from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
 from graphkit.onnx.reading.call import RULES, Call, Unsupported, array_of, dtype_of
 from graphkit.onnx.reading.known import Known
 
+_KINDS = {"(float": "f", "(double": "f", "(int": "i", "(uint": "u", "(bool": "b"}
 _known: weakref.WeakKeyDictionary[Lowering, Known] = weakref.WeakKeyDictionary()
 
 
@@ -85,6 +87,7 @@ class Interpreter:
     def _apply(self, node: onnx.NodeProto, inputs: list[Node | None]) -> Sequence[Node]:
         if problem := obstacle(node, self._opset):
             raise Unsupported(f"is defined by {node.op_type}, which {problem}")
+        _require_allowed_types(node.op_type, self._opset, inputs)
         if node.op_type not in RULES:
             return self._through_definition(node, inputs)
         function, _, sees_float16 = RULES[node.op_type]
@@ -134,6 +137,27 @@ def obstacle(node: onnx.NodeProto, opset: int) -> str | None:
     except Unsupported as error:
         return str(error)
     return None
+
+
+def _require_allowed_types(operator: str, opset: int, inputs: Sequence[Node | None]) -> None:
+    """Rules trust a flag to be boolean, a count to be an integer, and so on."""
+    for position, x in enumerate(inputs):
+        if x is not None and x.dtype.kind not in _allowed_kinds(operator, opset, position):
+            raise ShapeError(
+                f"has {x.dtype} for input {position} of {operator}, which ONNX forbids."
+            )
+
+
+@functools.cache
+def _allowed_kinds(operator: str, opset: int, position: int) -> set[str]:
+    """NumPy's letters for them. Exporters often used a type before ONNX allowed it."""
+    kinds = set()
+    for schema in (defs.get_schema(operator, opset), defs.get_schema(operator)):
+        for formal in schema.inputs[position : position + 1] or schema.inputs[-1:]:
+            kinds |= {k for name, k in _KINDS.items() if any(name in x for x in formal.types)}
+            if formal.type_str == "Tind":  # a clone may get its indices from graphkit's own ops
+                kinds.add("f")
+    return kinds
 
 
 def nodes_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -26,13 +26,19 @@ def _like(x: Node, model: Node) -> Node:
     return ir.assume_shape(x, model.shape)
 
 
+def _flag(x: Node) -> Node:
+    if x.dtype != BOOL:
+        raise ShapeError(f"has a condition of type {x.dtype}, not bool.")
+    return ir.reshape(x, ())
+
+
 @rule("If", sees_float16=True)
 def _if(
     call: Call, condition: Node, *, then_branch: GraphProto, else_branch: GraphProto
 ) -> list[Node]:
     if (known := call.scope.known.value(condition)) is not None:
         return call.scope.run(then_branch if known.item() else else_branch, [])
-    flag = ir.reshape(condition, ())
+    flag = _flag(condition)
     with call.scope.only_if(flag):
         if_true = call.scope.run(then_branch, [])
     with call.scope.only_if(~flag):
@@ -101,7 +107,7 @@ def _scan(
 def _loop(
     call: Call, limit: Node | None, condition: Node | None, *firsts: Node, body: GraphProto
 ) -> list[Node]:
-    goes_on = ir.literal(True, BOOL) if condition is None else ir.reshape(condition, ())
+    goes_on = ir.literal(True, BOOL) if condition is None else _flag(condition)
     questions = call.scope.lowering.questions
     asked = len(questions)
     try:
@@ -133,7 +139,7 @@ def _rolled(
         with _stepping(call, loop, states) as now, call.scope.only_if(stop > 0):
             again, *results = call.scope.run(body, [now, ir.literal(True, BOOL), *states])
         if can_stop:
-            loop.update(loop.stop, ir.select(ir.reshape(again, ()), loop.stop, now + 1))
+            loop.update(loop.stop, ir.select(_flag(again), loop.stop, now + 1))
         for state, value in zip(states, results, strict=False):
             loop.update(state, _like(value, state))
         stacks, finals = loop.finish(results[len(states) :])

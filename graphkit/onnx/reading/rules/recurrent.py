@@ -149,6 +149,8 @@ def _layer(
     layout: int = 0,
 ) -> list[Node]:
     """h at all steps, then each state after the last."""
+    if any(given.rank != 3 for given in (x, w, r, first_h, first_c) if given is not None):
+        raise ShapeError("needs three axes in its data, its weights and its first states.")
     reversals, swap = _REVERSALS[direction], [1, 0, 2] if layout else [0, 1, 2]
     count, each = len(reversals), len(kind.activations)
     names = activations or kind.activations * count

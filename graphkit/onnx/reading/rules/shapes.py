@@ -192,7 +192,9 @@ def _split(
     split: Sequence[int] | None = None,
     num_outputs: int | None = None,
 ) -> list[Node]:
-    axis, count = axis_of(axis, x.rank), num_outputs or call.output_count
+    axis, count = axis_of(axis, x.rank), call.output_count
+    if num_outputs not in (None, count):
+        raise ShapeError(f"has {count} outputs, but num_outputs={num_outputs}.")
     if given is not None or split is not None:
         lengths = list(lengths_in(call, split or () if given is None else given))
     else:
@@ -218,6 +220,8 @@ def _slice(
     firsts, lasts = call.sizes(bounds[0]), call.sizes(bounds[1])
     along = axes_of(range(len(firsts)) if bounds[2] is None else call.numbers(bounds[2]), x.rank)
     steps = [1] * len(firsts) if bounds[3] is None else call.numbers(bounds[3])
+    if 0 in steps:
+        raise ShapeError("has a step of 0.")
     for axis, first, last, step in zip(along, firsts, lasts, steps, strict=True):
         size = x.shape[axis]
         if step > 0:
