@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.compiler.access import merges_axes, squeezed
+from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
 from graphkit.ir import Node, Program
 from graphkit.ir.rewrite import Rules, expand_composite
 
@@ -225,3 +226,7 @@ def _one_axis_holds_the_stack(node: Node) -> Node | None:
     count = ir.product(node.shape[:-2])
     left, right = [ir.reshape(x, (count, *x.shape[-2:])) for x in node.inputs]
     return ir.reshape(ir.matmul(left, right), node.shape)
+
+
+_rules.on(ir.MatMul)(multiply_in_step_order)
+_rules.on(ir.Scan)(project_in_step_order)

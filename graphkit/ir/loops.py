@@ -16,7 +16,7 @@ from graphkit.ir.primitives.elementwise import Elementwise
 from graphkit.ir.primitives.external import HostCall, Part
 from graphkit.ir.primitives.reductions import MatMul, Reduce, matmul, transpose_matrix
 from graphkit.ir.primitives.sources import Input
-from graphkit.ir.primitives.views import Broadcast, Transpose, View, full, reshape
+from graphkit.ir.primitives.views import Broadcast, Reshape, Transpose, View, full, reshape
 from graphkit.ir.sizes import Size
 
 
@@ -133,10 +133,14 @@ class Loop:
         op = Scan(self.length, self.is_reversed, updates, len(slices), self._can_stop)
         scan = op(*operands.values(), *outside)
         finals = {state: Final(number)(scan) for number, state in enumerate(self._first)}
-        known = {} if self._can_stop else slices
-        return [
-            known[x] if x in known else Stacked(y)(scan) for x, y in zip(values, inner, strict=True)
-        ], finals
+
+        def stacked(outer: Node, closed: Node) -> Node:
+            source = outer.inputs[0] if isinstance(outer.op, Reshape) else outer
+            if source in slices and not self._can_stop:  # it has been stacked already
+                return reshape(slices[source], (self.length, *outer.shape))
+            return Stacked(closed)(scan)
+
+        return [stacked(*pair) for pair in zip(values, inner, strict=True)], finals
 
 
 class _Backward:
