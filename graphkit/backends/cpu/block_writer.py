@@ -77,10 +77,10 @@ class _Strided(NamedTuple):
 
 
 class _Runs(NamedTuple):
-    """Memory to prefetch: `count` runs of `length` elements, of which a tile asks for `share`."""
+    """Memory to prefetch: `total` runs of `length` elements, of which a tile asks for `share`."""
 
     start: Pointer
-    count: Value
+    total: Value
     share: Value
     stride: Value
     length: Value
@@ -165,12 +165,12 @@ class BlockWriter:
     def _prefetch(self, tile: Value, result: Pointer, width: int) -> None:
         code, line = self._code, ALIGNMENT // self._dtype.itemsize
         for runs in self._ahead:
-            own = tile * runs.share, ((tile + 1) * runs.share).at_most(runs.count)
+            own = tile * runs.share, ((tile + 1) * runs.share).at_most(runs.total)
             with code.loop(*own) as run, code.loop(0, runs.length, line) as k:
                 (runs.start + (run * runs.stride + k)).prefetch()
         for row in range(TILE_ROWS):
-            for k in range(0, width, line):
-                (result + (self._arguments.columns * row + k)).prefetch()
+            for column in range(0, width, line):
+                (result + (self._arguments.columns * row + column)).prefetch()
 
     def _prepare_left(self) -> None:
         """Find the first tile of this stretch, and the distance to the next."""

@@ -60,11 +60,10 @@ class MatMul(Kernel):
         packs_right = is_spread_out and rows > (8 if is_cached else 2) * TILE_ROWS
         size = stack * rows * columns
         copies = Temporary((parts - 1) * copy_stride(size) * itemsize) if parts > 1 else 0
-        arguments = Arguments(
-            *(*buffers, copies, copy_stride(size), rows, depth, columns, *left, *right),
-            *(block_rows, block_columns, part_depth, packs_left, packs_right),
-            *(len(product.left_rows), len(product.left_depth)),
-        )
+        operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right
+        choices = block_rows, block_columns, part_depth, packs_left, packs_right
+        level_counts = len(product.left_rows), len(product.left_depth)
+        arguments = Arguments._make([*operands, *choices, *level_counts])
         levels = [
             evaluate(n, sizes) for axis in (*product.left_rows, *product.left_depth) for n in axis
         ]
@@ -89,9 +88,8 @@ class MatMul(Kernel):
                 down *= 2
             else:
                 break
-        return ceil_div(rows, down * TILE_ROWS) * TILE_ROWS, ceil_div(
-            columns, across * self._width
-        ) * self._width
+        block_rows = ceil_div(rows, down * TILE_ROWS) * TILE_ROWS
+        return block_rows, ceil_div(columns, across * self._width) * self._width
 
     def write_chunk(self, code: Code, words: Iterator[Value], chunk: Value, scratch: Value) -> None:
         arguments = Arguments(*[next(words) for _ in Arguments._fields])
