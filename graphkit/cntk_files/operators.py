@@ -192,6 +192,9 @@ def _transpose_times(stored: Attributes) -> Builder:
 
 
 def _batch_normalization(stored: Attributes) -> Builder:
+    for key in ("normalizationTimeConstant", "blendTimeConstant"):  # only training looks at them
+        if not isinstance(stored.get(key, 0), (int, float)):
+            raise ValueError(f"its {key} is not a number")
     normalize = _renaming(
         ops.batch_normalization,
         spatial="spatial",

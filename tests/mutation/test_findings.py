@@ -11,6 +11,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import graphkit as C
+from graphkit.cntk_files.messages import Dictionary
+from tests.cntk_files.samples import FOLDER
 from tests.io.test_cbf import MAGIC, cbf_bytes
 from tests.long_use.jobs import Job
 from tests.mutation.readers import run
@@ -199,6 +201,21 @@ def test_a_damaged_dropout_rate(tmp_path):
         entry["attributes"]["dropout_rate"] = 2
 
     assert_refused_whole(change, "dropout rate 2", tmp_path)
+
+
+# ---- CNTK's models
+
+
+def test_an_option_that_only_training_looks_at():
+    data = (FOLDER / "models/convnet_bn.cntkmodel").read_bytes()
+    model = Dictionary.FromString(data[2:])
+    (nodes,) = [x.value.vector.values for x in model.entries if x.key == "primitive_functions"]
+    fields = [field for x in nodes for field in x.dictionary.entries if field.key == "attributes"]
+    for option in (x for field in fields for x in field.value.dictionary.entries):
+        if option.key == "normalizationTimeConstant":
+            option.value.tag = 0
+    with pytest.raises(ValueError, match=r"damaged .*normalizationTimeConstant is not a number"):
+        C.load_model(data[:2] + model.SerializeToString())
 
 
 # ---- Graphs that any format can describe
