@@ -14,7 +14,7 @@ from graphkit.graph.recurrence import turn_of
 from graphkit.graph.tensor import Tensor, take_steps
 from graphkit.ir import INT64, Node, ShapeError
 from graphkit.ops.composites import LogAddExp, LogSoftmax, LogSumExp, first_extreme
-from graphkit.ops.sequence import last_column, repeated_positions, running
+from graphkit.ops.sequence import at_most_measured, last_column, repeated_positions, running
 
 __all__ = ["forward_backward", "labels_to_graph"]
 
@@ -89,8 +89,9 @@ def _labels_of(graph: Tensor, blank: int, context: Context) -> tuple[Node, Node,
     is_start = ir.equal(marks, 2)
     context.require(~is_start | ir.not_equal(classes, blank), "has the blank among its labels.")
     ends = running("add", ir.cast(is_start, INT64))
-    counts = last_column(ends)
-    starts = repeated_positions(ends, context.lowering.longest(counts) + 1)
+    longest = context.lowering.longest(last_column(ends))
+    ends = at_most_measured(ends, longest)
+    counts, starts = last_column(ends), repeated_positions(ends, longest + 1)
     return take_steps(classes, ir.minimum(starts, graph.steps.column - 1)), starts, counts
 
 

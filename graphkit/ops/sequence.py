@@ -320,6 +320,11 @@ def repeated_positions(ends: Node, count: Size) -> Node:
     return running("add", ir.narrow(scatter(ends, ir.full(ends.shape, 1, INT64)), 1, 0, count))
 
 
+def at_most_measured(counts: Node, longest: Size) -> Node:
+    """Internal: counts are computed again after their size is fixed, and may round another way."""
+    return ir.minimum(counts, ir.size_value(longest, INT64))
+
+
 def last_column(matrix: Node) -> Node:
     """Internal: the last entry of each row."""
     return ir.reshape(ir.narrow(matrix, 1, matrix.shape[1] - 1, 1), matrix.shape[:1])
@@ -336,11 +341,12 @@ def _repeats(condition: Tensor, name: str, context: Context) -> Tensor:
     # Ten times float32's 1.1 is a little over 11, and must not be rounded up to 12.
     ends = -ir.floor(-totals * (1 - 1 / _MOST_REPEATS))
     ends = ir.cast(ir.select(is_valid, ends, 0), INT64)
-    steps = Steps(name, last_column(ends))
-    context.require(
-        steps.lengths > 0, "leaves a sequence without steps: its condition is never true."
-    )
-    found = repeated_positions(ends, context.lowering.longest(steps.lengths))
+    lengths = last_column(ends)
+    context.require(lengths > 0, "leaves a sequence without steps: its condition is never true.")
+    count = context.lowering.longest(lengths)
+    ends = at_most_measured(ends, count)
+    steps = Steps(name, ir.maximum(last_column(ends), 1))
+    found = ir.minimum(repeated_positions(ends, count), condition.whole_steps.column - 1)
     return context.sequence(Tensor(found, (BATCH_AXIS, steps)).repadded().node, steps)
 
 

@@ -73,3 +73,27 @@ def test_a_loop_of_no_turns_runs_in_onnxruntime(tmp_path):
     jacobian = C.jacobian(C.tanh(x), x)
     jacobian.save(tmp_path / "model.onnx", format=C.ModelFormat.ONNX, verify=True)
     assert reimported(jacobian, tmp_path).eval(np.ones((2, 0, 3), "f")).shape == (2, 0, 3, 0, 3)
+
+
+class Fickle(C.ops.functions.UserFunction):
+    """Gives another condition when the length has been measured, as rounding may."""
+
+    def __init__(self, x, answers):
+        super().__init__([x])
+        self.answers = iter(answers)
+
+    def infer_outputs(self):
+        return [C.output_variable((), np.float32, self.inputs[0].dynamic_axes)]
+
+    def forward(self, argument, device=None, outputs_to_retain=None):
+        return None, [np.float32(next(self.answers))]
+
+
+@pytest.mark.parametrize(
+    ("answers", "kept"),
+    [([[0, 1, 0], [9, 9, 9]], [5]), ([[0, 1, 0], [0, 0, 0]], [7])],
+)
+def test_a_condition_that_changes_stays_inside_what_was_measured(backend, answers, kept):
+    x = C.sequence.input_variable(())
+    gathered = C.sequence.gather(x, C.user_function(Fickle(x, answers)))
+    assert gathered.eval([np.float32([5, 6, 7])])[0].tolist() == kept
