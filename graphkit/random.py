@@ -14,7 +14,8 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import DEFAULT_DTYPE, as_shape, default_dtype
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC

@@ -16,7 +16,7 @@ from graphkit import ir
 from graphkit.graph.apply import Apply, subject_of
 from graphkit.graph.cloning import Block
 from graphkit.graph.lowering import Lowering
-from graphkit.graph.operation import Primitive
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import Stored, Variable
 from graphkit.ir import Node
 from graphkit.ir.primitives.external import InParts, Watch

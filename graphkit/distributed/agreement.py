@@ -10,7 +10,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.distributed import job, transfers
 from graphkit.graph.lowering import Lowering
-from graphkit.graph.operation import Primitive
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import Stored, Variable
 
 #: Spreads the ranks' seeds far apart.

@@ -11,7 +11,8 @@ from typing import Any
 
 from graphkit.distributed import job, transfers
 from graphkit.graph.lowering import Lowering
-from graphkit.graph.operation import ACROSS_RANKS, Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import ACROSS_RANKS, Context
 from graphkit.graph.tensor import Tensor
 from graphkit.ir import Node, ShapeError
 

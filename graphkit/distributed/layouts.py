@@ -16,7 +16,8 @@ from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import as_variable
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor
 from graphkit.ir import Node, ShapeError
 from graphkit.ir.primitives.external import InParts

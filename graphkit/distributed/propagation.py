@@ -21,7 +21,7 @@ from graphkit.distributed.layouts import (
     part_of,
 )
 from graphkit.graph.lowering import Lowering
-from graphkit.graph.operation import ACROSS_RANKS, Primitive
+from graphkit.graph.primitive import ACROSS_RANKS, Primitive
 from graphkit.graph.tensor import Tensor
 from graphkit.ops.reductions import reduced_axes
 

@@ -13,7 +13,7 @@ from graphkit.distributed import agreement, job, transfers
 from graphkit.distributed.layouts import Split, from_local
 from graphkit.graph.apply import sources_of
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Primitive
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import DEFAULT_DTYPE, Parameter, Stored, Variable, as_shape
 from graphkit.initializer import Initializer, glorot_uniform, resolve_seed
 from graphkit.learners import Learner

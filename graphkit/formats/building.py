@@ -18,7 +18,7 @@ from graphkit.graph.cloning import Block, replace_placeholders
 from graphkit.graph.formats import DESERIALIZERS
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, new_random_stream
-from graphkit.graph.operation import OPERATIONS, Operation, Primitive
+from graphkit.graph.primitive import OPERATIONS, Operation, Primitive
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.user_function import UserFunction, user_function
 from graphkit.graph.variables import (

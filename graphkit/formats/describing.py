@@ -10,7 +10,7 @@ from graphkit import ir
 from graphkit.graph.apply import Apply, Combine, leaves_under
 from graphkit.graph.cloning import Block, CloneMethod, Cloner
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Primitive
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.user_function import UserFunction
 from graphkit.graph.variables import Stored, Variable
 from graphkit.initializer import Initializer

@@ -12,7 +12,7 @@ from graphkit.formats.archive import Unusable
 from graphkit.formats.describing import Entry, Item, Listing
 from graphkit.graph.apply import Apply
 from graphkit.graph.lowering import new_random_stream
-from graphkit.graph.operation import Primitive
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import Stored, fits
 
 #: What makes two entries the same part of a graph, besides their shapes and attributes.

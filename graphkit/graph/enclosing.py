@@ -15,7 +15,8 @@ from graphkit import ir
 from graphkit.graph.apply import sources_of
 from graphkit.graph.cloning import CloneMethod, Cloner
 from graphkit.graph.operands import as_operands, flatten_outputs
-from graphkit.graph.operation import Primitive, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.tensor import Tensor, repeated_along
 from graphkit.graph.variables import Stored, Variable, serial_numbers
 

@@ -10,7 +10,7 @@ import numpy as np
 from graphkit.formats.describing import Listing
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
-from graphkit.graph.operation import Primitive
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import Parameter, Stored
 from graphkit.ir import Node

@@ -8,7 +8,8 @@ from typing import Any
 from graphkit import ir, ops
 from graphkit.axis import InferredDimension
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, broadcast_together
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.initializer import glorot_normal

@@ -8,7 +8,8 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, align, common_size
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.ir import INT64, Node, ShapeError

@@ -15,7 +15,8 @@ from typing import Any
 from graphkit import ir
 from graphkit.graph.enclosing import Body, argument, as_tuple, like_given
 from graphkit.graph.operands import as_operands, is_symbolic
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, common_size, per_step, repeated_along
 from graphkit.graph.variables import Variable
 from graphkit.ir import INT64, Node, ShapeError, Size

@@ -7,7 +7,8 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.axis import InferredDimension
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Steps, Tensor, common_size, take_steps
 from graphkit.ir import INT64, Node, Shape, ShapeError, Window
 from graphkit.ops.sequence import scaled_name

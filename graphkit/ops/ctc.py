@@ -9,7 +9,8 @@ from __future__ import annotations
 import operator
 
 from graphkit import ir
-from graphkit.graph.operation import Context, operation, settle_by_broadcasting
+from graphkit.graph.operation import operation, settle_by_broadcasting
+from graphkit.graph.primitive import Context
 from graphkit.graph.recurrence import turn_of
 from graphkit.graph.tensor import Tensor, take_steps
 from graphkit.ir import INT64, Node, ShapeError

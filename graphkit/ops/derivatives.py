@@ -14,7 +14,8 @@ from graphkit import ir
 from graphkit.graph.enclosing import Body, argument, as_tuple, like_given
 from graphkit.graph.function import Function
 from graphkit.graph.operands import as_variable
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, align
 from graphkit.graph.variables import Variable
 from graphkit.ir import Node, ShapeError

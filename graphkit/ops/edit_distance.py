@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphkit import ir
-from graphkit.graph.operation import Context, operation, settle_by_broadcasting
+from graphkit.graph.operation import operation, settle_by_broadcasting
+from graphkit.graph.primitive import Context
 from graphkit.graph.recurrence import turn_of
 from graphkit.graph.tensor import Steps, Tensor, take_steps
 from graphkit.ir import FLOAT64, INT64, Node, ShapeError

@@ -16,8 +16,8 @@ from graphkit.graph.apply import sources_of
 from graphkit.graph.cloning import Block
 from graphkit.graph.function import Function
 from graphkit.graph.operands import as_variable, is_symbolic
-from graphkit.graph.operation import Primitive
 from graphkit.graph.operators import Operators
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import (
     UNKNOWN_SHAPE,
     Constant,

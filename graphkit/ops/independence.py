@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.graph.apply import sources_of
-from graphkit.graph.operation import Primitive
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import Variable
 
 #: The operations that look along the batch, or along a sequence, although their result has that

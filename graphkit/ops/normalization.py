@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from graphkit import ir
 from graphkit.axis import InferredDimension
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, common_size
 from graphkit.graph.variables import Constant
 from graphkit.ir import Node, Shape, ShapeError

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from graphkit import ir
 from graphkit.graph.cloning import Block
-from graphkit.graph.operation import Context, Primitive, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context, Primitive
 from graphkit.graph.tensor import Tensor, common_size
 from graphkit.graph.variables import Variable
 from graphkit.ir import FLOAT32, INT64, Node, Shape, ShapeError, Window

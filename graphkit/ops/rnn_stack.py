@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from graphkit import ir
 from graphkit.axis import InferredDimension
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.recurrence import advance
 from graphkit.graph.tensor import Tensor, take_steps
 from graphkit.ir import Node, Shape, ShapeError

@@ -11,7 +11,8 @@ import operator
 from typing import NamedTuple
 
 from graphkit import ir
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import Constant, Variable
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC

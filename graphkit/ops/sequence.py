@@ -11,7 +11,8 @@ from typing import Any
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Context, operation, settle_by_broadcasting
+from graphkit.graph.operation import operation, settle_by_broadcasting
+from graphkit.graph.primitive import Context
 from graphkit.graph.recurrence import delayed
 from graphkit.graph.tensor import BATCH_AXIS, Steps, Tensor, take_steps
 from graphkit.graph.variables import DEFAULT_DTYPE, Variable

@@ -9,7 +9,8 @@ from graphkit import ir
 from graphkit.axis import Axis, FreeDimension, InferredDimension
 from graphkit.graph.function import Function
 from graphkit.graph.operands import is_symbolic
-from graphkit.graph.operation import Context, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import (
     BATCH_AXIS,
     Tensor,

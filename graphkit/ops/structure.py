@@ -13,7 +13,8 @@ from graphkit.graph.arrays import float_dtype
 from graphkit.graph.cloning import Block
 from graphkit.graph.function import Function
 from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
-from graphkit.graph.operation import Context, operation, settle_by_broadcasting
+from graphkit.graph.operation import operation, settle_by_broadcasting
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import Stored
 from graphkit.ir import Node, ShapeError

@@ -22,8 +22,8 @@ from graphkit.formats.describing import Listing
 from graphkit.formats.restoring import restorer
 from graphkit.graph.apply import Apply, Combine
 from graphkit.graph.function import Function
-from graphkit.graph.operation import Primitive
 from graphkit.graph.plan import Plan
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.running import as_variables
 from graphkit.learners import Learner
 

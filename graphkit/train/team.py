@@ -16,8 +16,8 @@ from graphkit import ir
 from graphkit.distributed import DistributedLearner, agreement, job, shares, transfers
 from graphkit.formats.describing import Listing
 from graphkit.graph.lowering import Lowering
-from graphkit.graph.operation import Primitive
 from graphkit.graph.plan import Plan
+from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import Constant, Parameter, Stored
 from graphkit.ir import Node
 from graphkit.learners import Learner

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from graphkit.graph.operation import OPERATIONS, operation
+from graphkit.graph.operation import operation
+from graphkit.graph.primitive import OPERATIONS
 
 PINS = Path(__file__).with_name("operations.json")
 
