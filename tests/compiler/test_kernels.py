@@ -82,6 +82,18 @@ def test_matmul_of_every_shape_and_layout(transposed, dtype, rng):
         np.testing.assert_array_equal(run(product, *stored), a @ b, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, bool])
+def test_strided_rows_are_read_whatever_their_step(dtype, rng):
+    x = rng.integers(0, 5, 9 * 37).astype(dtype)
+    walks = [(0, 2), (1, 3), (0, 5), (44, 8), (8, 9), (100, -2)]
+
+    def rows(x):
+        return ir.concatenate([ir.narrow(x, 0, start, 37, step) for start, step in walks], 0)
+
+    wanted = np.concatenate([x[start::step][:37] for start, step in walks])
+    np.testing.assert_array_equal(run(rows, x), wanted, strict=True)
+
+
 @pytest.mark.parametrize("axes", [(0,), (1,), (0, 1)])
 def test_long_float32_sums_keep_their_digits(axes):
     x = np.full((2**21, 3) if 0 in axes else (3, 2**21), 0.1, np.float32)

@@ -100,12 +100,8 @@ class BlockWriter:
         ):
             places.append(chunk % ceil_div(length, step))
             chunk = chunk // ceil_div(length, step)
-        column, row, part, layer = (
-            places[0] * a.block_columns,
-            places[1] * a.block_rows,
-            places[2],
-            chunk,
-        )
+        column, row = places[0] * a.block_columns, places[1] * a.block_rows
+        part, layer = places[2], chunk
         self._first_row, self._rows = row, (a.rows - row).at_most(a.block_rows)
         self._columns = (a.columns - column).at_most(a.block_columns)
         self._start, self._stop = part * a.part_depth, ((part + 1) * a.part_depth).at_most(a.depth)
@@ -208,10 +204,8 @@ class BlockWriter:
                     (self._packed_right + ((k + n) * width + j)).store(values)
             with code.loop(squares, self._stretch) as k, code.loop(0, width, lanes) as j:
                 first = source + (k * a.right_row + j * a.right_column)
-                target, mask = (
-                    self._packed_right + (k * width + j),
-                    code.ramp(lanes) < remaining - j,
-                )
+                target = self._packed_right + (k * width + j)
+                mask = code.ramp(lanes) < remaining - j
                 with code.when(has_rows & is_full):
                     target.store(first.load(lanes))
                 with code.when(has_rows & ~is_full):

@@ -25,6 +25,8 @@ from graphkit.ir import FLOAT16, FLOAT64, INT64, Size, identity_of
 from graphkit.ir.sizes import coefficient, evaluate
 
 _STRIP = "strip"
+#: Elements this close together are picked from whole vectors.
+_SHUFFLED_STEPS = (2, 3, 4, 5, 6, 7, 8)
 
 
 class NestWriter:
@@ -175,7 +177,10 @@ class NestWriter:
         return pointer + (along if offsets is None else along + offsets)
 
     def _load(self, item: Load, guard: Value | None, lanes: int) -> Value:
-        if guard is None and lanes > 1 and self._loads_by_lane(item.address):
+        step, is_plain = item.address.step(self._tiling.vector), guard is None and lanes > 1
+        if is_plain and item.address.lookup is None and step in _SHUFFLED_STEPS:
+            return _every_nth(self._place(item.address, lanes=1), int(step), lanes)
+        if is_plain and self._loads_by_lane(item.address):
             vector = self._code.number(0, item.dtype, lanes)
             for lane, cell in enumerate(self._cells(item.address, lanes)):
                 vector = vector.with_lane(lane, cell.load())
@@ -245,3 +250,15 @@ class NestWriter:
         found = self._code.number(0) if address.lookup is None else self._values[address.lookup]
         for lane in range(lanes):
             yield first + (found.lane(lane).to(INT64) * stride + step * lane)
+
+
+def _every_nth(first: Pointer, step: int, lanes: int) -> Value:
+    """Elements that are `step` apart. Nothing past the last of them is read."""
+    span = (lanes - 1) * step + 1
+    picked = first.load(lanes).shuffle(min(lane * step, lanes - 1) for lane in range(lanes))
+    for start in range(lanes, span, lanes):
+        start = min(start, span - lanes)
+        places = [lane * step - start for lane in range(lanes)]
+        choice = [lanes + at if 0 <= at < lanes else lane for lane, at in enumerate(places)]
+        picked = picked.shuffle(choice, (first + start).load(lanes))
+    return picked
