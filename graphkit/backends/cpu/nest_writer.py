@@ -22,7 +22,7 @@ from graphkit.compiler.nest import (
     loop_name,
 )
 from graphkit.ir import FLOAT16, FLOAT64, INT64, Size, identity_of
-from graphkit.ir.sizes import coefficient, evaluate
+from graphkit.ir.sizes import coefficient, estimate, evaluate
 
 _STRIP = "strip"
 #: Elements this close together are picked from whole vectors.
@@ -179,7 +179,7 @@ class NestWriter:
     def _load(self, item: Load, guard: Value | None, lanes: int) -> Value:
         step, is_plain = item.address.step(self._tiling.vector), guard is None and lanes > 1
         if is_plain and item.address.lookup is None and step in _SHUFFLED_STEPS:
-            return _every_nth(self._place(item.address, lanes=1), int(step), lanes)
+            return _every_nth(self._place(item.address, lanes=1), estimate(step), lanes)
         if is_plain and self._loads_by_lane(item.address):
             vector = self._code.number(0, item.dtype, lanes)
             for lane, cell in enumerate(self._cells(item.address, lanes)):
