@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import resource
 import statistics
 import tempfile
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 import data
 import graph_workloads
+import memory
 import numpy as np
 
 
@@ -50,7 +50,7 @@ def large_warp() -> tuple[float, float, float]:
     began = time.perf_counter()
     gradient = step([image, flow])[0]
     seconds = time.perf_counter() - began
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    peak = memory.peak_mb() / 1024
     reads = np.array([0, *[1] * 510, 2], np.float32)
     length = np.sqrt(np.sum(image * image * reads, dtype=np.float64))
     error = np.abs(gradient * np.float32(length) - image * reads).max() / np.abs(image).max()

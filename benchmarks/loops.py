@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import memory
 import numpy as np
 
 SIDE, STEPS, LONG_STEPS, CHECKPOINT = 256, 1024, 10_000, 100
@@ -55,16 +56,10 @@ def with_jax(steps: int, checkpoint: None) -> Gradient:
     return lambda field: np.asarray(compiled(field))
 
 
-def memory(field: str) -> float:
-    """A figure of this process from Linux, in MB."""
-    lines = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(lines[field].split()[0]) / 1024
-
-
 def measure(toolkit: str, steps: str, checkpoint: str, path: str) -> None:
     """Save the gradient, the median seconds, and the peak memory beyond that after the import."""
     __import__(toolkit)
-    before = memory("VmRSS")
+    before = memory.resident_mb()
     gradient = globals()[f"with_{toolkit}"](int(steps), int(checkpoint) or None)
     field = np.random.default_rng(0).standard_normal((SIDE, SIDE), np.float32)
     result, times = gradient(field), []
@@ -72,7 +67,7 @@ def measure(toolkit: str, steps: str, checkpoint: str, path: str) -> None:
         began = time.perf_counter()
         gradient(field)
         times.append(time.perf_counter() - began)
-    np.savez(path, result, statistics.median(times), memory("VmHWM") - before)
+    np.savez(path, result, statistics.median(times), memory.peak_mb() - before)
 
 
 def in_new_process(python: str, toolkit: str, steps: int, checkpoint: int = 0) -> tuple[Any, Any]:
