@@ -190,7 +190,8 @@ def _is_left_open(data, function, feed, by_runtime):
 
     The file multiplies by the zeros of a sparse input. A runtime may also choose what wins beside a
     NaN, what the softmax of an infinity is, and which zeros a transposed convolution multiplies by.
-    onnxruntime's LSTM and GRU clip a gate's NaN to a number.
+    onnxruntime's LSTM and GRU clip a gate's NaN to a number, and its BatchNormalization folds
+    the scale into the bias.
     """
     exact, met = reference._apply, []
     is_sparse = any(x.is_sparse for x in function.arguments)
@@ -204,7 +205,10 @@ def _is_left_open(data, function, feed, by_runtime):
             met.append(by_runtime and (np.isnan(operands[0]).any() or is_softmax_of_infinity))
         is_product = isinstance(op, (ir.MatMul, ir.TensorProduct))
         is_pool = isinstance(op, ir.View) and b"MaxPool" in data  # a window of 1 reduces nothing
-        is_gate = op == ir.Elementwise("multiply") and (b"LSTM" in data or b"GRU" in data)
+        is_scaling = op == ir.Elementwise("multiply")
+        if is_scaling and b"BatchNormalization" in data:
+            met.append(by_runtime and np.isinf(result).any())
+        is_gate = is_scaling and (b"LSTM" in data or b"GRU" in data)
         if is_pool or is_gate or (is_product and b"ConvTranspose" in data):
             met.append(by_runtime and np.isnan(result).any())
         return result
