@@ -185,32 +185,36 @@ def compare_derivatives(g, function):
 # ---- The exported file in onnxruntime, and imported again
 
 
-def _is_left_open(data, function, feed, by_runtime):
-    """Whether a NaN or an infinity gets to where the file need not do as graphkit does.
+def _is_up_to_runtime(data, op, operands, result):
+    """Whether this step meets one of the limits that docs/onnx.md gives for onnxruntime."""
 
-    The file multiplies by the zeros of a sparse input. A runtime may also choose what wins beside a
-    NaN, what the softmax of an infinity is, and which zeros a transposed convolution multiplies by.
-    onnxruntime's LSTM and GRU clip a gate's NaN to a number, and its BatchNormalization folds
-    the scale into the bias.
-    """
+    def has(*operators):
+        return any(name.encode() in data for name in operators)
+
+    if isinstance(op, ir.TopIndices) or getattr(op, "combine", "") in ("maximum", "minimum"):
+        is_infinite = has("Softmax") and np.isinf(result).any()
+        is_lowest = has("MaxPool") and np.isneginf(result).any()
+        return np.isnan(operands[0]).any() or is_infinite or is_lowest
+    if isinstance(op, ir.View) and has("MaxPool"):  # a window of 1 reduces nothing
+        return np.isnan(result).any()
+    if isinstance(op, (ir.MatMul, ir.TensorProduct)):  # it chooses which zeros it multiplies by
+        return has("ConvTranspose") and np.isnan(result).any()
+    if op == ir.Elementwise("multiply"):
+        is_gate = has("LSTM", "GRU") and np.isnan(result).any()
+        return is_gate or (has("BatchNormalization") and np.isinf(result).any())
+    return False
+
+
+def _is_left_open(data, function, feed, by_runtime):
+    """Whether a NaN or an infinity gets to where the file need not do as graphkit does."""
     exact, met = reference._apply, []
     is_sparse = any(x.is_sparse for x in function.arguments)
 
     def apply(op, node, operands, *others):
         result = exact(op, node, operands, *others)
-        if isinstance(op, ir.Gather) and is_sparse:
+        if isinstance(op, ir.Gather) and is_sparse:  # the file multiplies by the zeros
             met.append(not np.isfinite(operands[0]).all())
-        if isinstance(op, ir.TopIndices) or getattr(op, "combine", "") in ("maximum", "minimum"):
-            is_softmax_of_infinity = b"Softmax" in data and np.isinf(result).any()
-            met.append(by_runtime and (np.isnan(operands[0]).any() or is_softmax_of_infinity))
-        is_product = isinstance(op, (ir.MatMul, ir.TensorProduct))
-        is_pool = isinstance(op, ir.View) and b"MaxPool" in data  # a window of 1 reduces nothing
-        is_scaling = op == ir.Elementwise("multiply")
-        if is_scaling and b"BatchNormalization" in data:
-            met.append(by_runtime and np.isinf(result).any())
-        is_gate = is_scaling and (b"LSTM" in data or b"GRU" in data)
-        if is_pool or is_gate or (is_product and b"ConvTranspose" in data):
-            met.append(by_runtime and np.isnan(result).any())
+        met.append(by_runtime and _is_up_to_runtime(data, op, operands, result))
         return result
 
     with mock.patch.object(reference, "_apply", apply):
