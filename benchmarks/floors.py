@@ -5,8 +5,6 @@ for each workload, since a shared machine's speed drifts.
 """
 
 import os
-import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 import data
 import graph_workloads
 import numpy as np
+import timing
 
 import graphkit as C
 
@@ -35,14 +34,9 @@ PRODUCTS = {
 
 
 def seconds(call: Callable[[], Any]) -> float:
-    """The median time of a call, over a second."""
+    """The median time of a call, over a second, after one to warm up."""
     call()
-    times = []
-    end = time.perf_counter() + 1
-    while (start := time.perf_counter()) < end:
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return timing.median_seconds(call, 1)
 
 
 def multiply_adds_per_second() -> float:

@@ -9,18 +9,17 @@ export after a gradient step.
 from __future__ import annotations
 
 import argparse
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import onnxruntime
+import timing
 
 TOLERANCE = 1e-4
 #: (batch, length), where the length is that of a sequence or of an image's side.
@@ -134,16 +133,6 @@ def model_file(name: str, options: argparse.Namespace) -> Path:
     return path
 
 
-def milliseconds(call: Callable[[], Any], seconds: float) -> float:
-    """The median time of a call."""
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or not times:
-        call()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
-
-
 def difference(model: Any, path: Path, feeds: list[Feed]) -> float:
     """The largest difference between graphkit's results and onnxruntime's for a file."""
     session = onnxruntime.InferenceSession(path)
@@ -162,9 +151,9 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         model = C.Function.load(path, format=C.ModelFormat.ONNX)
         model.eval(feeds[0])
         first, imported = time.perf_counter() - start, difference(model, path, feeds)
-    own = milliseconds(lambda: model.eval(feeds[-1]), options.seconds)
+    own = timing.median_seconds(lambda: model.eval(feeds[-1]), options.seconds)
     session = onnxruntime.InferenceSession(path)
-    peer = milliseconds(lambda: session.run(None, feeds[-1]), options.seconds)
+    peer = timing.median_seconds(lambda: session.run(None, feeds[-1]), options.seconds)
 
     loss = C.reduce_mean(C.square(model - 1), axis=C.Axis.all_static_axes())
     before = loss.eval(feeds[1]).mean()
@@ -181,7 +170,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     }
     faults = [fault for fault, holds in checks.items() if not holds]
     print(
-        f"{name:20}{own:10.3f} ms{peer / own:7.2f}x{first:7.1f} s{lower.call_count:3}"
+        f"{name:20}{1e3 * own:10.3f} ms{peer / own:7.2f}x{first:7.1f} s{lower.call_count:3}"
         f"{imported:8.0e}{exported:8.0e}{' FAILED: ' * bool(faults)}{', '.join(faults)}",
         flush=True,
     )
