@@ -12,8 +12,8 @@ import numpy as np
 from graphkit import backends, ir
 from graphkit.backends.interface import TooLarge
 from graphkit.graph.apply import Apply
-from graphkit.graph.locks import Lock
 from graphkit.graph.lowering import Lowering, Question
+from graphkit.graph.pausing import StepLock, pauses
 from graphkit.graph.shortage import explained
 from graphkit.graph.tensor import MAX_RANK, Tensor
 from graphkit.graph.values import Value
@@ -102,7 +102,8 @@ class Lowered:
         carried: dict[Apply, np.ndarray],
     ) -> None:
         self._residents, self._functions = lowering.residents, lowering.host_functions
-        self._sample_count, self._writing = lowering.sample_count, Lock()
+        self._sample_count = lowering.sample_count
+        self._writing = StepLock(() if is_detached else lowering.written)
         self._shapes = lowering.shapes | {x: y.node.shape for x, y in lowering.tensors.items()}
         ragged = {k: x for k, x in enumerate(results) if isinstance(x, Tensor) and x.is_sequence}
         self._ragged, self._count = list(ragged), len(results)
@@ -178,8 +179,10 @@ def _expansion(node: ir.Node) -> list[ir.Node]:
     return ir.postorder([node.op.expand(*node.inputs)], inner)
 
 
-def _one_at_a_time(lock: Any, run: backends.Run, *arguments: Any) -> list[np.ndarray]:
+def _one_at_a_time(lock: StepLock, run: backends.Run, *arguments: Any) -> list[np.ndarray]:
     with lock:
+        if pauses:
+            lock.give_way()
         return run(*arguments)
 
 

@@ -204,6 +204,11 @@ class Lowering:
         target = self._by_array[id(array)]
         self._updates[target] = ir.broadcast(ir.cast(value, target.dtype), target.shape)
 
+    @property
+    def written(self) -> list[np.ndarray]:
+        """The residents that a run overwrites."""
+        return [x for x in self.residents if self._by_array[id(x)] in self._updates]
+
     def random_uniform(self, stream: np.ndarray, shape: ir.Shape, dtype: np.dtype) -> Node:
         """Fresh numbers in (0, 1) on every run. `stream` comes from `new_random_stream`."""
         state = self.latest(stream)
