@@ -18,6 +18,7 @@ from graphkit.device import require_device
 from graphkit.graph.arrays import as_array, float_dtype
 from graphkit.graph.collecting import make_room
 from graphkit.graph.operators import Operators
+from graphkit.graph.pausing import alone_with, paused_state
 from graphkit.graph.pickling import Wiring, output_of
 from graphkit.graph.tensor import BATCH_AXIS
 from graphkit.initializer import Initializer, resolve_seed
@@ -367,9 +368,11 @@ class Stored(Variable):
         return on_host(self._array)
 
     def __getstate__(self) -> dict[str, Any]:
+        state = paused_state([self])
         if self._array is not None:
             on_host(self._array)
-        return super().__getstate__()
+        state.update(super().__getstate__())
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -380,7 +383,7 @@ class Stored(Variable):
     @property
     def value(self) -> np.ndarray:
         """A copy of the value. Assign an array of the same shape, or a number, to change it."""
-        return self._storage().copy()
+        return alone_with(self._array, lambda: self._storage().copy())
 
     @value.setter
     def value(self, new: Any) -> None:
@@ -392,7 +395,8 @@ class Stored(Variable):
             raise ShapeError(f"cannot give {self!r} a value of shape {array.shape}.")
         if self._array is None and array.ndim:
             self._settle(array.shape)
-        self._storage()[...] = array.reshape(()) if array.size == 1 else array
+        array = array.reshape(()) if array.size == 1 else array
+        alone_with(self._array, lambda: np.copyto(self._storage(), array))
 
     def set_value(self, value: Any) -> None:
         """The same as assigning to `value`."""
