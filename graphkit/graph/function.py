@@ -13,6 +13,7 @@ from graphkit.graph.fitting import Fitting
 from graphkit.graph.formats import Saving
 from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
 from graphkit.graph.operators import Operators
+from graphkit.graph.pausing import Pause, paused_state
 from graphkit.graph.pickling import Wiring
 from graphkit.graph.plan import Plans
 from graphkit.graph.running import as_variables
@@ -84,7 +85,9 @@ class Function(Operators, Fitting, Saving):
         return function
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_root": Wiring(self._root)}
+        state = paused_state(leaves_under(self._root.outputs))
+        state.update(vars(self), _root=Wiring(self._root))
+        return state
 
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
@@ -299,7 +302,9 @@ class Function(Operators, Fitting, Saving):
         (30.0, 20.0)
         """
         chosen = _as_substitutions(substitutions or {})
-        root, cloner = clone_graph(self._root, CloneMethod(method), chosen)
+        copied = [] if CloneMethod(method) is CloneMethod.share else self._root.outputs
+        with Pause(copied and leaves_under([*copied, *chosen.values()])):
+            root, cloner = clone_graph(self._root, CloneMethod(method), chosen)
         clone = Function._around(root)
         if self._signature is not None:
             clone._set_signature(cloner.all(self._signature))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from graphkit.backends.residence import mirrors
-from graphkit.graph.locks import Lock
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.operands import is_symbolic
+from graphkit.graph.pausing import Pause, StepLock, paused_state, pauses
 from graphkit.graph.plan import Plan
 from graphkit.graph.variables import Parameter, Variable
 from graphkit.ir import Node
@@ -50,12 +50,14 @@ class Learner:
         self._samples = self._minibatches = self._sweeps = 0
         self._rate = as_schedule(lr, minibatch_size, epoch_size)
         self._rate_origin = (0, 0)
-        self._lock = Lock()
+        self._lock = StepLock(self._parameters)
 
     def __getstate__(self) -> dict[str, Any]:
+        state = paused_state(self._parameters)
         if mirrors:  # a device may have the newer values
             self._state_arrays()
-        return {key: x for key, x in vars(self).items() if key != "_update_plan"}
+        state.update({key: x for key, x in vars(self).items() if key != "_update_plan"})
+        return state
 
     @property
     def parameters(self) -> Any:
@@ -112,6 +114,8 @@ class Learner:
             zip(plan.fed, map(gradient_values.__getitem__, self._parameters), strict=True)
         )
         with self._lock:
+            if pauses:
+                self._lock.give_way()
             if not self._begin(training_sample_count):
                 return False
             plan.run(gradients)
@@ -120,7 +124,7 @@ class Learner:
 
     def create_checkpoint(self) -> dict[str, Any]:
         """A copy of its state: progress, the rate's schedule, momenta and running averages."""
-        with self._lock:
+        with Pause(self._parameters):
             return {
                 "kind": self._kind,
                 "progress": (self._samples, self._minibatches, self._sweeps),
@@ -138,7 +142,7 @@ class Learner:
             raise ValueError(f"the checkpoint of {self._kind} is for other parameters.")
         samples, minibatches, sweeps = checkpoint["progress"]
         rate, origin = Schedule._from_dict(checkpoint["rate"]), tuple(checkpoint["rate_origin"])
-        with self._lock:
+        with Pause(self._parameters), self._lock:
             self._samples, self._minibatches, self._sweeps = samples, minibatches, sweeps
             self._rate, self._rate_origin = rate, origin
             for array, values in zip(arrays, saved, strict=True):

@@ -15,6 +15,7 @@ from graphkit import ir
 from graphkit.backends import aligned_empty, on_host
 from graphkit.graph.lowering import Lowering, new_random_stream
 from graphkit.graph.operands import working_dtype
+from graphkit.graph.pausing import Pause
 from graphkit.initializer import resolve_seed
 from graphkit.ir import Node
 from graphkit.learners.learner import Learner
@@ -86,7 +87,7 @@ class StandardLearner(Learner):
         self._updates, self._rule_numbers = 0, ()
 
     def create_checkpoint(self) -> dict[str, Any]:
-        with self._lock:
+        with Pause(self._parameters):
             return super().create_checkpoint() | {
                 "updates": self._updates,
                 "rule_numbers": tuple(self._rule_numbers),
@@ -94,7 +95,7 @@ class StandardLearner(Learner):
             }
 
     def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        with self._lock:
+        with Pause(self._parameters), self._lock:
             super().restore_from_checkpoint(checkpoint)
             self._updates, self._rule_numbers = checkpoint["updates"], checkpoint["rule_numbers"]
             if checkpoint["noise"] is not None and self._noise_stream is not None:

@@ -16,6 +16,7 @@ from graphkit import ir
 from graphkit.distributed import DistributedLearner, agreement, job, shares, transfers
 from graphkit.formats.describing import Listing
 from graphkit.graph.lowering import Lowering
+from graphkit.graph.pausing import StepLock
 from graphkit.graph.plan import Plan
 from graphkit.graph.primitive import Primitive
 from graphkit.graph.variables import Constant, Parameter, Stored
@@ -26,13 +27,14 @@ from graphkit.logging.writer import ProgressWriter
 
 
 class Team:
-    """`listing` lists the trainer's graph."""
+    """`listing` lists the trainer's graph, and `stepping` is held while its values change."""
 
     def __init__(
         self,
         learners: Sequence[Any],
         listing: Callable[[], Listing],
         writers: Sequence[ProgressWriter],
+        stepping: StepLock,
     ) -> None:
         if not all(isinstance(learner, DistributedLearner) for learner in learners):
             raise ValueError("if one of a Trainer's learners is distributed, all must be.")
@@ -42,7 +44,7 @@ class Team:
                 "momentum, and have the same distributed_after."
             )
         self._learners: Sequence[DistributedLearner] = learners
-        self._listing, self._writers = listing, writers
+        self._listing, self._writers, self._stepping = listing, writers, stepping
         self._has_started = False
         #: Whether the current step is on the samples of all ranks, and not only on rank 0's.
         self._is_shared = False
@@ -66,7 +68,8 @@ class Team:
             self.end_blocks()
             return None
         if not self._has_started:  # the first data may have settled the parameters' shapes
-            self._start()
+            with self._stepping.step():
+                self._start()
             return self.begin(plan, arguments, ends_sweep)
         self._has_samples = share.call.sample_count > 0
         for learner in self._learners if self._is_shared else ():
@@ -122,7 +125,9 @@ class Team:
 
     def end_blocks(self) -> None:
         """Make the parameters the same on all ranks."""
-        self._report(max([learner._end_block() for learner in self._learners]))
+        with self._stepping.step():
+            samples = max([learner._end_block() for learner in self._learners])
+        self._report(samples)
 
     def _report(self, block_samples: int) -> None:
         for writer in self._writers if block_samples else ():
@@ -131,7 +136,8 @@ class Team:
     def settle(self) -> None:
         """Give all ranks the model that a checkpoint would hold, with rank 0's statistics."""
         self.end_blocks()
-        agreement.follow_values([x for x in self._listing().items if isinstance(x, Stored)])
+        with self._stepping.step():
+            agreement.follow_values([x for x in self._listing().items if isinstance(x, Stored)])
 
     def _start(self) -> None:
         """Start from rank 0's model and learners, but with random numbers of this rank's own."""

@@ -24,6 +24,7 @@ from graphkit.graph.function import Function
 from graphkit.graph.locks import Lock
 from graphkit.graph.lowering import Lowering, needed_inputs
 from graphkit.graph.operands import flatten_outputs
+from graphkit.graph.pausing import StepLock, paused_state, pauses
 from graphkit.graph.plan import Plan, Plans
 from graphkit.graph.running import as_variables
 from graphkit.graph.tensor import Tensor
@@ -73,7 +74,9 @@ class Trainer:
         if self._evaluator is not None:
             self._evaluator._nameable = self._nameable
         self._plans = Plans()
+        # The first lasts for a whole call, and the second only while values change.
         self._lock = Lock()
+        self._stepping = StepLock([x for x in leaves if x.is_parameter or x.is_constant])
         self._totals: Sequence[np.ndarray] = ()
         self._sample_count = 0
         self._replicated = start_split_training(roots, self._learners)
@@ -85,7 +88,12 @@ class Trainer:
                     "a model with layouts takes the same data on all ranks, and ordinary learners."
                 )
             listing = functools.partial(checkpoint.listing_of, self)
-            self._team = Team(self._given, listing, self._writers)
+            self._team = Team(self._given, listing, self._writers, self._stepping)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = paused_state(self._stepping.covered)
+        state.update(vars(self))
+        return state
 
     @property
     def model(self) -> Any:
@@ -208,19 +216,22 @@ class Trainer:
                 return (False, {}) if wanted else False
             if self._writers and count:
                 self._report_schedules()
-            active = tuple([x for x in self._compiled if own and x._begin(own)])
-            if active != self._compiled:
-                call, arrays = self._plan(wanted, active).prepare(arguments)
-            results = call(arrays)
-            for learner in active:
-                learner._finish(count, is_sweep_end)
-            first, last = len(self._criteria), len(self._criteria) + len(wanted)
-            self._totals, self._sample_count = results[:first], count
-            updated = bool(active)
-            if self._in_python and count:
-                updated |= self._update_in_python(results[last:], count, is_sweep_end)
-            if team is not None:
-                updated = team.finish(plan, share, updated)  # type: ignore[arg-type]
+            with self._stepping:
+                if pauses:
+                    self._stepping.give_way()
+                active = tuple([x for x in self._compiled if own and x._begin(own)])
+                if active != self._compiled:
+                    call, arrays = self._plan(wanted, active).prepare(arguments)
+                results = call(arrays)
+                for learner in active:
+                    learner._finish(count, is_sweep_end)
+                first, last = len(self._criteria), len(self._criteria) + len(wanted)
+                self._totals, self._sample_count = results[:first], count
+                updated = bool(active)
+                if self._in_python and count:
+                    updated |= self._update_in_python(results[last:], count, is_sweep_end)
+                if team is not None:
+                    updated = team.finish(plan, share, updated)  # type: ignore[arg-type]
             if self._writers and count:
                 for writer in self._writers:
                     writer._trained(count, *map(float, self._totals))
