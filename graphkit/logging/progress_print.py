@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
-from graphkit.files import FileName, user_path
+from graphkit.files import FileName, is_stream, user_path
 from graphkit.logging.tensorboard import TensorBoardProgressWriter
 from graphkit.logging.writer import (
     ProgressWriter,
@@ -72,9 +74,13 @@ class ProgressPrinter(ProgressWriter):
 
     def _start_file(self, name: str) -> None:
         print(f"Redirecting log to file {name}")
-        self._file = user_path(name).resolve()
-        self._file.parent.mkdir(parents=True, exist_ok=True)
-        self._file.write_text(f"{name}\n", encoding="utf-8")
+        self._file = user_path(name).absolute()
+        if is_stream(self._file):  # a pipe's reader leaves as soon as nobody has it open
+            weakref.finalize(self, os.close, os.open(self._file, os.O_WRONLY))
+        else:
+            self._file.resolve().parent.mkdir(parents=True, exist_ok=True)
+            self._file.write_bytes(b"")
+        self.log(name)
         epochs = _DEFAULT_EPOCHS if self.num_epochs is None else self.num_epochs
         self.log(f"CNTKCommandTrainInfo: train : {epochs}")
         self.log(f"CNTKCommandTrainInfo: CNTKNoMoreCommands_Total : {epochs}")
