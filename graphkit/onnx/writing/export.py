@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,17 +12,20 @@ from onnx import helper, numpy_helper
 
 from graphkit import ir
 from graphkit.axis import Axis
-from graphkit.files import FileName, replacing
-from graphkit.graph.apply import sources_of
+from graphkit.files import FileName, drafting, user_path
+from graphkit.graph.apply import leaves_under, sources_of
+from graphkit.graph.callers import warn
 from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering, needed_inputs
+from graphkit.graph.pausing import Pause
 from graphkit.graph.variables import Stored, Variable
 from graphkit.onnx import verification
 from graphkit.onnx.metadata import Metadata
 from graphkit.onnx.writing import windows  # noqa: F401 (it adds its operators)
 from graphkit.onnx.writing.builder import Builder, Interface, element_type
 from graphkit.onnx.writing.loops import in_onnx_ops, write_graph
+from graphkit.onnx.writing.storing import move_in, weights_of
 from graphkit.version import __version__
 
 #: The default of onnx itself is newer than onnxruntime accepts.
@@ -56,16 +58,24 @@ def save(
     verify: Any = False,
 ) -> None:
     """Write the file. Large weights go to a second one, named like it with `.data` added."""
+    with drafting(filename) as path:
+        with Pause(leaves_under(function.outputs)):
+            _write(function, path, external_data, opset, verify)
+        move_in(path, user_path(filename))
+
+
+def _write(
+    function: Function, path: Path, external_data: bool, opset: int | None, verify: Any
+) -> None:
     export = Export(function, opset)
-    with replacing(filename) as path:
-        if external_data or sum(x.nbytes for x in export.tensors.values()) > _MAX_INLINE_BYTES:
-            with path.with_name(f"{path.name}.data").open("wb") as weights:
-                model = export.model(weights)
-        else:
-            model = export.model()
-        path.write_bytes(model.SerializeToString())
-        if verify is not False:
-            verification.verify(function, export.fed, path, verify, export.is_random)
+    if external_data or sum(x.nbytes for x in export.tensors.values()) > _MAX_INLINE_BYTES:
+        with weights_of(path).open("wb") as weights:
+            model = export.model(weights)
+    else:
+        model = export.model()
+    path.write_bytes(model.SerializeToString())
+    if verify is not False:
+        verification.verify(function, export.fed, path, verify, export.is_random)
 
 
 class Export:
@@ -194,7 +204,7 @@ def _warn_of_missing_kernels(nodes: Sequence[ir.Node]) -> None:
     wide = {x.op.name for x in nodes if isinstance(x.op, ir.Elementwise) and x.dtype == ir.FLOAT64}
     if missing := sorted(wide & _NOT_IN_FLOAT64):
         message = f"onnxruntime cannot run {', '.join(missing)} in float64; cast to float32 first."
-        warnings.warn(message, stacklevel=6)
+        warn(message)
 
 
 def _interface_names(graph: Builder, variables: Sequence[Variable], input_count: int) -> list[str]:
