@@ -28,8 +28,14 @@ def load(source: FileName | bytes) -> Function:
     try:
         if isinstance(source, bytes):
             model = onnx.load_model_from_string(source)
+            if files := _weight_files(model):  # onnx would take any from the working folder
+                raise Unsupported(f"the model's weights are in {files[0]!r}; load it by its name.")
         else:  # onnx refuses external data from outside the model's folder
-            model = onnx.load_model(user_path(source), format="protobuf")
+            path = user_path(source)
+            model = onnx.load_model(path, format="protobuf", load_external_data=False)
+            if all((path.resolve().parent / x).exists() for x in _weight_files(model)):
+                path = path.resolve()  # saving through a link puts them beside the file itself
+            onnx.load_external_data_for_model(model, str(path.absolute().parent))
         model = with_functions_inlined(model)
         _require_well_formed(model)
         return to_function(model)
@@ -45,6 +51,11 @@ def load(source: FileName | bytes) -> Function:
     ) as error:
         problem = _LFS_ADVICE if _start_of(source).startswith(_LFS_START) else error
         raise ValueError(f"{what} is not a valid ONNX model: {problem}") from None
+
+
+def _weight_files(model: onnx.ModelProto) -> list[str]:
+    external = [x for x in model.graph.initializer if x.data_location == x.EXTERNAL]
+    return [x.value for tensor in external for x in tensor.external_data if x.key == "location"]
 
 
 def _start_of(source: FileName | bytes) -> bytes:
