@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.cntk_files import is_cntk_file
 from graphkit.files import replacing, user_path
+from graphkit.formats.models import load_any
 from graphkit.graph.formats import ModelFormat
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import needed_inputs
@@ -84,17 +84,6 @@ def _printable(text: str) -> str:
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
-def _load(path: Path) -> tuple[str, Function]:
-    """The name of the file's format, and its model."""
-    with path.open("rb") as file:
-        start = file.read(8)
-    if is_cntk_file(start):
-        return "CNTK", Function.load(path)
-    if start.startswith(b"\x08"):  # the tag of the first field, `ir_version`
-        return "ONNX", Function.load(path, format=ModelFormat.ONNX)
-    return "graphkit", Function.load(path)
-
-
 # ---- convert
 
 
@@ -106,7 +95,7 @@ def _convert(options: argparse.Namespace) -> None:
         raise ValueError("--opset is only for ONNX.")
     if target.exists() and target.samefile(source):
         raise ValueError(f"{target} is the file that is read; choose another name.")
-    model = _load(source)[1]
+    model = Function.load(source)
     if options.output:
         outputs = tuple(_output_called(name, model) for name in options.output)
         needed = needed_inputs(outputs)
@@ -115,7 +104,7 @@ def _convert(options: argparse.Namespace) -> None:
         model.save(target, ModelFormat.ONNX, opset=options.opset, verify=options.verify)
         return
     with replacing(target) as path:
-        model.save(path)
+        model.save(path, ModelFormat.CNTKv2)
         if options.verify:
             _require_same_results(model, Function.load(path))
 
@@ -149,7 +138,7 @@ def _require_same_results(model: Function, copy: Function) -> None:
 
 
 def _summary(path: Path) -> Iterator[str]:
-    format, model = _load(path)
+    format, model = load_any(path)
     yield f"format: {format}"
     for title, variables in (("inputs", model.signature), ("outputs", model.outputs)):
         yield f"{title}: {len(variables)}"

@@ -93,7 +93,7 @@ def test_an_error_is_one_line_and_changes_no_file(command, problem, capsys):
 
 def test_a_file_that_differs_is_not_kept_unless_verifying_is_off(monkeypatch, capsys):
     save = C.Function.save
-    monkeypatch.setattr(C.Function, "save", lambda self, path: save(self + 1, path))
+    monkeypatch.setattr(C.Function, "save", lambda self, *given: save(self + 1, *given))
     assert main(["convert", "in.model", "out.model"]) == 1
     assert "in the new file" in capsys.readouterr().err
     assert not Path("out.model").exists()

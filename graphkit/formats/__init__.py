@@ -2,7 +2,7 @@
 
 `describing` lists a graph as plain entries, `building` makes a graph from those, and `restoring`
 copies their values into a graph that exists. `encoding` and `archive` put them in a file.
-`learner_states` checks what a checkpoint holds besides.
+`learner_states` checks what a checkpoint holds besides, and `user_states` restores user functions.
 docs/files.md specifies the format. Every later release must read what this one writes.
 """
 

@@ -26,15 +26,15 @@ _HEADER, _DOCUMENT = "graphkit.json", "document.json"
 #: The name of a file, or its contents.
 Source: TypeAlias = FileName | bytes | bytearray | memoryview
 
+#: The tag of `ir_version` or, if a writer left that out, of the producer's name or the graph.
+ONNX_START = rb"[\x08\x12\x3a]"
 #: How other files begin that users may take for ours.
 _STRANGERS = {
     rb"\Z": "is empty",
     rb"\x08[\x01\x02]\x12|ktnc|B\0C\0N\0": "was saved by CNTK, so only load_model can open it",
-    rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": (
-        "is an ONNX model; open it with load_model(..., format=C.ModelFormat.ONNX)"
-    ),
+    ONNX_START: "is an ONNX model, so only load_model can open it",
     rb"version https://git-lfs": "is a Git LFS pointer; fetch the file with `git lfs pull`",
-    rb"(?!PK\x03\x04)": "was not saved by graphkit",
+    rb"(?!PK\x03\x04)": "was not saved by graphkit or CNTK, and is not ONNX",
 }
 
 
@@ -57,7 +57,7 @@ def write(path: Path, kind: str, document: Any) -> None:
 @contextmanager
 def read(source: Source, kind: str) -> Iterator[Any]:
     """The whole document. If reading or using it fails, the ValueError names the file."""
-    subject, file = _opened(source)
+    subject, file = opened(source)
     try:
         with file:
             document = _document(file, kind)
@@ -79,13 +79,18 @@ class MissingFileError(FileNotFoundError, ValueError):
     """Internal: Python programs expect the first of these, and CNTK programs the second."""
 
 
-def _opened(source: Source) -> tuple[str, IO[bytes]]:
+def opened(source: Source) -> tuple[str, IO[bytes]]:
+    """What a message calls it, and its contents."""
     if isinstance(source, (bytes, bytearray, memoryview)):
         return "the data", io.BytesIO(source)
     try:
-        return str(source), user_path(source).open("rb")
+        file = user_path(source).open("rb")
     except FileNotFoundError as error:
         raise MissingFileError(error.errno, error.strerror, error.filename) from None
+    if file.seekable():
+        return str(source), file
+    with file:  # a pipe
+        return str(source), io.BytesIO(file.read())
 
 
 def _document(file: IO[bytes], kind: str) -> Any:

@@ -146,7 +146,7 @@ class _Builder:
 
                 return OnnxNode.from_bytes(entry["graph"], entry["opset"], inputs, entry["name"])
             case "UserFunction":
-                return _user_node(entry, inputs)
+                return user_node(entry, inputs)
         raise Unusable(f"has a node of the unknown kind {entry['kind']!r}; upgrade graphkit")
 
     def _open_leaf(self, entry: Entry) -> Variable:
@@ -238,7 +238,8 @@ def _stored(entry: Entry) -> Stored:
     return constant
 
 
-def _user_node(entry: Entry, inputs: Sequence[Variable]) -> Apply:
+def user_node(entry: Entry, inputs: Sequence[Variable]) -> Apply:
+    """The node of a saved user function."""
     deserialize = DESERIALIZERS.get(entry["op_name"]) or _deserializer_of_class(entry)
     try:
         user = deserialize(inputs, entry["name"], entry["state"])

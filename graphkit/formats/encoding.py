@@ -21,6 +21,8 @@ def encoded(value: Any, store: Callable[[np.ndarray], str]) -> Any:
     match value:
         case np.ndarray() | np.generic() if value.dtype.hasobject:
             pass
+        case np.ma.MaskedArray():  # its mask would be lost
+            pass
         case np.str_():
             return str(value)
         case np.number() | np.bool_() if _fits_json(value):

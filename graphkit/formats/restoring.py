@@ -10,6 +10,7 @@ import numpy as np
 from graphkit.axis import Axis
 from graphkit.formats.archive import Unusable
 from graphkit.formats.describing import Entry, Item, Listing
+from graphkit.formats.user_states import changed_attributes
 from graphkit.graph.apply import Apply
 from graphkit.graph.lowering import new_random_stream
 from graphkit.graph.primitive import Primitive
@@ -35,8 +36,15 @@ def restorer(listing: Listing, document: dict[str, Any]) -> Callable[[], None]:
             f"{listing.root + 1}"
         )
     states = [(item, _state(item, saved)) for item, saved in pairs]
+    users = [
+        (item.handle, changed_attributes(item, saved))
+        for item, saved in pairs
+        if isinstance(item, Apply) and saved["kind"] == "UserFunction"
+    ]
 
     def restore() -> None:
+        for user, attributes in users:
+            vars(user).update(attributes)
         for item, state in states:
             if isinstance(item, Stored) and state is not None:
                 item.value = state

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from graphkit.device import require_device
-from graphkit.files import FileName
+from graphkit.files import FileName, user_path
 
 if TYPE_CHECKING:
     from graphkit.graph.function import Function
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class ModelFormat(enum.Enum):
     """The format of a model's file."""
 
-    #: The default. Under CNTK's name for its format, this is graphkit's own.
+    #: Under CNTK's name for its format, this is graphkit's own.
     CNTKv2 = 0
     ONNX = 1
 
@@ -39,7 +39,7 @@ class Saving:
     def save(
         self,
         filename: FileName,
-        format: ModelFormat = ModelFormat.CNTKv2,
+        format: ModelFormat | None = None,
         use_external_files_to_store_parameters: bool = False,
         *,
         opset: int | None = None,
@@ -47,17 +47,22 @@ class Saving:
     ) -> None:
         """Write the graph and its values. If that fails, an earlier file stays as it was.
 
-        The other arguments are for ONNX; the default format is one file of any size. `opset` is 21
+        Without a `format`, a name that ends in `.onnx` means ONNX, and any other graphkit's own.
+
+        The other arguments are for ONNX; graphkit's format is one file of any size. `opset` is 21
         by default. `verify=True` runs the file in onnxruntime on random data, and raises ValueError
         if the results differ. `verify` may also be the data to use.
 
         >>> model = C.layers.Dense(2)(C.input_variable(3))
         >>> model.save("scores.model")
-        >>> model.save("scores.onnx", format=C.ModelFormat.ONNX)
+        >>> model.save("scores.onnx")
         """
+        if format is None:
+            is_onnx = user_path(filename).suffix.lower() == ".onnx"
+            format = ModelFormat.ONNX if is_onnx else ModelFormat.CNTKv2
         options = {} if opset is None and verify is False else {"opset": opset, "verify": verify}
         if options and ModelFormat(format) is not ModelFormat.ONNX:
-            raise ValueError("opset and verify need format=C.ModelFormat.ONNX.")
+            raise ValueError("opset and verify need a name in .onnx, or format=C.ModelFormat.ONNX.")
         WRITERS[ModelFormat(format)](
             self, filename, use_external_files_to_store_parameters, **options
         )
@@ -66,7 +71,10 @@ class Saving:
     def load(
         model: FileName | bytes, device: Any = None, format: ModelFormat = ModelFormat.CNTKv2
     ) -> Function:
-        """A new graph from a saved model: the name of its file, or its bytes."""
+        """A new graph from a saved model: the name of its file, or its bytes.
+
+        The content tells whether it is graphkit's, CNTK's or ONNX. `ModelFormat.ONNX` insists.
+        """
         require_device(device)
         return READERS[ModelFormat(format)](model)
 

@@ -67,10 +67,11 @@ def test_foreign_contents(contents, message):
 
 
 def test_foreign_and_missing_files(model, tmp_path):
-    model.save(tmp_path / "model.onnx", C.ModelFormat.ONNX)
+    model.save(tmp_path / "model.onnx")
+    with pytest.raises(ValueError, match=r"model\.onnx is an ONNX model, so only load_model"):
+        model.restore(tmp_path / "model.onnx")
     np.savez(tmp_path / "arrays.npz", np.ones(2))
     for name, message in [
-        ("model.onnx", "an ONNX model"),
         ("arrays.npz", "zip"),
         ("no", "No such"),
     ]:
