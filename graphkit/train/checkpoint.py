@@ -16,16 +16,18 @@ import numpy as np
 
 from graphkit.distributed import job
 from graphkit.distributed.shares import dealt_again
-from graphkit.files import FileName, replacing, user_path
+from graphkit.files import FileName, drafting, put, user_path
 from graphkit.formats import archive
 from graphkit.formats.describing import Listing
 from graphkit.formats.restoring import restorer
 from graphkit.graph.apply import Apply, Combine
 from graphkit.graph.function import Function
+from graphkit.graph.pausing import Pause
 from graphkit.graph.plan import Plan
 from graphkit.graph.primitive import Primitive
 from graphkit.graph.running import as_variables
 from graphkit.learners import Learner
+from graphkit.train.divergence import spoiled_value
 
 if TYPE_CHECKING:
     from graphkit.train.trainer import Trainer
@@ -59,27 +61,48 @@ def save(trainer: Trainer, filename: FileName, external_state: Any = None) -> No
         together = {"other_ranks": job.all_objects(own)[1:], "distributed": team.save()}
         if job.rank() == 0:
             _write(trainer, filename, listing, own | together)
+        else:
+            _refuse_together(trainer, filename, None)
         job.meet("the end of save_checkpoint")
 
 
 def _write(trainer: Trainer, filename: FileName, listing: Listing, rest: dict[str, Any]) -> None:
-    with replacing(filename) as model, replacing(_state_file(filename)) as state:
-        document = {
-            "model": listing.document(),
-            "learners": [learner.create_checkpoint() for learner in trainer._learners],
-        }
-        archive.write(state, "checkpoint", document | rest)
-        archive.write(model, "model", document["model"])
+    state_file = _state_file(filename)
+    with drafting(filename) as model, drafting(state_file) as state:
+        with Pause(listing.items):  # another trainer may share its parameters
+            document = {
+                "model": listing.document(),
+                "learners": [learner.create_checkpoint() for learner in trainer._learners],
+            }
+            spoiled = spoiled_value(listing, document, state_file) if exists(filename) else None
+            _refuse_together(trainer, filename, spoiled)
+            archive.write(state, "checkpoint", document | rest)
+            archive.write(model, "model", document["model"])
         if trainer._is_split:  # no part replaces an old one before all are written
             job.meet("the end of save_checkpoint")
+        put(state, state_file, like=filename)
+        put(model, filename, like=state_file)
+
+
+def _refuse_together(trainer: Trainer, filename: FileName, spoiled: str | None) -> None:
+    """Raise on all ranks if any has a `spoiled` value."""
+    is_shared = trainer._team is not None or trainer._is_split
+    if is_shared and job.meet("the check of a checkpoint", spoiled is not None).any():
+        spoiled = next(filter(None, job.all_objects(spoiled)))
+    if spoiled is not None:
+        raise ValueError(
+            f"training has diverged: {spoiled} has become NaN or infinite, so the checkpoint "
+            f"'{filename}' is left as it was. Look for NaN in the data, or restore it and lower "
+            "the learning rate. To keep these values, save them under another name."
+        )
 
 
 def restore(trainer: Trainer, filename: FileName) -> Any:
     """Put the trainer back where it was, or change nothing. Returns the external state."""
     filename = own_name(trainer, filename)
     rank, ranks = (job.rank(), job.size()) if trainer._team else (0, 1)
-    with trainer._lock:
-        listing = listing_of(trainer)
+    listing = listing_of(trainer)
+    with trainer._lock, trainer._stepping.step():
         earlier = [learner.create_checkpoint() for learner in trainer._learners]
         with archive.read(_state_file(filename), "checkpoint") as document:
             restore_values = restorer(listing, document["model"])
@@ -91,7 +114,7 @@ def restore(trainer: Trainer, filename: FileName) -> Any:
             own = writers[rank if len(writers) == ranks else 0]
             carried = _own_carried(trainer, listing, writers, rank, ranks)
             rates = _dropout_rates(listing, document["model"]["entries"])
-            external_state = own["external_state"]
+            state = own["external_state"]
             _restore_learners(trainer._learners, document["learners"], earlier)
         restore_values()
         for node, rate in rates.items():
@@ -103,7 +126,13 @@ def restore(trainer: Trainer, filename: FileName) -> Any:
             trainer._team.restore(document.get("distributed"))
         if trainer._is_split:
             job.meet(f"a checkpoint of {trainer.total_number_of_samples_seen} samples")
-        return external_state
+        return state
+
+
+def external_state(filename: FileName) -> Any:
+    """What the user's data in a checkpoint is, without restoring it."""
+    with archive.read(_state_file(filename), "checkpoint") as document:
+        return document["external_state"]
 
 
 def _state_file(filename: FileName) -> str:

@@ -68,7 +68,12 @@ class CheckpointConfig:
         names = [file.stem for file in path.parent.glob("*.ckp")]
         endings = [name.removeprefix(path.name) for name in names if name.startswith(path.name)]
         numbers = [ending for ending in endings if ending.isdecimal()]
-        return self.filename + max(numbers, key=int) if numbers else None
+        for number in sorted(numbers, key=int, reverse=True):
+            state = checkpoint.external_state(f"{path}{number}")
+            # The session "model2" is not the third checkpoint of the session "model".
+            if isinstance(state, dict) and "source" in state and not state.get("is_latest"):
+                return self.filename + number
+        return None
 
 
 class _HeldOutData:

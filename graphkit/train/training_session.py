@@ -144,7 +144,7 @@ class TrainingSession:
 
     def _save(self, index: int | None) -> None:
         name, state = self._saving.filename, self._training.source.get_checkpoint_state()
-        self._trainer.save_checkpoint(name, {"source": state})
+        self._trainer.save_checkpoint(name, {"source": state, "is_latest": True})
         if self._saving.preserve_all and index is not None:
             self._trainer.save_checkpoint(f"{name}{index}", {"source": state})
         self._is_saved = True

@@ -150,3 +150,10 @@ def test_bad_settings_are_refused_before_training(tmp_path):
     with pytest.raises(ValueError, match="needs a criterion"):
         C.TestConfig((FEATURES, LABELS))
     assert model.seen == 0
+
+
+def test_a_session_does_not_resume_from_another_whose_name_ends_in_a_number(tmp_path):
+    for name, samples in (("model2", 12), ("model", 4)):
+        model, config = Classifier(), C.CheckpointConfig(tmp_path / name)
+        model.session(reader(tmp_path), max_samples=samples, checkpoint_config=config)
+        assert model.seen == samples
