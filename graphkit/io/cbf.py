@@ -11,10 +11,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from graphkit.backends.compiling import undisturbed
-from graphkit.files import FileName, user_path
+from graphkit.files import FileName
 from graphkit.io.chunks import Chunk, Sequences, offsets, sparse_rows
 from graphkit.io.deserializer import Deserializer
-from graphkit.io.streams import StreamInformation, definitions, refuse_transforms
+from graphkit.io.streams import StreamInformation, definitions, refuse_dtypes, refuse_transforms
+from graphkit.io.watched import WatchedFile
 
 _MAGIC = int.from_bytes(b"cntk_bin", "big")
 _VERSION = 1
@@ -28,21 +29,25 @@ class CBFDeserializer(Deserializer):
     def __init__(self, filename: FileName, streams: Any = None) -> None:
         wanted = definitions(streams or {})
         refuse_transforms(wanted)
-        self._path = user_path(filename).absolute()
-        with self._path.open("rb") as file:
+        refuse_dtypes(wanted)
+        self._file = WatchedFile(filename)
+        with self._file.open() as file:
             try:
                 self._read_header(file)
             except (IndexError, OSError, ValueError) as error:
-                raise ValueError(f"{self._path} is not a whole CBF file: {error}") from None
+                raise ValueError(f"{self._file} is not a whole CBF file: {error}") from None
         stored = {stream.name: stream for stream in self.streams}
         for name, definition in wanted.items():
             stream = stored.pop(definition.stream_alias, None)
             if stream is None or np.prod(definition.get("dim", 0)) not in (0, *stream.sample_shape):
                 raise ValueError(
                     f"stream {name!r} asks for {definition.stream_alias!r} of shape "
-                    f"{definition.get('dim')}, but {self._path} has {self.streams}."
+                    f"{definition.get('dim')}, but {self._file} has {self.streams}."
                 )
             stream.m_name, stream.m_defines_mb_size = name, definition.defines_mb_size
+
+    def __str__(self) -> str:
+        return str(self._file)
 
     def _read_header(self, file: BinaryIO) -> None:
         if _unpack(file, "<QI") != (_MAGIC, _VERSION):
@@ -71,7 +76,8 @@ class CBFDeserializer(Deserializer):
             from graphkit.io.cbf_parser import split_stream
 
         begin, end = self._bounds[index : index + 2]
-        words = np.fromfile(self._path, "<u4", (end - begin) // 4, offset=begin)
+        with self._file.open() as file:
+            words = np.fromfile(file, "<u4", (end - begin) // 4, offset=begin)
         count = at = self._counts[index]  # the chunk opens with a length for each sequence
         streams = {}
         for stream in self.streams:
@@ -80,13 +86,15 @@ class CBFDeserializer(Deserializer):
                 words, at, count, dim, width, stream.is_sparse
             )
             if at < 0 or (columns >= dim).any():
-                raise ValueError(f"{self._path}, chunk {index}: stream {stream.name!r} is damaged.")
+                raise ValueError(f"{self._file}, chunk {index}: stream {stream.name!r} is damaged.")
             values = values.view(stream.dtype)
             if stream.is_sparse:
                 rows = sparse_rows(values, columns, offsets(sizes), dim)
             else:
                 rows = values.reshape(-1, dim)
             streams[stream.name] = Sequences(rows, lengths)
+        if at < len(words):
+            raise ValueError(f"{self._file}, chunk {index} has more data than the header says.")
         return Chunk(streams)
 
 

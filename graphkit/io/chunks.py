@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-
-from graphkit.graph.arrays import as_array
-from graphkit.io.streams import StreamInformation
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
@@ -35,20 +31,6 @@ def sparse_rows(values: np.ndarray, columns: np.ndarray, bounds: np.ndarray, dim
     return matrix
 
 
-def as_rows(data: Any, stream: StreamInformation) -> Any:
-    """A user's steps, one to a row, in the form that `stream` declares."""
-    what, shape = f"the data of stream {stream.name!r}", stream.sample_shape
-    if not (stream.is_sparse and hasattr(data, "tocsr")):
-        data = as_array(data, stream.dtype, what)
-    if not data.ndim or math.prod(data.shape[1:]) != math.prod(shape):
-        raise ValueError(f"{what} has shape {data.shape}, where rows of shape {shape} are needed.")
-    if not stream.is_sparse:
-        return data.reshape(len(data), *shape)
-    from scipy.sparse import csr_matrix
-
-    return csr_matrix(data.reshape(data.shape[0], math.prod(shape)), dtype=stream.dtype)
-
-
 @dataclass
 class Sequences:
     """One stream's sequences. `rows` is an array or a CSR matrix with a row for every step."""
@@ -60,17 +42,6 @@ class Sequences:
     def of_single_steps(rows: Any) -> Sequences:
         """Each row as a sequence."""
         return Sequences(rows, np.ones(rows.shape[0], np.int64))
-
-    @staticmethod
-    def from_list(sequences: Sequence[Any], stream: StreamInformation) -> Sequences:
-        """A user's list with an array for each sequence."""
-        if not len(sequences):
-            return Sequences.of_single_steps(as_rows(np.empty((0, *stream.sample_shape)), stream))
-        parts = [as_rows(sequence, stream) for sequence in sequences]
-        lengths = np.array([part.shape[0] for part in parts])
-        if not lengths.all():
-            raise ValueError(f"sequence {lengths.argmin()} of stream {stream.name!r} is empty.")
-        return Sequences(_stack(parts), lengths)
 
     @cached_property
     def bounds(self) -> np.ndarray:
@@ -159,10 +130,11 @@ def _empty_matrix(rows: int, columns: int) -> Any:
 
 
 def _concatenate(parts: Sequence[Sequences]) -> Sequences:
-    return Sequences(_stack([p.rows for p in parts]), np.concatenate([p.lengths for p in parts]))
+    return Sequences(stack([p.rows for p in parts]), np.concatenate([p.lengths for p in parts]))
 
 
-def _stack(parts: Sequence[Any]) -> Any:
+def stack(parts: Sequence[Any]) -> Any:
+    """The rows of arrays or of CSR matrices, one part after another."""
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     from scipy.sparse import vstack

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from graphkit.backends.compiling import undisturbed
-from graphkit.files import FileName, user_path
+from graphkit.files import FileName
 from graphkit.io import deserializer
 from graphkit.io.chunks import Chunk
 from graphkit.io.streams import StreamInformation, definitions, refuse_transforms
+from graphkit.io.watched import WatchedFile
 
 # The start of a line that has more than comments, with its sequence id if it has one.
 _DATA_LINE = re.compile(
@@ -33,18 +34,18 @@ class CTFDeserializer(deserializer.Deserializer):
             if not re.fullmatch(r"[^\s|#][^\s|]*", s.stream_alias):
                 raise ValueError(f"{s.stream_alias!r} cannot be the name of a field in a CTF file.")
             storage = "sparse" if s.is_sparse else "dense"
-            layout = storage, np.float32, s.get("dim"), s.defines_mb_size
+            layout = storage, s.get("dtype", np.float32), s.get("dim"), s.defines_mb_size
             self._fields[StreamInformation(name, number, *layout)] = s.stream_alias
         self.streams = list(self._fields)
-        self._path = user_path(filename).absolute()
-        if not self._path.stat().st_size:
-            raise ValueError(f"{self._path} is empty.")
+        self._file = WatchedFile(filename)
+        if not self._file.size:
+            raise ValueError(f"{self._file} is empty.")
         with (
-            self._path.open("rb") as file,
+            self._file.open() as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
         ):
             first = _DATA_LINE.search(text)
-            self._uses_ids = bool(first and first[1])
+            self.has_ids = bool(first and first[1])
             self._bounds = [0]
             at = first.start() if first else len(text)
             while self._bounds[-1] < len(text):
@@ -52,13 +53,16 @@ class CTFDeserializer(deserializer.Deserializer):
                 self._bounds.append(at)
         self.chunk_count = len(self._bounds) - 1
 
+    def __str__(self) -> str:
+        return str(self._file)
+
     def _next_sequence(self, text: mmap.mmap, at: int) -> int:
         """A place from `at` on where a sequence surely starts, or the end of the text."""
         ids = set()
         for line in _DATA_LINE.finditer(text, at):
             if line[1]:
                 ids.add(int(line[1]))
-            if not self._uses_ids or len(ids) > 1:
+            if not self.has_ids or len(ids) > 1:
                 return line.start()
         return len(text)
 
@@ -67,5 +71,5 @@ class CTFDeserializer(deserializer.Deserializer):
         with undisturbed():
             from graphkit.io.ctf_chunk import Text
 
-        text = Text(self._path, self._bounds[index], self._bounds[index + 1])
-        return text.parse(self._fields, self._uses_ids)
+        text = Text(self._file, self._bounds[index], self._bounds[index + 1])
+        return text.parse(self._fields, self.has_ids)

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,8 +14,10 @@ from graphkit.io import ctf_parser
 from graphkit.io.chunks import Chunk, Sequences, offsets, sparse_rows
 from graphkit.io.ctf_parser import Fault
 from graphkit.io.streams import StreamInformation
+from graphkit.io.watched import WatchedFile
 
 _WORD = re.compile(rb"[^ \t\r\n|]*")
+_FIELD = re.compile(rb"[^\r\n|]*")
 _EXPECTED = {
     Fault.LINE_START: "a field such as '|name 1 2', after an optional sequence id, in UTF-8",
     Fault.REPEATED_FIELD: "each field only once on a line",
@@ -24,20 +25,21 @@ _EXPECTED = {
     Fault.TOO_MANY: "no more than {dim} values",
     Fault.PAIR: "index:number, as the stream is sparse",
     Fault.INDEX: "an index below {dim}",
+    Fault.LARGE_ID: "a sequence id below 2**64",
+    Fault.INTEGER: "a whole number that int64 can hold",
 }
 
 
 class Text:
     """The whole lines of a file from byte `begin` up to byte `end`."""
 
-    def __init__(self, path: Path, begin: int, end: int) -> None:
-        self._path, self._begin = path, begin
+    def __init__(self, file: WatchedFile, begin: int, end: int) -> None:
+        self._file, self._begin = file, begin
         self._bytes = np.empty(end - begin + 1, np.uint8)
         self._bytes[-1] = ord("\n")
-        with path.open("rb") as file:
-            file.seek(begin)
-            if file.readinto(self._bytes[:-1].data) < end - begin:
-                raise ValueError(f"{path} has become shorter while it was being read.")
+        with file.open() as opened:
+            opened.seek(begin)
+            opened.readinto(self._bytes[:-1].data)
 
     def parse(self, fields: Mapping[StreamInformation, str], uses_ids: bool) -> Chunk:
         """The sequences of these streams, each read from its field."""
@@ -75,8 +77,11 @@ class Text:
             values = np.empty(self._count(":"), np.float32)
             columns, bounds = np.empty(len(values), np.int64), np.zeros(len(starts) + 1, np.int64)
             fault, at, doubtful = ctf_parser.read_sparse(text, starts, dim, values, columns, bounds)
+        elif stream.dtype == np.int64:
+            values, doubtful = np.empty((len(starts), dim), np.int64), []
+            fault, at = ctf_parser.read_integers(text, starts, values)
         else:
-            values = np.zeros((len(starts), dim), np.float32)
+            values = np.empty((len(starts), dim), np.float32)
             fault, at, doubtful = ctf_parser.read_dense(text, starts, values)
         self._check(fault, at, stream)
         for index, at in doubtful:
@@ -100,20 +105,24 @@ class Text:
     def _count(self, character: str) -> int:
         return int(np.count_nonzero(self._bytes == ord(character)))
 
-    def _word(self, at: int) -> str:
-        match = _WORD.match(self._bytes.data, at)
+    def _word(self, at: int, pattern: re.Pattern[bytes] = _WORD) -> str:
+        match = pattern.match(self._bytes.data, at)
         assert match
         return match[0].decode(errors="replace")
 
     def _check(self, fault: Fault, at: int, stream: StreamInformation | None = None) -> None:
+        dim = stream and math.prod(stream.sample_shape)
+        if fault == Fault.TOO_FEW:
+            found = len(self._word(at, _FIELD).split())
+            self._fail(at, f"expected {dim} values, zeros included, found {found}", stream)
         if fault:
-            expected = _EXPECTED[fault].format(dim=stream and math.prod(stream.sample_shape))
+            expected = _EXPECTED[fault].format(dim=dim)
             self._fail(at, f"expected {expected}, found {self._word(at)[:40]!r}", stream)
 
     def _fail(self, at: int, problem: str, stream: StreamInformation | None = None) -> NoReturn:
         line, left = 0, self._begin + at
-        with self._path.open(encoding="latin-1", newline="") as file:
+        with self._file.path.open(encoding="latin-1", newline="") as file:
             while left >= 0 and (text := file.readline()):
                 line, left = line + 1, left - len(text)
         where = f", stream {stream.name!r}" if stream else ""
-        raise ValueError(f"{self._path}, line {line}{where}: {problem}.")
+        raise ValueError(f"{self._file}, line {line}{where}: {problem}.")

@@ -17,6 +17,8 @@ _inlined = njit(inline="always")
 _TAB, _LF, _CR, _SPACE, _BAR, _HASH, _COLON = b"\t\n\r |#:"
 _PLUS, _MINUS, _POINT, _ZERO, _NINE, _LOWER_E, _UPPER_E = b"+-.09eE"
 _BYTE_ORDER_MARK = np.frombuffer(b"\xef\xbb\xbf", np.uint8)
+_GREATEST_ID = np.frombuffer(b"%d" % (2**64 - 1), np.uint8)
+_GREATEST_INTEGER = np.frombuffer(b"%d" % (2**63 - 1), np.uint8)
 # Past these powers of ten, any 18 digits are zero or infinite in float32.
 _LEAST_POWER, _GREATEST_POWER = -70, 40
 _POWERS = np.array([float(f"1e{power}") for power in range(_LEAST_POWER, _GREATEST_POWER + 1)])
@@ -34,6 +36,9 @@ class Fault(enum.IntEnum):
     TOO_MANY = 4
     PAIR = 5
     INDEX = 6
+    TOO_FEW = 7
+    LARGE_ID = 8
+    INTEGER = 9
 
 
 @_inlined
@@ -84,6 +89,17 @@ def _integer(text: np.ndarray, at: int) -> tuple[int, int]:
         value = min(value * 10 + (text[at] - _ZERO), 1 << 59)
         at += 1
     return value, at
+
+
+@njit
+def _exceeds(digits: np.ndarray, limit: np.ndarray) -> bool:
+    """Whether one number is above another, where both are text."""
+    extra = len(digits) - len(limit)
+    for place, digit in enumerate(digits):
+        bound = limit[place - extra] if place >= extra else _ZERO
+        if digit != bound:
+            return extra >= 0 and digit > bound
+    return False
 
 
 @_inlined
@@ -145,6 +161,8 @@ def find_fields(
         while _is_digit(text[at]):
             number = number * 10 + (text[at] - _ZERO)
             at += 1
+        if at - first >= len(_GREATEST_ID) and _exceeds(text[first:at], _GREATEST_ID):
+            return Fault.LARGE_ID, first
         is_numbered, has_data = at > first, False
         at = _skip_spaces(text, at)
         if text[at] != _BAR and (is_numbered or not _ends_line(text[at])):
@@ -184,7 +202,35 @@ def read_dense(
                 return Fault.NUMBER if end < 0 else Fault.TOO_MANY, at, doubtful
             rows[row, column] = value
             at, column = _skip_spaces(text, end), column + 1
+        if column < dim:
+            return Fault.TOO_FEW, start, doubtful
     return Fault.NONE, 0, doubtful
+
+
+@compiled
+def read_integers(text: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> tuple[Fault, int]:
+    """Fill a row from each start with whole numbers, which a table may have saved as 2.0."""
+    for row, start in enumerate(starts):
+        at = _skip_spaces(text, start)
+        for column in range(rows.shape[1]):
+            if _ends_field(text[at]):
+                return Fault.TOO_FEW, start
+            first = end = at + (text[at] == _MINUS or text[at] == _PLUS)
+            value = 0
+            while _is_digit(text[end]):
+                value, end = value * 10 + (text[end] - _ZERO), end + 1
+            is_valid = end > first and not _exceeds(text[first:end], _GREATEST_INTEGER)
+            if text[end] == _POINT:
+                end += 1
+                while text[end] == _ZERO:
+                    end += 1
+            if not (is_valid and _ends_word(text[end])):
+                return Fault.INTEGER, at
+            rows[row, column] = -value if text[at] == _MINUS else value
+            at = _skip_spaces(text, end)
+        if not _ends_field(text[at]):
+            return Fault.TOO_MANY, at
+    return Fault.NONE, 0
 
 
 @compiled

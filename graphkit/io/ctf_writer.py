@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from graphkit.io.user_data import plain
+
 
 def sequence_to_cntk_text_format(seq_idx: int, alias_tensor_map: Mapping[str, Any]) -> str:
     """The lines of one sequence, without a final line break.
 
     `alias_tensor_map` gives each field's steps: arrays if dense, `{index: value}` dicts if sparse.
     """
-    fields = sorted(alias_tensor_map.items())
+    fields = [(name, plain(steps, name)) for name, steps in sorted(alias_tensor_map.items())]
     lines = []
     for step in range(max((len(steps) for _, steps in fields), default=0)):
         parts = [f"|{name} {_values(steps[step])}" for name, steps in fields if step < len(steps)]

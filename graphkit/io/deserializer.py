@@ -27,12 +27,14 @@ class Decoding:
 
 
 class Deserializer(abc.ABC):
-    """Data in chunks that fit in memory and can be read in any order."""
+    """Data in chunks that fit in memory and can be read in any order. `str` names it."""
 
     streams: list[StreamInformation]
     chunk_count: int
     #: Whether a chunk is the same at every reading, so that it may be kept.
     is_constant = True
+    #: Whether the data names its sequences. If not, they are numbered from 0.
+    has_ids = False
     #: Whether `decode` has work to do.
     decodes_late = False
 

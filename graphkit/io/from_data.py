@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from graphkit.device import require_device
 from graphkit.graph.arrays import as_array, own_dtype
 from graphkit.graph.values import Value
-from graphkit.io.chunks import Chunk, Sequences, as_rows
+from graphkit.io.chunks import Chunk, Sequences
 from graphkit.io.minibatch import (
     FULL_DATA_SWEEP,
     INFINITELY_REPEAT,
@@ -18,8 +20,9 @@ from graphkit.io.minibatch import (
     worker_share,
 )
 from graphkit.io.streams import StreamInformation
+from graphkit.io.user_data import RoundingError, as_rows, as_sequences, plain
 from graphkit.io.user_source import UserMinibatchSource
-from graphkit.ir import FLOAT32
+from graphkit.ir import FLOAT32, FLOAT64
 
 
 class MinibatchSourceFromData(UserMinibatchSource):
@@ -27,6 +30,7 @@ class MinibatchSourceFromData(UserMinibatchSource):
 
     `data_streams` maps a name to an array or CSR matrix with a row for each sample, or to a pair of
     data and its type. With a type such as `Sequence[Tensor[3]]`, the data is a list of sequences.
+    Integers become floats, unless that would round one of them.
 
     >>> source = C.io.MinibatchSourceFromData({"x": np.ones((5, 2), np.float32)}, max_samples=5)
     >>> [source.next_minibatch(3)[source.streams["x"]].num_samples for _ in range(2)]
@@ -53,23 +57,26 @@ class MinibatchSourceFromData(UserMinibatchSource):
     def _add(self, name: str, data: Any) -> Sequences:
         data, kind = data if isinstance(data, tuple) else (data, None)
         has_steps = kind is not None and len(kind.dynamic_axes) > 1
+        data = plain(data, name)
         if isinstance(data, Value):
             data = data.as_sequences() if has_steps else data.asarray()
         if kind is None:
             is_sparse = hasattr(data, "tocsr")
             dtype = own_dtype(data.data if is_sparse else data) or FLOAT32
-            if not is_sparse:
-                data = as_array(data, dtype, f"the data of stream {name!r}")
-            shape = data.shape[1:]
+            what = f"the data of stream {name!r}"
+            shape = (data if hasattr(data, "shape") else as_array(data, FLOAT64, what)).shape[1:]
         else:
             is_sparse, dtype, shape = kind.is_sparse, kind.dtype or FLOAT32, kind.shape
         storage = "sparse" if is_sparse else "dense"
         stream = StreamInformation(name, len(self._infos), storage, dtype, shape)
         self._infos.append(stream)
-        if not has_steps:
-            return Sequences.of_single_steps(as_rows(data, stream))
-        self._with_steps.add(name)
-        return Sequences.from_list(data, stream)
+        if has_steps:
+            self._with_steps.add(name)
+        try:
+            return _pack(data, stream, has_steps)
+        except RoundingError:  # they stay exact, for the variable that they feed to decide
+            stream.dtype = np.dtype(np.int64)
+            return _pack(data, stream, has_steps)
 
     def stream_infos(self) -> list[StreamInformation]:
         """The streams."""
@@ -111,3 +118,9 @@ class MinibatchSourceFromData(UserMinibatchSource):
         if not 0 <= checkpoint.get("cursor", -1) < len(self._data):
             raise ValueError(f"{checkpoint!r} is not a position in this data.")
         self._cursor, self._samples = checkpoint["cursor"], checkpoint["total_num_samples"]
+
+
+def _pack(data: Any, stream: StreamInformation, has_steps: bool) -> Sequences:
+    if has_steps:
+        return as_sequences(data, stream)
+    return Sequences.of_single_steps(as_rows(data, stream))

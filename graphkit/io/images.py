@@ -6,20 +6,28 @@ import abc
 import base64
 import codecs
 import os
-import zipfile
+import re
 from collections.abc import Iterator
-from functools import cache
-from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphkit.files import FileName, user_path
+from graphkit.io.archives import Archives
 from graphkit.io.chunks import Chunk, Sequences, sparse_rows
 from graphkit.io.deserializer import Decoding, Deserializer
 from graphkit.io.minibatch import whole_number
-from graphkit.io.streams import StreamInformation, definitions, refuse_transforms
+from graphkit.io.streams import StreamInformation, definitions, refuse_dtypes, refuse_transforms
 from graphkit.io.transforms import Transform
+from graphkit.io.watched import FileChangedError, WatchedFile
+
+#: How many images are tried, if it takes a readable one to tell the stream's shape.
+_SHAPE_ATTEMPTS = 1000
+
+
+class _UnreadableError(ValueError):
+    """An image that `max_errors` may skip."""
 
 
 class _ImageList(Deserializer):
@@ -32,10 +40,11 @@ class _ImageList(Deserializer):
 
     def __init__(self, filename: FileName, streams: Any) -> None:
         wanted = definitions(streams)
+        refuse_dtypes(wanted)
         names = {stream.stream_alias: name for name, stream in wanted.items()}
         if len(names) < len(wanted) or not {"image"} <= names.keys() <= {"image", "label"}:
             raise ValueError("give one stream with field='image', and one with field='label'.")
-        self._path = user_path(filename).absolute()
+        self._file = WatchedFile(filename)
         self._name, self._label_name = names["image"], names.get("label")
         self._transforms = list(wanted[self._name].get("transforms", []))
         if not all(isinstance(transform, Transform) for transform in self._transforms):
@@ -51,33 +60,46 @@ class _ImageList(Deserializer):
         shape: tuple[int, ...] | None = None
         for transform in self._transforms:
             shape = transform.shape_after(shape)
-        shape = shape or self._pixels(0, np.random.default_rng(0)).shape
+        shape = shape or self._first_shape()
         self.streams = [StreamInformation(self._name, 0, "dense", np.float32, shape)]
         if self._label_name:
             self.streams += [StreamInformation(self._label_name, 1, "sparse", np.float32, dim)]
         for stream in self.streams:
             stream.m_defines_mb_size = wanted[stream.name].defines_mb_size
 
+    def __str__(self) -> str:
+        return str(self._file)
+
     @abc.abstractmethod
     def _encoded(self, column: bytes) -> bytes:
         """The image file that a line's image column stands for."""
 
+    def _first_shape(self) -> tuple[int, ...]:
+        errors = []
+        for line in range(min(len(self._places), _SHAPE_ATTEMPTS)):
+            try:
+                return self._pixels(line * self._views, np.random.default_rng(0)).shape
+            except _UnreadableError as error:
+                errors.append(error)
+        raise errors[0]
+
     def _read_list(self) -> None:
         ids: list[bytes] = []
-        labels, places = [], []
+        labels, places, self.has_ids = [], [], True
         for number, begin, line in self._lines():
             *key, image, label = self._split(line, number)
             index = _class_index(label) if self._classes else 0
             if self._classes and not 0 <= index < self._classes:
                 raise ValueError(
-                    f"{self._path}, line {number}, stream {self._label_name!r}: expected a label "
+                    f"{self._file}, line {number}, stream {self._label_name!r}: expected a label "
                     f"from 0 to {self._classes - 1}, found {label[:40].decode(errors='replace')!r}."
                 )
             ids.append(key[0] if key else b"%d" % len(ids))
+            self.has_ids &= bool(key)
             labels.append(index)
             places.append((number, begin + line.rindex(image), len(image)))
         if not places:
-            raise ValueError(f"{self._path} lists no images.")
+            raise ValueError(f"{self._file} lists no images.")
         self._labels, self._places = np.array(labels), np.array(places)
         are_numbers = all(key.isdigit() and len(key) < 20 for key in ids)
         self._ids = (
@@ -88,7 +110,7 @@ class _ImageList(Deserializer):
         """The number, first byte and bytes of each line that is not blank."""
         begin = 0
         # Latin-1 has a character for each byte, so lengths are offsets in the file.
-        with self._path.open(encoding="latin-1", newline="") as file:
+        with self._file.open(), self._file.path.open(encoding="latin-1", newline="") as file:
             for number, text in enumerate(file, 1):
                 line = text.encode("latin-1").removeprefix(codecs.BOM_UTF8)
                 begin += len(text)
@@ -100,7 +122,7 @@ class _ImageList(Deserializer):
         columns = [column.strip(b' "') for column in line.strip().split(b"\t")]
         if len(columns) not in (2, 3) or not all(columns):
             raise ValueError(
-                f"{self._path}, line {number}: expected an optional id, the "
+                f"{self._file}, line {number}: expected an optional id, the "
                 f"{' and the '.join(self._columns)} with tabs between them, in UTF-8, found "
                 f"{line.strip()[:60].decode(errors='replace')!r}."
             )
@@ -125,11 +147,13 @@ class _ImageList(Deserializer):
         def fill(slot: int) -> ValueError | None:
             try:
                 pixels = self._pixels(samples[slot], np.random.default_rng([*decoding.seed, slot]))
-            except ValueError as error:
+            except _UnreadableError as error:
                 return error
             if pixels.shape != images.shape[1:]:
                 problem = f"expected shape {images.shape[1:]}, found {pixels.shape}"
-                raise self._error(samples[slot], f"{problem}; end with transforms.scale.")
+                raise ValueError(
+                    f"{self._where(samples[slot])}: {problem}; end with transforms.scale."
+                )
             images[slot] = pixels
             return None
 
@@ -141,31 +165,25 @@ class _ImageList(Deserializer):
 
     def _pixels(self, sample: int, random: np.random.Generator) -> np.ndarray:
         """A transformed image, as (channels, rows, columns)."""
-        from PIL import Image
+        from graphkit.io.pixels import decode
 
         line, view = divmod(sample, self._views)
-        _, begin, length = self._places[line]
+        column = self._file.read(*self._places[line, 1:])
         try:
-            with self._path.open("rb") as file:
-                file.seek(begin)
-                encoded = self._encoded(file.read(length))
-            image: Image.Image = Image.open(BytesIO(encoded))
-            if image.mode.startswith("I;16"):  # Pillow would clip these to 255
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image.info.pop("transparency", None)
-            pixels = np.asarray(image.convert("L" if self._is_grey else "RGB"))
-            pixels = np.atleast_3d(pixels)[..., ::-1]
+            pixels = decode(self._encoded(column), self._is_grey)
+        except FileChangedError:
+            raise
+        except Exception as error:  # decoders raise errors of every kind for damaged data
+            raise _UnreadableError(f"{self._where(sample)}: {str(error) or repr(error)}") from None
+        try:
             for transform in self._transforms:
                 pixels = transform(pixels, random, view)
-        except Image.UnidentifiedImageError:
-            raise self._error(sample, "expected an image in a format that Pillow reads.") from None
-        except (OSError, KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
-            raise self._error(sample, str(error)) from None
+        except ValueError as error:
+            raise ValueError(f"{self._where(sample)}: {error}") from None
         return pixels.transpose(2, 0, 1)
 
-    def _error(self, sample: int, problem: str) -> ValueError:
-        line = self._places[sample // self._views, 0]
-        return ValueError(f"{self._path}, line {line}, stream {self._name!r}: {problem}")
+    def _where(self, sample: int) -> str:
+        return f"{self._file}, line {self._places[sample // self._views, 0]}, stream {self._name!r}"
 
 
 class ImageDeserializer(_ImageList):
@@ -178,17 +196,17 @@ class ImageDeserializer(_ImageList):
     _columns = ("image", "label")
 
     def __init__(self, filename: FileName, streams: Any) -> None:
-        self._archive = cache(zipfile.ZipFile)
+        self._archives, self._working_folder = Archives(), Path.cwd()
         super().__init__(filename, streams)
 
     def _encoded(self, column: bytes) -> bytes:
         name = os.fsdecode(column)
         if name.startswith("..."):
-            name = f"{self._path.parent}/{name[3:]}"
-        archive, is_packed, member = name.replace("\\", "/").partition(".zip@")
-        if is_packed:
-            return self._archive(user_path(archive + ".zip")).read(member.lstrip("/"))
-        return user_path(archive).read_bytes()
+            name = f"{self._file.path.parent}/{name[3:]}"
+        name = name.replace("\\", "/")
+        if packed := re.fullmatch(r"(.*?\.zip)@/*(.*)", name, re.IGNORECASE):
+            return self._archives.read(self._working_folder / user_path(packed[1]), packed[2])
+        return (self._working_folder / user_path(name)).read_bytes()
 
 
 class Base64ImageDeserializer(_ImageList):
@@ -206,4 +224,4 @@ def _class_index(label: bytes) -> int:
         number = float(label)
     except ValueError:
         return -1
-    return int(number) if number.is_integer() else -1
+    return int(number) if number.is_integer() and b"_" not in label else -1

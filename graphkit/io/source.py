@@ -156,15 +156,21 @@ class MinibatchSource:
         while cut := self._timeline.cut(start, request):
             if self._frame_mode and (steps := cut.chunk.longest().max()) > 1:
                 raise ValueError(f"frame_mode needs sequences of one step, but one has {steps}.")
-            if share is not None:  # only the worker's own images are decoded
-                own, seed = cut.chunk[share], (self._seed, start.sequences, share.start)
-                return cut._replace(chunk=self._decode(own, seed) if len(own) else own)
-            chunk = self._decode(cut.chunk, (self._seed, start.sequences, request.rank))
+            if share is None:
+                chunk = self._decode(cut.chunk, (self._seed, start.sequences, request.rank))
+            else:  # only the worker's own images are decoded
+                chunk = self._decode(cut.chunk[share], (self._seed, start.sequences, share.start))
             ends_sweep |= cut.ends_sweep
-            if len(chunk):
+            if len(chunk) or (share is not None and self._any_readable(cut.chunk)):
                 return Cut(chunk, cut.end, ends_sweep)
-            start = cut.end
+            start = self._position = cut.end
         return None
+
+    def _any_readable(self, minibatch: Chunk) -> bool:
+        """If no worker can read its share, all must go on, as `{}` on all would end the job."""
+        trial = Decoding((), map, lambda error: None)
+        singles = (minibatch[at : at + 1] for at in range(len(minibatch)))
+        return any(len(self._deserializer.decode(single, trial)) for single in singles)
 
     def _next_piece(self, request: Request) -> Cut | None:
         """The next steps of a group of sequences. The position moves when all of them are over."""
@@ -184,7 +190,7 @@ class MinibatchSource:
         return group._replace(chunk=piece)
 
     def _decode(self, minibatch: Chunk, seed: tuple[int, ...]) -> Chunk:
-        if not self._deserializer.decodes_late:
+        if not (self._deserializer.decodes_late and len(minibatch)):
             return minibatch
         if not self._uses_threads:
             return self._deserializer.decode(minibatch, Decoding(seed, map, self._skip))

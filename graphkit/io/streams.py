@@ -24,16 +24,22 @@ def StreamDef(
     broadcast: Any = None,
     defines_mb_size: bool = False,
     max_sequence_length: int = 65535,
+    dtype: Any = None,
 ) -> Record:
     """A stream that reads the `field` of a file as samples of `shape`.
 
     With `defines_mb_size`, minibatch sizes count its steps. `transforms` are for images. `context`,
     `scp`, `mlf` and `broadcast` are for HTK files and are refused. `max_sequence_length` limits
-    nothing in these formats, as in CNTK.
+    nothing in these formats, as in CNTK. With `dtype=np.int64`, a dense field of a CTF file is read
+    as exact integers, such as ids.
     """
     if any(option is not None for option in (context, scp, mlf, broadcast)):
         raise ValueError("context, scp, mlf and broadcast are for HTK files, which are not read.")
-    optional = {"dim": shape, "transforms": transforms}
+    if dtype is not None and np.dtype(dtype) != np.float32:
+        if np.dtype(dtype) != np.int64 or is_sparse:
+            raise ValueError("dtype must be np.float32, or np.int64 for a dense stream.")
+        dtype = np.dtype(dtype)
+    optional = {"dim": shape, "transforms": transforms, "dtype": dtype}
     return Record(
         stream_alias=field,
         is_sparse=is_sparse,
@@ -83,7 +89,7 @@ class StreamInformation:
         self.m_id = stream_id
         self.m_defines_mb_size = defines_mb_size
         self.storage_format = storage_format
-        self.dtype = float_dtype(dtype)
+        self.dtype = _stream_dtype(dtype)
         self.sample_shape = tuple(map(int, lengths))
 
     @property
@@ -109,6 +115,13 @@ class StreamInformation:
         return self.m_name, self.m_id, self.storage_format, self.dtype, self.sample_shape
 
 
+def _stream_dtype(dtype: Any) -> np.dtype:
+    """As in CNTK, Python's int means float32. NumPy's integers and bool mean themselves."""
+    if dtype is not int and dtype is not None and np.dtype(dtype).kind in "biu":
+        return np.dtype(dtype)
+    return float_dtype(dtype)
+
+
 def definitions(streams: Any) -> dict[str, Record]:
     """Internal: a deserializer's `streams` argument as a `StreamDef` for each name."""
     if isinstance(streams, (list, tuple)):
@@ -122,6 +135,13 @@ def definitions(streams: Any) -> dict[str, Record]:
         name: stream.updated_with(stream_alias=stream.stream_alias or name)
         for name, stream in streams.items()
     }
+
+
+def refuse_dtypes(streams: Mapping[str, Record]) -> None:
+    """Internal: check the definitions of streams whose file decides the type of their numbers."""
+    for name, stream in streams.items():
+        if "dtype" in stream:
+            raise ValueError(f"stream {name!r} has a dtype, which only CTF fields can have.")
 
 
 def refuse_transforms(streams: Mapping[str, Record]) -> None:

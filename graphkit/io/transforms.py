@@ -51,8 +51,9 @@ def crop(
     """Cut out a box: at the "center", at random ("randomside", "randomarea") or as "multiview10".
 
     Its size is `crop_size`, which may be (width, height), or a share of the shorter side or of the
-    area, stretched to `aspect_ratio`. A ratio may be a (low, high) pair, from which "uniratio"
-    jitter draws; without jitter it is the low end. Half of the random crops are mirrored.
+    area, stretched to `aspect_ratio` in width or in height, at random. If no such box fits, it is
+    the whole image. A ratio may be a (low, high) pair, from which "uniratio" jitter draws; without
+    jitter it is the low end. Half of the random crops are mirrored.
     """
     kind = _choice(crop_type, "crop_type", ("center", "randomside", "randomarea", "multiview10"))
     jitters = _choice(jitter_type, "jitter_type", ("none", "uniratio")) == "uniratio"
@@ -154,11 +155,11 @@ class _Crop(Transform):
             elif self.area[1]:
                 height = width = _round(math.sqrt(rows * columns * random.uniform(*self.area)))
             if (aspect := random.uniform(*self.aspect)) != 1:
-                area = height * width
-                height, width = _round(math.sqrt(area / aspect)), _round(math.sqrt(area * aspect))
+                areas = height * width / aspect, height * width * aspect
+                height, width = (max(1, int(math.sqrt(area))) for area in random.permutation(areas))
             if height <= rows and width <= columns:
                 return height, width
-        return shorter, shorter
+        return rows, columns
 
 
 @dataclass

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from graphkit.io.chunks import Chunk, Sequences, as_rows
+from graphkit.io.chunks import Chunk, Sequences
 from graphkit.io.deserializer import Deserializer
 from graphkit.io.minibatch import whole_number
 from graphkit.io.streams import StreamInformation
+from graphkit.io.user_data import as_rows, as_sequences, plain
 
 
 class UserDeserializer:
@@ -42,6 +43,9 @@ class UserChunks(Deserializer):
         if not self.streams:
             raise ValueError(f"{type(user).__name__}.stream_infos() returned no streams.")
 
+    def __str__(self) -> str:
+        return type(self._user).__name__
+
     def read(self, index: int) -> Chunk:
         data = self._user.get_chunk(index)
         call = f"{type(self._user).__name__}.get_chunk({index})"
@@ -56,7 +60,8 @@ class UserChunks(Deserializer):
 
 
 def _pack(data: Any, stream: StreamInformation) -> Sequences:
+    data = plain(data, stream.name)
     if isinstance(data, (list, tuple)):
-        return Sequences.from_list(data, stream)
+        return as_sequences(data, stream)
     # The copy lets the user fill the same array for the next chunk.
     return Sequences.of_single_steps(as_rows(data, stream).copy())

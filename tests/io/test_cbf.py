@@ -55,6 +55,12 @@ def test_streams_rename(tmp_path):
             read(tmp_path, cbf_bytes(), StreamDefs(features=wrong))
 
 
+def test_header_that_hides_a_stream_is_refused(tmp_path):
+    data = cbf_bytes().replace(MAGIC + struct.pack("<II", 2, 2), MAGIC + struct.pack("<II", 2, 1))
+    with pytest.raises(ValueError, match="more data than the header says"):
+        read(tmp_path, data.replace(struct.pack("<BI1sBI", 1, 1, b"y", 0, 3), b""))
+
+
 def test_file_cut_short_is_refused(tmp_path):
     data = cbf_bytes()
     for length in range(len(data)):

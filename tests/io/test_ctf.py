@@ -25,7 +25,7 @@ SPELLINGS = {
     "indented": CLEAN.replace("4 |", "  04 |"),
     "other fields": CLEAN.replace("|x", "|xx 9 9 9 |x"),
     "numbers": CLEAN.replace("0.5 2", ".5 +2.").replace("-5 6", "-.05E+2 600e-2"),
-    "short row": CLEAN.replace("3 0", "3"),
+    "largest id": CLEAN.replace("4 |", f"00{2**64 - 1} |"),
     "id left out": CLEAN.replace("4 |x 3", "|x 3"),
     "indices repeat": CLEAN.replace("0:2 1:3", "1:1 0:2 1:2"),
 }
@@ -42,6 +42,11 @@ def test_spellings_read_alike(tmp_path, monkeypatch, text, chunk_bytes):
     ("row", "message"),
     [
         ("|x 1 2 3 |y 0:1", ", stream 'x': expected no more than 2 values, found '3'"),
+        ("|x 1 |y 0:1", ", stream 'x': expected 2 values, zeros included, found 1."),
+        ("|y 0:1 |x\t\t2", ", stream 'x': expected 2 values, zeros included, found 1."),
+        ("|x|y 0:1", ", stream 'x': expected 2 values, zeros included, found 0."),
+        (f"{2**64} |x 1 2 |y", ": expected a sequence id below 2**64"),
+        (f"{10**30} |x 1 2 |y", ": expected a sequence id below 2**64"),
         ("|x 1 2 |y 3:1", ", stream 'y': expected an index below 3, found '3:1'"),
         ("|x 1 2 |y 18446744073709551616:1", ", stream 'y': expected an index below 3"),
         ("|x 1 2 |y 0 1 0", ", stream 'y': expected index:number"),
@@ -67,7 +72,7 @@ def test_bad_row_is_named(tmp_path, small_chunks, row, message):
 
 def test_sequence_with_more_lines_than_steps(tmp_path):
     with pytest.raises(ValueError, match=r"line 2: expected one of the streams"):
-        ctf_source(tmp_path, "0 |x 1 |y\n1 |x 1\n1 |y 0:1\n", XY).next_minibatch(1)
+        ctf_source(tmp_path, "0 |x 1 1 |y\n1 |x 1 1\n1 |y 0:1\n", XY).next_minibatch(1)
 
 
 @pytest.mark.parametrize("text", ["", "\n|# nothing\n"])
@@ -103,6 +108,20 @@ def test_numbers_are_correctly_rounded(tmp_path, rng, is_sparse):
     assert contents(source.next_minibatch(len(cases)))["x"] == [[value] for _, value in cases]
 
 
+IDS = StreamDefs(x=StreamDef("x", 2, dtype=np.int64))
+
+
+def test_integer_fields_are_exact(tmp_path):
+    source = ctf_source(tmp_path, f"|x 16777217 -3\n|x +{2**63 - 1} 16777219.00\n", IDS)
+    assert contents(source.next_minibatch(2)) == {"x": [[2**24 + 1, -3], [2**63 - 1, 2**24 + 3]]}
+
+
+@pytest.mark.parametrize("field", ["1 2.5", "1 1e3", "1 -", f"1 {2**63}", "1", "1 2 3"])
+def test_bad_integer_field(tmp_path, field):
+    with pytest.raises(ValueError, match=r"line 2, stream 'x': expected (a whole number|.*2 val)"):
+        ctf_source(tmp_path, f"|x 1 2\n|x {field}", IDS).next_minibatch(2)
+
+
 def test_home_folder_and_stream_configuration(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     write(tmp_path, "|größe 1 2\n")
@@ -114,6 +133,10 @@ def test_home_folder_and_stream_configuration(tmp_path, monkeypatch):
 def test_options_of_other_formats_are_refused(tmp_path):
     with pytest.raises(ValueError, match="HTK"):
         StreamDef("x", 1, context=(1, 1))
+    with pytest.raises(ValueError, match="for a dense stream"):
+        StreamDef("x", 1, is_sparse=True, dtype=np.int64)
+    with pytest.raises(ValueError, match="only CTF fields"):
+        C.io.CBFDeserializer("data.cbf", IDS)
     coloured = X.x.updated_with(transforms=[C.io.transforms.color()])
     with pytest.raises(ValueError, match="only images"):
         ctf_source(tmp_path, "|x 1", StreamDefs(x=coloured))

@@ -57,3 +57,86 @@ def test_user_source_names_what_it_lacks():
     source.restore_from_checkpoint(source.get_checkpoint_state())
     with pytest.raises(NotImplementedError, match="Source must define restore_from_checkpoint"):
         source.restore_from_checkpoint({"position": 1})
+
+
+class Table:
+    """Like pandas' Series and DataFrame, it is indexed by labels, and iterates over its columns."""
+
+    iloc = None
+
+    def __init__(self, rows):
+        self._rows = rows
+
+    def to_numpy(self):
+        return self._rows
+
+    def __iter__(self):
+        return iter(["a column"])
+
+    def __getitem__(self, label):
+        raise KeyError(label)
+
+
+def user_chunk(data, dtype=np.float32, storage="dense"):
+    class Chunks(C.io.UserDeserializer):
+        def stream_infos(self):
+            return [C.io.StreamInformation("x", 0, storage, dtype, 1)]
+
+        def num_chunks(self):
+            return 1
+
+        def get_chunk(self, chunk_id):
+            return {"x": data}
+
+    return C.io.MinibatchSource(Chunks(), max_sweeps=1, randomize=False)
+
+
+def in_memory(data, kind=None):
+    return MinibatchSourceFromData({"x": (data, kind)}, C.io.FULL_DATA_SWEEP)
+
+
+def sequences_in_memory(data):
+    return in_memory(data, C.sequence.input_variable(1))
+
+
+@pytest.mark.parametrize("make", [user_chunk, sequences_in_memory])
+def test_tables_go_by_position(make):
+    column = np.array([ROWS[:2], ROWS[2:]], object)
+    assert flat(drain(make(Table(column)), 9)[0]) == [[0, 1], [2, 3, 4]]
+    assert flat(drain(make(Table(ROWS[:2])), 9)[0]) == [[0], [1]]
+    assert C.io.sequence_to_cntk_text_format(0, {"x": Table(ROWS[:2])}) == "0\t|x 0.0\n0\t|x 1.0"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        user_chunk,
+        in_memory,
+        sequences_in_memory,
+        lambda data: C.io.sequence_to_cntk_text_format(0, {"x": data}),
+    ],
+)
+@pytest.mark.parametrize("form", [np.ma.array, list, lambda rows: [list(row) for row in rows]])
+def test_masked_values_are_refused(make, form):
+    with pytest.raises(ValueError, match="stream 'x' has masked values"):
+        drain(make(form(np.ma.masked_equal(ROWS, 3))), 9)
+
+
+@pytest.mark.parametrize("make", [user_chunk, in_memory])
+def test_a_mask_that_hides_nothing_is_dropped(make):
+    (data,) = drain(make(np.ma.masked_equal(ROWS, -1)), 9)
+    assert type(data.asarray()) is np.ndarray
+    assert flat(data) == ROWS.tolist()
+
+
+@pytest.mark.parametrize("form", [np.array, list, csr_matrix])
+def test_integers_are_never_rounded(form):
+    ids, storage = [[1], [2**24 + 1]], "sparse" if form is csr_matrix else "dense"
+    assert flat(drain(in_memory(form(ids)), 9)[0]) == ids
+    assert flat(drain(sequences_in_memory([form(ids)]), 9)[0]) == [[1, 2**24 + 1]]
+    assert flat(drain(user_chunk(form(ids), np.int64, storage), 9)[0]) == ids
+    with pytest.raises(ValueError, match="16777217, which float32 would round"):
+        drain(user_chunk(form(ids), np.float32, storage), 9)
+    with pytest.raises(ValueError, match=r"0\.5, which int64 cannot hold"):
+        drain(user_chunk(form([[0.5]]), np.int64, storage), 9)
+    assert in_memory(form([[1], [2**25]]))["x"].dtype == np.float32

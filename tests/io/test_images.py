@@ -72,6 +72,7 @@ def test_base64_joined_to_text(folder):
     ("row", "message"),
     [
         ("my grid.png\t3", "stream 'y': expected a label from 0 to 2, found '3'"),
+        ("my grid.png\t0_1", "stream 'y': expected a label"),
         ("my grid.png,1", "with tabs between them"),
         ("absent.png\t1", "stream 'x': .*No such file"),
         ("list.txt\t1", "stream 'x': expected an image"),
@@ -93,6 +94,23 @@ def test_max_errors_skips_that_many_images(folder):
         source.next_minibatch(1)
 
 
+def test_workers_pass_a_minibatch_that_none_can_read(folder):
+    listed = images(folder, "absent.png\t0\n" * 3 + "my grid.png\t1\n")
+    shares, positions = [], []
+    for rank in range(2):
+        source = C.io.MinibatchSource(listed, randomize=False, max_errors=2, trace_level=0)
+        shares.append(source._next_share(2, {"y": "y"}, 2, rank))
+        positions.append(source.current_position["samples"])
+    assert (shares[0], flat(shares[1]["y"]), positions) == ({}, [[0, 1, 0]], [4, 4])
+
+
+def test_max_errors_does_not_hide_a_wrong_mean(folder):
+    xml = "<a><Channel>1</Channel><Row>1</Row><Col>1</Col><MeanImg><data>1</data></MeanImg></a>"
+    listed = images(folder, transforms=[scale(2, 2, 3), mean(write(folder, xml, "mean.xml"))])
+    with pytest.raises(ValueError, match="scale the image first"):
+        C.io.MinibatchSource(listed, max_sweeps=1, max_errors=9).next_minibatch(1)
+
+
 @pytest.mark.parametrize(
     ("options", "box"),
     [
@@ -101,12 +119,41 @@ def test_max_errors_skips_that_many_images(folder):
         ({"side_ratio": (0.5, 0.9)}, (5, 10, 14, 19)),
         ({"area_ratio": 0.24}, (4, 9, 15, 20)),
         ({"crop_size": (6, 4)}, (8, 12, 11, 17)),
-        ({"side_ratio": 0.5, "aspect_ratio": 4.0}, (7, 5, 11, 24)),
-        ({"area_ratio": 1.0}, (0, 5, 19, 24)),
+        ({"side_ratio": 1.0}, (0, 5, 19, 24)),
+        ({"area_ratio": 1.0}, (0, 0, 19, 29)),
+        ({"aspect_ratio": 2.0}, (0, 0, 19, 29)),
     ],
 )
 def test_centre_crop(folder, options, box):
     assert corners(transformed(folder, [crop(**options)])) == [box]
+
+
+@pytest.mark.parametrize("kind", ["center", "randomside"])
+def test_aspect_ratio_stretches_either_way(folder, kind):
+    """The sizes are those that CNTK 2.7 gives."""
+    stretch = crop(kind, side_ratio=0.55, aspect_ratio=2.0)
+    found = transformed(folder, [stretch, scale(16, 16, 3, "nearest")], 100)
+    sizes = [
+        (bottom - top + 1, abs(right - left) + 1) for top, left, bottom, right in corners(found)
+    ]
+    assert set(sizes) == {(7, 15), (15, 7)}
+    assert 30 < sizes.count((7, 15)) < 70
+
+
+def test_relative_paths_outlive_a_change_of_folder(folder, monkeypatch):
+    source = C.io.MinibatchSource(images(folder))
+    monkeypatch.chdir(folder.parent)
+    assert contents(source.next_minibatch(1))["x"] == [PLANES.ravel().tolist()]
+
+
+def test_joined_views_stay_paired(folder):
+    def views(name):
+        stream = StreamDef("image", transforms=[crop("multiview10", 4)])
+        return C.io.ImageDeserializer(folder / "list.txt", {name: stream})
+
+    write(folder, "my grid.png\t0\n", "list.txt")
+    found = contents(C.io.MinibatchSource([views("a"), views("b")]).next_minibatch(10))
+    assert found["a"] == found["b"]
 
 
 def test_multiview_gives_ten_samples(folder):

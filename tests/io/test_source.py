@@ -32,7 +32,7 @@ def test_limits(tmp_path, monkeypatch, chunk_bytes, options, size, expected):
 
 
 def test_a_sequence_counts_as_its_longest_stream_or_the_chosen_one(tmp_path):
-    text = "0 |x 1 |y\n0 |x 1\n0 |x 1\n1 |x 2 |y\n1 |y\n1 |y\n"
+    text = "0 |x 1 1 |y\n0 |x 1 1\n0 |x 1 1\n1 |x 2 2 |y\n1 |y\n1 |y\n"
     chosen = XY.updated_with(x=StreamDef("x", 2, defines_mb_size=True))
     for streams, counts in [(XY, [1, 1]), (chosen, [2])]:
         source = ctf_source(tmp_path, text, streams, max_sweeps=1)
@@ -201,6 +201,48 @@ def test_join_warns_of_missing_ids(tmp_path):
         assert joined(tmp_path, "3 |x 1\n8 |x 2\n", "8 |x 5\n") == {"x": [[2]], "y": [[5]]}
 
 
+def lines(ids):
+    """The nth line holds n. A dash stands for no id."""
+    return "".join(f"{key.strip('-')} |x {n}\n" for n, key in enumerate(ids))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "partners"),
+    [("0101", "0101", [0, 1, 2, 3]), ("0101", "10", [1, 0, 1, 0]), ("20", "---", [2, 0])],
+)
+def test_join_pairs_what_is_clear(tmp_path, small_chunks, first, second, partners):
+    found = joined(tmp_path, lines(first), lines(second))
+    assert [y for _, (y,) in sorted(zip(found["x"], found["y"], strict=True))] == partners
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("01", "0101", "2 of its sequences have the id 0"),
+        ("0101", "1010", "2 of its sequences have the id 0"),
+        ("---", "--", "they have 2 and 3 sequences"),
+        ("--", "---", "they have 3 and 2 sequences"),
+        ("123", "---", "it has no sequence 3"),
+        ("---", "123", "it has no sequence 0"),
+    ],
+)
+def test_join_refuses_to_guess(tmp_path, first, second, message):
+    with pytest.raises(ValueError, match=f"cannot join .*b to .*a: {message}"):
+        joined(tmp_path, lines(first), lines(second))
+
+
+def test_joined_user_chunks_keep_their_size(tmp_path):
+    chunks = Hundreds(chunks=1)
+    labels = write(tmp_path, lines("-" * 100))
+    parts = [chunks, C.io.CTFDeserializer(labels, StreamDefs(y=StreamDef("x", 1)))]
+    source = C.io.MinibatchSource(parts)
+    found = contents(source.next_minibatch(100))
+    assert found["x"] == found["y"]
+    chunks.get_chunk = lambda _: {"x": np.ones((101, 1))}
+    with pytest.raises(ValueError, match="chunk 0 of Hundreds had 100 sequences and now has 101"):
+        source.next_minibatch(1)
+
+
 @pytest.mark.parametrize(
     ("options", "request_options", "message"),
     [
@@ -220,7 +262,7 @@ def test_bad_options(tmp_path, options, request_options, message):
 
 @pytest.mark.parametrize("extra", ["", "2:-1"])
 def test_shuffling_keeps_the_streams_together(tmp_path, small_chunks, extra):
-    text = "".join(f"{i} |x {i} |y {i % 2}:{i} {extra}\n" * (1 + i % 3) for i in range(30))
+    text = "".join(f"{i} |x {i} 0 |y {i % 2}:{i} {extra}\n" * (1 + i % 3) for i in range(30))
     found = contents(ctf_source(tmp_path, text, XY, randomize=True).next_minibatch(60))
     order = [int(sequence[0]) for sequence in found["x"]]
     assert sorted(order) == list(range(30)) != order

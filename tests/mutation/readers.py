@@ -33,7 +33,7 @@ class Reader(NamedTuple):
 
 def texts(path, is_long):
     numbered = b"7 |x 1 -2.5e3 |y 0:1 2:.5\n7 |x 3 4\n|# a note\n9 |y 1:1e-3 |x 5 6 |other 1\n"
-    return [numbered, b"\xef\xbb\xbf|x 1 2\t|y 2:1\r\n|y |x 0.1\r\n|x 16777217.5 0 |y 0:3"]
+    return [numbered, b"\xef\xbb\xbf|x 1 2\t|y 2:1\r\n|y |x 0.1 0\r\n|x 16777217.5 0 |y 0:3"]
 
 
 def drain(deserializer):

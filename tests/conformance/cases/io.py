@@ -185,9 +185,9 @@ def case_ctf_malformed_rows_raise(C, rng, folder):
 
 
 @in_folder
-def case_ctf_short_row_and_repeated_index(C, rng, folder):
-    # A short dense row is filled with zeros; a repeated sparse index adds up.
-    return read(C, reader(C, folder, "|x 1 |y 1:1 1:2"), 1)
+def case_ctf_repeated_index(C, rng, folder):
+    # A repeated sparse index adds up.
+    return read(C, reader(C, folder, "|x 1 0 |y 1:1 1:2"), 1)
 
 
 @in_folder

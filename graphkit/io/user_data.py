@@ -1,0 +1,84 @@
+"""Internal: a user's arrays, lists and tables as the rows of a stream."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from graphkit.graph.arrays import as_array, is_sparse
+from graphkit.io.chunks import Sequences, stack
+from graphkit.io.streams import StreamInformation
+
+
+class RoundingError(ValueError):
+    """A stream of floats cannot hold some integers, which may be ids."""
+
+
+def plain(data: Any, name: str) -> Any:
+    """The data of a stream without pandas' labels, so that it goes by position, or NumPy's mask."""
+    if hasattr(data, "iloc"):
+        data = data.to_numpy()
+        data = data.tolist() if data.dtype == object and data.ndim == 1 else data
+    if _has_masked_values(data):
+        raise ValueError(
+            f"the data of stream {name!r} has masked values. Fill them with data.filled(value), or "
+            "leave their samples out."
+        )
+    return data.data if np.ma.isMaskedArray(data) else data
+
+
+def as_rows(data: Any, stream: StreamInformation) -> Any:
+    """A user's steps, one to a row, in the form that `stream` declares."""
+    what, shape = f"the data of stream {stream.name!r}", stream.sample_shape
+    data = plain(data, stream.name)
+    if stream.is_sparse and is_sparse(data):
+        data = data.tocsr()
+        values = _converted(data.data, stream.dtype, what)
+        data = type(data)((values, data.indices, data.indptr), shape=data.shape)
+    else:
+        data = _converted(data.toarray() if is_sparse(data) else data, stream.dtype, what)
+    if not data.ndim or math.prod(data.shape[1:]) != math.prod(shape):
+        raise ValueError(f"{what} has shape {data.shape}, where rows of shape {shape} are needed.")
+    if not stream.is_sparse:
+        return data.reshape(len(data), *shape)
+    from scipy.sparse import csr_matrix
+
+    return csr_matrix(data.reshape(data.shape[0], math.prod(shape)))
+
+
+def as_sequences(sequences: Sequence[Any], stream: StreamInformation) -> Sequences:
+    """A user's list with an array for each sequence."""
+    if not len(sequences):
+        return Sequences.of_single_steps(as_rows(np.empty((0, *stream.sample_shape)), stream))
+    parts = [as_rows(sequence, stream) for sequence in sequences]
+    lengths = np.array([part.shape[0] for part in parts])
+    if not lengths.all():
+        raise ValueError(f"sequence {lengths.argmin()} of stream {stream.name!r} is empty.")
+    return Sequences(stack(parts), lengths)
+
+
+def _has_masked_values(data: Any) -> bool:
+    if isinstance(data, (list, tuple)):
+        return not set(map(type, data)) <= {int, float} and any(map(_has_masked_values, data))
+    return np.ma.isMaskedArray(data) and np.ma.is_masked(data)
+
+
+def _converted(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
+    if isinstance(data, (list, tuple)):
+        with suppress(ValueError):  # `as_array` says what is wrong
+            data = np.asarray(data)
+    if isinstance(data, np.ndarray) and data.dtype.kind in "iu" and dtype.kind == "f":
+        limit = 2 ** (np.finfo(dtype).nmant + 1)
+        large = data[(data > limit) | (data < -limit)]
+        with np.errstate(over="ignore", invalid="ignore"):
+            changed = large[large.astype(dtype).astype(data.dtype) != large]
+        if len(changed):
+            raise RoundingError(
+                f"{what} has {changed[0]}, which {dtype} would round. Give the stream the dtype "
+                "np.int64, or convert the data to floats."
+            )
+    return as_array(data, dtype, what)
