@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import NDArrayView, as_array, float_dtype, own_dtype
+from graphkit.graph.arrays import NDArrayView, as_array, as_dtype, holding_dtype
 from graphkit.graph.user_function import user_function
 from graphkit.graph.values import Value
 from graphkit.graph.variables import Variable
@@ -17,7 +17,7 @@ __all__ = ["NDArrayView", "Value", "asarray", "asvalue", "user_function"]
 def asarray(value: Any, dtype: Any = None) -> np.ndarray:
     """A `Value`, an `NDArrayView`, a parameter or a constant as a NumPy array."""
     array = value.asarray() if hasattr(value, "asarray") else value
-    return as_array(array, float_dtype(dtype or own_dtype(array) or np.float32), "the value")
+    return as_array(array, as_dtype(dtype) if dtype else holding_dtype(array), "the value")
 
 
 def asvalue(variable: Variable, data_array: Any) -> Value:

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
+from graphkit.graph.arrays import float_dtype
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.function import Function
 from graphkit.graph.operation import operation
 from graphkit.graph.primitive import Context
@@ -83,7 +85,9 @@ def uniform(
     name: str = "",
 ) -> Function:
     """Uniform numbers between `low` and `high`."""
-    return _random("uniform", as_shape(shape), default_dtype(dtype), (low, high), seed, name)
+    return _random(
+        "uniform", as_shape(shape), float_dtype(default_dtype(dtype)), (low, high), seed, name
+    )
 
 
 def uniform_like(
@@ -102,7 +106,9 @@ def normal(
     name: str = "",
 ) -> Function:
     """Normal numbers with standard deviation `scale`."""
-    return _random("normal", as_shape(shape), default_dtype(dtype), (mean, scale), seed, name)
+    return _random(
+        "normal", as_shape(shape), float_dtype(default_dtype(dtype)), (mean, scale), seed, name
+    )
 
 
 def normal_like(
@@ -121,7 +127,9 @@ def gumbel(
     name: str = "",
 ) -> Function:
     """Gumbel numbers. Added to logits, they make `argmax` a categorical sample."""
-    return _random("gumbel", as_shape(shape), default_dtype(dtype), (loc, scale), seed, name)
+    return _random(
+        "gumbel", as_shape(shape), float_dtype(default_dtype(dtype)), (loc, scale), seed, name
+    )
 
 
 def gumbel_like(
@@ -139,7 +147,9 @@ def bernoulli(
     name: str = "",
 ) -> Function:
     """1 with probability `mean`, and otherwise 0."""
-    return _random("bernoulli", as_shape(shape), default_dtype(dtype), (mean, 0), seed, name)
+    return _random(
+        "bernoulli", as_shape(shape), float_dtype(default_dtype(dtype)), (mean, 0), seed, name
+    )
 
 
 def bernoulli_like(x: Any, mean: float = 0.5, seed: int = _AUTOMATIC, name: str = "") -> Function:
@@ -147,7 +157,7 @@ def bernoulli_like(x: Any, mean: float = 0.5, seed: int = _AUTOMATIC, name: str 
     return _random_like("bernoulli", x, (mean, 0), seed, name)
 
 
-@operation("Categorical")
+@operation("Categorical", takes=Takes.A_MIX)
 def categorical(
     logits: Tensor,
     num_samples: int = 1,
@@ -164,12 +174,15 @@ def categorical(
     if num_samples < 1:
         raise ShapeError(f"needs at least one sample, not {num_samples}.")
     along = logits.node_axis(axis)
-    x = ir.expand_dims(composites.stop_gradient(logits.node), along)
+    scores = logits.node if logits.node.dtype.kind == "f" else ir.cast(logits.node, ir.FLOAT32)
+    x = ir.expand_dims(composites.stop_gradient(scores), along)
     # Shifted, so that large logits do not round the noise away.
     largest = ir.reduce("maximum", x, [along + 1])
     shifted = ir.select(ir.equal(x, largest), 0, x - largest)
     shifted = ir.broadcast(shifted, ir.with_axis(x.shape, along, num_samples))
     noise = -ir.log(-ir.log(draws_like(logits.holding(shifted), seed, context)))
-    winner = ir.cast(composites.first_extreme("maximum", shifted + noise, along + 1), x.dtype)
-    drawn = ir.select(largest > -math.inf, winner, math.nan)
+    winner = composites.first_extreme("maximum", shifted + noise, along + 1)
+    drawn = context.positions(
+        winner, scores.shape[along], ir.select(largest > -math.inf, largest, math.nan)
+    )
     return logits.holding(ir.reshape(drawn, ir.with_axis(logits.node.shape, along, num_samples)))

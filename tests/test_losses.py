@@ -105,10 +105,43 @@ def test_value_and_gradients(case, backend, rng):
     assert_gradients_match_differences(loss, feed, inputs)
 
 
-def test_a_large_weight_on_a_saturated_sigmoid_keeps_the_gradient_finite(backend):
+def test_a_large_weight_on_a_saturated_sigmoid_keeps_its_gradient(backend):
     x = C.input_variable(1, needs_gradient=True)
     loss = C.weighted_binary_cross_entropy(C.sigmoid(x), 0, 1000)
-    assert loss.grad({x: np.float32([[50]])}) == 0
+    assert loss.grad({x: np.float32([[50]])}) == 1000
+
+
+@pytest.mark.parametrize("target", [0, 0.25, 1])
+def test_binary_cross_entropy_of_a_sigmoid_has_a_gradient_at_any_logit(backend, target):
+    x, logits = C.input_variable(1, needs_gradient=True), np.float32([-200, -20, -9, 2, 9, 20, 200])
+    loss = C.binary_cross_entropy(C.reshape(C.sigmoid(x), ()), target)
+    exact = np.logaddexp(0, logits) - target * logits
+    assert_allclose(loss.eval(logits[:, None]), exact, atol=4e-3, rtol=1e-5)
+    wanted = np.exp(-np.logaddexp(0, -logits)) - target
+    assert_allclose(loss.grad(logits[:, None])[:, 0], wanted, atol=1e-5)
+
+
+def test_binary_cross_entropy_of_an_infinite_logit_that_is_right_is_finite(backend):
+    x = C.input_variable(2)
+    loss = C.binary_cross_entropy(C.sigmoid(x), [0, 1])
+    assert_allclose(loss.eval([[-np.inf, np.inf]]), 0, atol=1e-5)
+
+
+def test_a_masked_class_does_not_count_in_cross_entropy(backend):
+    x, label = C.input_variable(3, needs_gradient=True), C.input_variable(3)
+    feed = {x: [[0, -np.inf, 0]] * 2, label: [[1, 0, 0], [0, 1, 0]]}
+    loss = C.cross_entropy_with_softmax(x, label)
+    assert_allclose(loss.eval(feed), [[np.log(2)], [np.inf]], rtol=1e-6)
+    assert_allclose(loss.grad(feed), [[-0.5, 0, 0.5], [0.5, -1, 0.5]])
+
+
+@pytest.mark.parametrize("op", [C.reduce_log_sum_exp, C.softmax, C.log_softmax])
+def test_a_row_that_is_all_masked_and_unused_spoils_no_gradient(backend, op):
+    w, mask = C.parameter(init=[1, 2]), C.input_variable((2, 2))
+    used = op(w + mask, axis=1)[0, 0]
+    alone = op(w + C.input_variable(2), axis=0)[0]
+    found = used.grad([[[0, 0], [-np.inf, -np.inf]]], wrt=[w])
+    assert_allclose(found, alone.grad([[0, 0]], wrt=[w]), rtol=1e-6)
 
 
 # Each row: scores, gains, groups, and the value and gradient that CNTK gives.

@@ -29,6 +29,10 @@ def weights():
     return [C.parameter(3)]
 
 
+def free():
+    return C.input_variable(C.FreeDimension)
+
+
 MISTAKES = {
     "padding by name": (lambda: Convolution2D(3, 8, pad="valid")(image()), "True or False"),
     "padding by width": (lambda: Convolution2D(5, 8, pad=1)(image()), "apply C.pad"),
@@ -49,7 +53,14 @@ MISTAKES = {
     "adam's second beta": (lambda: C.adam(weights(), 1e-3, 0.9, 0.999), "unit_gain is True or"),
     "no momentum": (lambda: C.adam(weights(), 1e-3), r"adam\(parameters, lr, momentum, ...\)"),
     "a name for a dtype": (lambda: C.input_variable(4, "x"), "Pass it by name"),
-    "an integer input": (lambda: C.input_variable(4, np.int32), "may be fed as integers"),
+    "an integer parameter": (lambda: C.parameter(4, dtype=np.int32), "must have a float dtype"),
+    "ids into a layer": (lambda: Dense(2)(C.input_variable(4, np.int32)), "use C.gather"),
+    "the bits of a float": (lambda: C.input_variable(4) & 255, "dtype=np.int64"),
+    "a free length as a count": (lambda: C.arange(free().shape[0]), "comes with the data"),
+    "a free length as a number": (lambda: free() / free().shape[0], "comes with the data"),
+    "a free length as a bound": (lambda: free()[: free().shape[0]], "comes with the data"),
+    "arithmetic on a free length": (lambda: C.arange(1, free().shape[0] + 1), "not known"),
+    "an unknown length as a count": (lambda: C.arange(C.placeholder().shape[0]), "before it was"),
     "a mean, then a spread": (lambda: C.parameter(3, C.normal(0, 0.1)), "is its spread"),
     "bounds": (lambda: C.parameter(3, C.uniform(-1, 1)), "is its spread"),
     "0 for no clipping": (lambda: C.sgd(weights(), 1, gradient_clipping_global_norm=0), "use inf"),
@@ -77,7 +88,7 @@ def test_feeding_a_clone_the_inputs_of_its_original():
 def test_equality_as_an_operand_warns_at_the_users_line():
     x = C.input_variable(2)
     with pytest.warns(UserWarning, match="use C.equal") as caught:
-        (x == 0) * x
+        (x == C.input_variable(2)) * x
     assert caught[0].filename == __file__
 
 
@@ -95,12 +106,6 @@ def test_a_loss_without_a_gradient_warns(criterion):
     trainer = C.Trainer(scores, criterion(scores, x), C.sgd(scores.parameters, 0.1))
     with pytest.warns(UserWarning, match="no gradient for any trained parameter"):
         trainer.train_minibatch([[0, 1]])
-
-
-def test_the_own_format_under_an_onnx_name_warns(tmp_path):
-    with pytest.warns(UserWarning, match="pass format=C.ModelFormat.ONNX"):
-        C.exp(C.input_variable(1)).save(tmp_path / "policy.onnx")
-    assert C.load_model(tmp_path / "policy.onnx").eval([[0]]) == 1
 
 
 def test_a_user_function_that_forgets_its_state():

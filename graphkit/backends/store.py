@@ -6,19 +6,43 @@ import contextlib
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 _DEFAULT_LIMIT_MB = 256
 _CHECKSUM_BYTES, _BLOCK_BYTES = 32, 4096
 #: The store is measured once for about this share of its limit that is written.
 _SHARE_BETWEEN_TRIMS = 1 / 16
 _PREFIX = "graphkit-kernels-"
+_CODE_GENERATORS = ("ir", "compiler", "backends")
+
+
+def _digest_of_sources() -> bytes:
+    """Of all the code that decides a kernel, from the IR down. A kernel's name omits that."""
+    package = Path(__file__).parent.parent
+    paths = [x for part in _CODE_GENERATORS for x in sorted((package / part).rglob("*.py*"))]
+    digest = hashlib.sha256()
+    for path in paths:
+        if path.parent.name != "__pycache__":
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.digest()
+
+
+#: Taken on import, since an upgrade may replace the files under a process that is running.
+_SOURCES = _digest_of_sources()
 
 
 class Store:
-    """Named files with checksums, in a folder for one `identity` of compiler and processor."""
+    """Named files with checksums, in a folder for all that decides their code.
 
-    def __init__(self, identity: bytes) -> None:
+    That is graphkit's sources, the releases of `tools`, numba's settings and the `processor`.
+    """
+
+    def __init__(self, processor: Any, tools: Sequence[str]) -> None:
+        settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+        identity = repr((_SOURCES, processor, [*map(metadata.version, tools)], settings)).encode()
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self._root = Path(os.environ.get("GRAPHKIT_CACHE_DIR") or Path(home, "graphkit")).absolute()
         self._folder = self._root / (_PREFIX + hashlib.sha256(identity).hexdigest()[:16])

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphkit.distributed import job, transfers
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.operation import operation
 from graphkit.graph.primitive import ACROSS_RANKS, Context
@@ -26,25 +27,25 @@ def _through(transfer: transfers.Transfer, x: Tensor, context: Context) -> Tenso
     return x.holding(transfers.transferred(context.lowering, transfer, [x.node])[0])
 
 
-@operation("AllReduce")
+@operation("AllReduce", takes=Takes.WIDE_NUMBERS)
 def all_reduce(x: Tensor, *, context: Context) -> Tensor:
     """The sum of all ranks' values."""
     return _through(transfers.all_reducing(), x, context)
 
 
-@operation("AllGather")
+@operation("AllGather", takes=Takes.NUMBERS)
 def all_gather(x: Tensor, axis: Any = 0, *, context: Context) -> Tensor:
     """All ranks' values, joined along a static axis in the order of the ranks."""
     return _through(transfers.gathering(x.node_axis(axis)), x, context)
 
 
-@operation("ReduceScatter")
+@operation("ReduceScatter", takes=Takes.WIDE_NUMBERS)
 def reduce_scatter(x: Tensor, axis: Any = 0, *, context: Context) -> Tensor:
     """The sum of all ranks' values, of which each gets an equal part along a static axis."""
     return _through(transfers.scattering(x.node_axis(axis)), x, context)
 
 
-@operation("Broadcast")
+@operation("Broadcast", takes=Takes.NUMBERS)
 def broadcast(x: Tensor, root: int = 0, *, context: Context) -> Tensor:
     """The value of the rank `root`."""
     if root not in range(job.size()):

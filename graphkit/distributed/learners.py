@@ -11,7 +11,7 @@ import numpy as np
 from graphkit.distributed import job
 from graphkit.distributed.communicator import Communicator
 from graphkit.distributed.quantization import quantized_sum
-from graphkit.graph.operands import working_dtype
+from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.variables import Parameter
 from graphkit.io.minibatch import whole_number
 from graphkit.learners import Learner

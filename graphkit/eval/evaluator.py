@@ -39,7 +39,9 @@ def total(lowering: Lowering, criterion: Variable) -> ir.Node:
         lowering.sample_count = (
             counted.sample_count if counted.is_sequence else counted.node.shape[0]
         )
-    return ir.reshape(ir.reduce_sum(tensor.masked(0), range(tensor.node.rank)), ())
+    terms = tensor.masked(0)
+    terms = terms if terms.dtype.kind == "f" else ir.cast(terms, ir.FLOAT64)
+    return ir.reshape(ir.reduce_sum(terms, range(terms.rank)), ())
 
 
 class Evaluator:

@@ -13,7 +13,7 @@ from graphkit.axis import Axis, InferredDimension
 from graphkit.formats.archive import Unusable
 from graphkit.formats.describing import Entry, Item, uid_pattern
 from graphkit.graph.apply import Apply, Combine, leaves_under
-from graphkit.graph.arrays import float_dtype
+from graphkit.graph.arrays import as_dtype
 from graphkit.graph.cloning import Block, replace_placeholders
 from graphkit.graph.formats import DESERIALIZERS
 from graphkit.graph.function import Function
@@ -60,6 +60,8 @@ def build(document: dict[str, Any]) -> Function:
 
 class _Loaded(Primitive):
     """No public function has checked its options, and shapes may be known only after loading."""
+
+    is_loaded = True
 
     def _run(self, operands: list[Tensor], lowering: Lowering | None) -> Sequence[Tensor]:
         try:
@@ -153,7 +155,7 @@ class _Builder:
         shape, dtype, axes = entry["shape"], entry["dtype"], entry["dynamic_axes"]
         type = Type(
             None if shape is None else as_shape(shape),
-            dtype if dtype is None or np.dtype(dtype).kind in "biu" else float_dtype(dtype),
+            None if dtype is None else as_dtype(dtype),
             None if axes is None else as_dynamic_axes(self._with_new_uids(axes)),
         )
         if entry["kind"] == "Input" and any(part is None for part in type):
@@ -220,7 +222,7 @@ def _check_options(operation: Operation, attributes: dict[str, Any], outputs: in
         elif isinstance(value, _NEVER_OPTIONS.get(declared, ())):
             raise ValueError(f"{operation.key} has {value!r:.40} for its {key}")
         elif key == "dtype" and value is not None:
-            attributes[key] = float_dtype(value)
+            attributes[key] = as_dtype(value)
     if callable(count := operation.output_count) and count(**attributes) != outputs:
         raise ValueError(f"the options of {operation.key} do not fit its {outputs} outputs")
 
@@ -235,6 +237,10 @@ def _stored(entry: Entry) -> Stored:
         return Parameter(shape, init, entry["dtype"], name=entry["name"])
     constant = Constant(init, shape, entry["dtype"], name=entry["name"])
     constant._awaits_dtype = entry.get("awaits_dtype", False)
+    if "integers" in entry:
+        constant._integers = np.reshape(entry["integers"], shape)
+        if constant._integers.dtype.kind not in "biu":
+            raise ValueError(f"the constant {entry['name']!r} has integers that are none")
     return constant
 
 

@@ -73,8 +73,10 @@ class Listing:
         if not isinstance(leaf, Stored):
             flags = {"needs_gradient": leaf._needs_gradient, "is_sparse": leaf._is_sparse}
             return entry | {"dynamic_axes": axes} | flags
-        if getattr(leaf, "_awaits_dtype", False):
+        if leaf._awaits_dtype:
             entry["awaits_dtype"] = True
+            if leaf._integers is not None:
+                entry["integers"] = leaf._integers
         if isinstance(leaf._init, Initializer):
             return entry | {"initializer": leaf._init._asdict()}
         return entry | {"value": leaf._init if leaf._array is None else leaf._storage()}

@@ -25,6 +25,8 @@ class Apply:
 
     op_name: str
     gives_truth_values = False
+    #: For `x == 0` and `x != 0`, the answer that `if` and `in` get: a variable is not a number.
+    as_python_sees_it: bool | None = None
     #: By how many steps it delays its first input: 1 for `past_value`, -1 for `future_value`.
     delay = 0
     #: How many of its last inputs are the results of a body, which it lowers itself.
@@ -193,6 +195,7 @@ def _infer_cycle(owners: dict[Variable, Apply]) -> None:
     for output, node in owners.items():
         # What a delay had before the cycle was closed is the best first guess.
         output._type = Type(output._type.shape if node.delay else None, None, None)
+    sequences.sort(key=lambda type: type.dtype is None or type.dtype.kind != "f")
     if not all(x._type.is_settled or isinstance(x, Stored) for _, x in outside):
         return
     if not sequences:

@@ -19,17 +19,51 @@ _REALS = (int, float, np.integer, np.floating, np.bool_)
 
 
 def float_dtype(dtype: Any) -> np.dtype:
-    """One of the three dtypes that variables can have. As in CNTK, int and "float" are float32."""
+    """`as_dtype`, for what cannot be an integer or a truth value."""
+    if (found := as_dtype(dtype)).kind != "f":
+        raise ValueError(f"dtype must be np.float32, np.float64 or np.float16 here, not {found}.")
+    return found
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """A dtype that variables can have. As in CNTK, Python's int and "float" are float32."""
     if dtype is int or (isinstance(dtype, str) and dtype == "float"):
         return FLOAT32
     kind: type[Exception]
     try:
-        if dtype is not None and np.dtype(dtype) in _FLOATS:
-            return np.dtype(dtype)
-        kind, cure = ValueError, "Indices and flags are floats too, and may be fed as integers."
+        found = np.dtype(dtype)
+        if dtype is not None and (found in _FLOATS or (found.kind in "biu" and found.isnative)):
+            return found
+        kind, cure = ValueError, ""
     except TypeError:
-        kind, cure = TypeError, "Is an argument out of place? Pass it by name."
-    raise kind(f"dtype must be np.float32, np.float64 or np.float16, not {dtype!r}. {cure}")
+        kind, cure = TypeError, " Is an argument out of place? Pass it by name."
+    raise kind(
+        "dtype must be np.float32, np.float64, np.float16, an integer type such as np.int64, or "
+        f"bool, not {dtype!r}.{cure}"
+    )
+
+
+def exact_up_to(dtype: np.dtype) -> int:
+    """A float dtype holds every whole number up to this one, and only some beyond."""
+    return 2 ** (np.finfo(dtype).nmant + 1)
+
+
+def rounded_whole_number(data: np.ndarray, dtype: np.dtype) -> int | None:
+    """The first whole number in `data` that the float `dtype` cannot hold, if there is one."""
+    if dtype.kind != "f" or data.dtype.kind not in "iuf" or data.dtype.itemsize < dtype.itemsize:
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        large = data[np.abs(data.astype(FLOAT64)) >= exact_up_to(dtype)]
+        changed = large[(large.astype(dtype).astype(data.dtype) != large) & (large % 1 == 0)]
+    return int(changed[0]) if len(changed) else None
+
+
+def rounded_index(what: Any, number: int, dtype: np.dtype) -> ValueError:
+    """The error for such a number, if it would pick the wrong element."""
+    return ValueError(
+        f"{what} has {number}, which is used as an index, and which {dtype} would round. "
+        "Declare it with dtype=np.int64."
+    )
 
 
 def is_sparse(data: Any) -> bool:
@@ -47,12 +81,34 @@ class DataFor(NamedTuple):
     """A variable's data in a message. It is put into words only then, as that takes a while."""
 
     variable: Any
+    words: str = "the data for"
 
     def __str__(self) -> str:
-        return f"the data for {self.variable!r}"
+        return f"{self.words} {self.variable!r}"
 
 
-def as_array(data: Any, dtype: np.dtype, what: str | DataFor) -> np.ndarray:
+def by_position(data: Any) -> Any:
+    """A pandas table or series without its labels, so that `data[0]` is its first row."""
+    if isinstance(data, Operators) or not hasattr(data, "iloc"):
+        return data
+    data = data.to_numpy()
+    return data.tolist() if data.dtype == object and data.ndim == 1 else data
+
+
+def require_unmasked(data: Any, what: str | DataFor) -> None:
+    """Refuse a masked array, whose hidden values NumPy would hand over as if they were data."""
+    if isinstance(data, (list, tuple)):
+        if not set(map(type, data)) <= {int, float, np.ndarray}:
+            for item in data:
+                require_unmasked(item, what)
+    elif isinstance(data, np.ndarray) and hasattr(data, "mask") and np.ma.is_masked(data):
+        raise ValueError(
+            f"{what} has masked values. Fill them with data.filled(value), or leave their samples "
+            "out."
+        )
+
+
+def as_numbers(data: Any, what: str | DataFor) -> np.ndarray:
     """Numbers, in any of the forms that users have them, as an array. It may be `data` itself."""
     if type(data) is not np.ndarray:
         if isinstance(data, Wrapper):
@@ -61,18 +117,37 @@ def as_array(data: Any, dtype: np.dtype, what: str | DataFor) -> np.ndarray:
             data = data.toarray()
         elif cuda.holds(data):
             data = cuda.wrapped(data)
+        require_unmasked(data, what)
         try:
-            data = np.asarray(data)
+            data = np.asarray(by_position(data))
         except ValueError:
             raise ValueError(f"{what} has rows of different lengths.") from None
-    if data.dtype == dtype:
-        return data
     if data.dtype.kind not in "biuf":
         # Numbers as objects come from tables of mixed columns, and from very large integers.
         for item in data.flat:
             if data.dtype != object or not isinstance(item, _REALS):
                 raise TypeError(f"{what} must be real numbers, not {type(item).__name__}.")
-        data = data.astype(FLOAT64)
+        data = np.array(data.tolist()).reshape(data.shape)
+    return data.astype(FLOAT64) if data.dtype == object else data
+
+
+def holding_dtype(data: Any) -> np.dtype:
+    """The dtype for data that no variable has claimed yet: float32, if that rounds no integer."""
+    if (own := own_dtype(data)) is not None or is_sparse(data):
+        return own or FLOAT32
+    numbers = as_numbers(data, "the data")
+    is_rounded = numbers.dtype.kind in "iu" and rounded_whole_number(numbers, FLOAT32)
+    return numbers.dtype if is_rounded else FLOAT32
+
+
+def as_array(data: Any, dtype: np.dtype, what: str | DataFor) -> np.ndarray:
+    """`as_numbers` in `dtype`. Neither an integer nor an index may change on the way."""
+    data = as_numbers(data, what)
+    if data.dtype == dtype:
+        return data
+    is_index = isinstance(what, DataFor) and what.variable._is_index
+    if is_index and (number := rounded_whole_number(data, dtype)):
+        raise rounded_index(what, number, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         converted = data.astype(dtype)
     if dtype.kind != "f" and (is_changed := converted != data).any():
@@ -134,7 +209,7 @@ class NDArrayView(Wrapper):
 
     def __init__(self, shape: Any, data_type: Any, device: DeviceDescriptor | None = None) -> None:
         require_device(device)
-        self._data = np.zeros(shape, float_dtype(data_type))
+        self._data = np.zeros(shape, as_dtype(data_type))
 
     @staticmethod
     def _around(data: Any, read_only: bool = False) -> NDArrayView:
@@ -175,7 +250,7 @@ class NDArrayView(Wrapper):
     ) -> NDArrayView:
         """A view of a copy of `np_array`, or with `borrow` of the array itself."""
         require_device(device)
-        array = as_array(np_array, own_dtype(np_array) or FLOAT32, "the data")
+        array = as_array(np_array, holding_dtype(np_array), "the data")
         return NDArrayView._around(array if borrow else array.copy(), read_only)
 
     @staticmethod

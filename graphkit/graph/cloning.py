@@ -90,7 +90,7 @@ class Cloner:
         return Combine(self.all(node.outputs), "") if is_replaced else self.node(node)
 
     def _leaf(self, variable: Variable) -> Variable:
-        if not isinstance(variable, Stored) or getattr(variable, "_awaits_dtype", False):
+        if not isinstance(variable, Stored) or variable._awaits_dtype:
             return copy_of(variable)
         if self.method is CloneMethod.share:
             return variable

@@ -14,6 +14,7 @@ from typing import Any
 from graphkit import ir
 from graphkit.graph.apply import sources_of
 from graphkit.graph.cloning import CloneMethod, Cloner
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operands import as_operands, flatten_outputs
 from graphkit.graph.operation import operation
 from graphkit.graph.primitive import Primitive
@@ -21,7 +22,7 @@ from graphkit.graph.tensor import Tensor, repeated_along
 from graphkit.graph.variables import Stored, Variable, serial_numbers
 
 
-@operation("Argument")
+@operation("Argument", takes=Takes.A_MIX)
 def _argument(*operands: Tensor) -> Tensor:
     return repeated_along(*operands)
 
@@ -83,11 +84,15 @@ class Body:
         self.results += variables
         return variables
 
+    def has_made(self, variable: Variable) -> bool:
+        """Whether a variable is the result of a node that the callbacks built."""
+        return variable._owner is not None and variable._serial >= self._start
+
     def close(self) -> None:
         """Have each value from outside enter through an argument too. Parameters need none."""
 
         def is_outside(variable: Variable) -> bool:
-            return variable._owner is None or variable._serial < self._start
+            return not self.has_made(variable)
 
         reached = ir.postorder(self.results, lambda x: () if is_outside(x) else x._owner.inputs)  # type: ignore[union-attr]
         outside = [x for x in reached if is_outside(x) and not isinstance(x, Stored)]

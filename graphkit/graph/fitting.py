@@ -32,8 +32,10 @@ class Fitting:
         """Run a training session on a source, or on a tuple with the data for each argument.
 
         It lasts for `max_samples`, or else for `max_epochs` (by default 1) of `epoch_size` samples
-        (by default, all of the tuple). `streams` are in the order of the arguments. `callbacks` are
-        progress writers, and a `CheckpointConfig`, `CrossValidationConfig` or `TestConfig`.
+        (by default, all of the tuple), however long the learners have trained before.
+
+        `streams` are in the order of the arguments. `callbacks` are progress writers, and a
+        `CheckpointConfig`, `CrossValidationConfig` or `TestConfig`.
 
         The result has lists of `updates` and `epoch_summaries`, each with a `loss`, a `metric` and
         `samples`. With a `TestConfig`, it also has a `test_summary`.

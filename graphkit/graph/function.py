@@ -258,8 +258,13 @@ class Function(Operators, Fitting, Saving):
     def __bool__(self) -> bool:
         return all(self._root.outputs)
 
-    def __eq__(self, other: object) -> bool:
-        return self._identity is (other._identity if isinstance(other, Function) else other)
+    def __eq__(self, other: Any) -> Any:
+        if isinstance(other, (Function, Variable)):
+            return self._identity is (other._identity if isinstance(other, Function) else other)
+        return super().__eq__(other)
+
+    def _compares(self, other: Any) -> bool:
+        return super()._compares(other) and len(self.outputs) == 1
 
     def __hash__(self) -> int:
         return hash(self._identity)

@@ -12,8 +12,8 @@ import numpy as np
 from graphkit import ir
 from graphkit.graph.apply import Apply, outer_sources, sources_of
 from graphkit.graph.cycles import components
+from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.feeding import Feed
-from graphkit.graph.operands import working_dtype
 from graphkit.graph.recurrence import lower_cycle
 from graphkit.graph.tensor import BATCH_AXIS, Steps, Tensor, per_step
 from graphkit.graph.variables import Stored, Variable

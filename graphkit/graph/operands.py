@@ -1,4 +1,4 @@
-"""Turning what users pass to an operation into variables, and agreeing on their dtype."""
+"""Turning what users pass to an operation into variables."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import own_dtype
+from graphkit.graph.arrays import as_numbers, own_dtype
 from graphkit.graph.callers import warn
+from graphkit.graph.dtypes import agreed_dtype, working_dtype
 from graphkit.graph.operators import Operators
 from graphkit.graph.variables import Constant, Variable, default_dtype, require_known
-from graphkit.ir import FLOAT16, FLOAT32, FLOAT64, ShapeError
+from graphkit.ir import FLOAT32, FLOAT64, ShapeError
 
 
 def is_symbolic(value: Any) -> bool:
@@ -38,13 +39,20 @@ def flatten_outputs(values: Iterable[Any]) -> list[Any]:
 
 
 def as_operands(values: Sequence[Any]) -> list[Variable]:
-    """Variables for `values`. Numbers and arrays become constants of the others' dtype."""
+    """Variables for `values`. Numbers and arrays become constants of the others' float dtype.
+
+    An operation that works on integers converts those that were written as integers.
+    """
     operands = [as_variable(value) if is_symbolic(value) else value for value in values]
     variables = [operand for operand in operands if isinstance(operand, Variable)]
     if len(variables) == len(operands):
         return operands
     if variables:
-        dtype = next((x._known().dtype for x in _deciding(variables)), None)
+        try:
+            dtype = agreed_dtype(variables, are_promoted=False)
+        except ShapeError:  # the operation explains it
+            dtype = FLOAT32
+        dtype = None if dtype is None else working_dtype(dtype)  # 1e-8 is 0 in float16
     else:
         own = [dtype for value in values if (dtype := own_dtype(value))]
         dtype = np.result_type(*own) if own else default_dtype()
@@ -53,47 +61,16 @@ def as_operands(values: Sequence[Any]) -> list[Variable]:
         if value is None:
             raise TypeError("an operand is None, where a variable, array or number is needed.")
         require_known(value)
-        if isinstance(value, bool):
+        if isinstance(value, bool) and all(x.dtype is not np.bool_ for x in variables):
             warn(
-                f"an operand is Python's {value}. If that came from == or !=, which ask whether "
-                "two variables are the same one, use C.equal or C.not_equal. If not, use float()."
+                f"an operand is Python's {value}. If that came from == or != between variables, "
+                "which asks whether they are the same one, use C.equal or C.not_equal. If not, "
+                "use float()."
             )
-        made = Constant(value, dtype=FLOAT64 if dtype is None else _precise(dtype, bool(variables)))
+        numbers = as_numbers(value, "the value of a Constant")
+        made = Constant(numbers, dtype=FLOAT64 if dtype is None else dtype)
         made._awaits_dtype = dtype is None
+        made._integers = numbers.copy() if numbers.dtype.kind != "f" else None
         return made
 
     return [x if isinstance(x, Variable) else constant(x) for x in operands]
-
-
-def _precise(dtype: np.dtype, beside_variables: bool) -> np.dtype:
-    # Arithmetic on float16 variables is done in float32, where 1e-8 is not 0.
-    return FLOAT32 if (dtype == FLOAT16 and beside_variables) or dtype.kind != "f" else dtype
-
-
-def _deciding(operands: Sequence[Variable]) -> list[Variable]:
-    """The operands that decide the dtype. Constants follow the others, or else the widest."""
-    resolved = [operand._resolved() for operand in operands]
-    for operand in resolved:
-        operand._known()
-    if varying := [x for x in resolved if not x._is_from_constants]:
-        return [x for x in varying if x._type.dtype is not None]
-    typed = [x for x in resolved if x._type.dtype and not getattr(x, "_awaits_dtype", False)]
-    return sorted(typed or resolved, key=lambda x: -np.dtype(x._type.dtype).itemsize)[:1]
-
-
-def common_dtype(operands: Sequence[Variable]) -> np.dtype | None:
-    """The dtype that an operation works in, or None if it is not known yet."""
-    dtypes = {operand._type.dtype for operand in _deciding(operands)}
-    if len(dtypes) > 1:
-        raise ShapeError("needs operands of one dtype.\nConvert one with C.cast.")
-    dtype = dtypes.pop() if dtypes else None
-    for operand in operands:
-        operand = operand._resolved()
-        if dtype is not None and isinstance(operand, Constant) and operand._awaits_dtype:
-            operand._adopt(_precise(dtype, True))
-    return dtype
-
-
-def working_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype of the arithmetic: float16 is only a way to store values."""
-    return FLOAT32 if dtype == FLOAT16 else dtype

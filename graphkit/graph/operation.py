@@ -25,6 +25,7 @@ import numpy as np
 
 from graphkit.axis import InferredDimension
 from graphkit.graph.arrays import own_dtype
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.function import Function
 from graphkit.graph.operands import as_operands
 from graphkit.graph.primitive import OPERATIONS, Operation, Primitive, Settle
@@ -33,6 +34,7 @@ from graphkit.ir import Shape
 
 #: In CNTK, the other operations of one operand make a NumPy array a constant of the default dtype.
 _KEEP_DTYPE_OF_ARRAY = ("floor", "ceil", "round", "stop_gradient", "cast")
+_NONE = slice(0)
 
 
 def settle_by_broadcasting(*shapes: Shape, **attributes: Any) -> list[Shape]:
@@ -63,6 +65,9 @@ def operation(
     guess: Callable[..., Shape | None] | None = None,
     encloses: bool = False,
     differentiates: bool = False,
+    takes: Takes = Takes.FLOATS,
+    indices: slice = _NONE,
+    as_they_are: slice = _NONE,
 ) -> Callable[[Callable[..., Any]], Callable[..., Function]]:
     """Make the public function for a definition. `op_name` is CNTK's name for the node.
 
@@ -91,6 +96,9 @@ def operation(
             inspect.Signature([x for x in parameters.values() if x not in operands]),
             encloses,
             differentiates,
+            takes,
+            indices,
+            as_they_are,
         )
         if OPERATIONS.setdefault(described.key, described) is not described:
             raise ValueError(f"there is already an operation {described.key!r}; rename this one.")

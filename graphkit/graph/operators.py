@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     from graphkit.graph.function import Function
 
@@ -24,7 +26,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Function]:
 
 
 class Operators:
-    """Arithmetic, ordering and indexing build graphs. `==` keeps its meaning of identity."""
+    """They build graphs. Only `==` and `!=` between two variables ask whether they are one."""
 
     # Makes NumPy leave `array + variable` to the variable.
     __array_ufunc__ = None
@@ -35,7 +37,34 @@ class Operators:
     __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
     __matmul__, __rmatmul__ = _operator("@"), _operator("@", reflected=True)
     __pow__, __rpow__ = _operator("**"), _operator("**", reflected=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
+    __and__, __rand__ = _operator("&"), _operator("&", reflected=True)
+    __or__, __ror__ = _operator("|"), _operator("|", reflected=True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", reflected=True)
+    __invert__ = _operator("~")
     __lt__, __le__ = _operator("<"), _operator("<=")
     __gt__, __ge__ = _operator(">"), _operator(">=")
     __neg__, __abs__ = _operator("neg"), _operator("abs")
     __getitem__ = _operator("[]")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Any) -> Any:
+        return IMPLEMENTATIONS["=="](self, other) if self._compares(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        return (
+            IMPLEMENTATIONS["!="](self, other)
+            if self._compares(other)
+            else object.__ne__(self, other)
+        )
+
+    def _compares(self, other: Any) -> bool:
+        return _is_numeric(other)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_numeric, value))
+    is_numpy = isinstance(value, (np.ndarray, np.generic))
+    return value.dtype.kind in "biuf" if is_numpy else isinstance(value, (int, float))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,12 +13,13 @@ import numpy as np
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.graph.apply import Apply, sources_of
+from graphkit.graph.arrays import exact_up_to, rounded_index
 from graphkit.graph.cloning import Cloner
+from graphkit.graph.dtypes import Takes, working_dtype
 from graphkit.graph.feeding import Feed
 from graphkit.graph.lowering import Lowering, new_random_stream
-from graphkit.graph.operands import common_dtype, working_dtype
 from graphkit.graph.tensor import BATCH, BATCH_AXIS, Steps, Tensor, align
-from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable
+from graphkit.graph.variables import UNKNOWN, Constant, Stored, Type, Variable
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, Shape, ShapeError
 from graphkit.ir.primitives.external import InParts
@@ -52,6 +54,10 @@ class Operation(NamedTuple):
     encloses: bool
     #: Whether it takes derivatives for its first inputs, as many as its attribute `variables` says.
     differentiates: bool
+    takes: Takes
+    #: The positions of the operands that are indices, and of those that keep their dtype too.
+    indices: slice
+    as_they_are: slice
 
     @property
     def key(self) -> str:
@@ -115,8 +121,32 @@ class Context(NamedTuple):
             reached = ir.postorder(results, lambda x: () if x in given else sources_of(x))
             stored = [x for x in reached if isinstance(x, Stored)]
             given |= {x: Tensor(wrap(self.lowering.stored(x))) for x in stored}
-        dtype = working_dtype(np.dtype(self.node.outputs[0].dtype))
-        return [x.holding(ir.cast(x.node, dtype)) for x in self.lowering.body(given, results, step)]
+        return [self.node.converted(x) for x in self.lowering.body(given, results, step)]
+
+    def positions(self, found: Node, length: ir.Size, source: Node | None = None) -> Node:
+        """Positions on an axis as floats like the first operand's, or as int64 if those round.
+
+        As floats, they are NaN wherever `source` is.
+        """
+        dtype = np.dtype(self.node.inputs[0].dtype or FLOAT32)
+        if dtype.kind != "f" or (
+            length > exact_up_to(dtype) if isinstance(length, int) else dtype == ir.FLOAT16
+        ):
+            if np.dtype(self.node.outputs[0]._type.dtype or ir.INT64).kind == "f" and self.is_final:
+                raise ShapeError(
+                    f"has {length} positions, which {dtype} cannot tell apart.\n"
+                    "Convert the operand to np.float64, or declare the length."
+                )
+            return found
+        if not isinstance(length, int) and dtype == FLOAT32:
+            self.lowering.assumed.add(exact_up_to(dtype) - length)
+        found = ir.cast(found, working_dtype(dtype))
+        return found if source is None else ir.select(ir.is_nan(source), math.nan, found)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a program is being built, and not only types inferred."""
+        return self.node.inputs[0] in self.lowering.tensors
 
     def setting(self, attribute: str, dtype: np.dtype) -> Node:
         """A numeric attribute as a scalar that `set_attribute` can change without compiling."""
@@ -155,6 +185,9 @@ class Context(NamedTuple):
 class Primitive(Apply):
     """An operation applied to variables."""
 
+    #: Whether it comes from a file, which must open even if building it anew would be refused.
+    is_loaded = False
+
     def __init__(
         self,
         operation: Operation,
@@ -170,6 +203,8 @@ class Primitive(Apply):
         self.delay = operation.delay_sign and operation.delay_sign * attributes["offset"]
         self.random_stream: np.ndarray | None = None
         self.settings: dict[str, np.ndarray] = {}
+        #: The dtype that it works in.
+        self._dtype = FLOAT32
 
     @property
     def label(self) -> str:
@@ -203,9 +238,8 @@ class Primitive(Apply):
             : self.operation.differentiates and self.attributes["variables"]
         ]:
             variable._is_distinct = True
-        dtype = common_dtype(self.inputs)
-        if dtype is not None and dtype.kind != "f" and self.op_name not in ("Cast", "NoOp"):
-            raise ShapeError(f"works on floats, not on {dtype}.\nConvert the operand with C.cast.")
+        dtype = self._agree_on_dtype()
+        self._mark_indices()
         self._settle_operands()
         types = [variable._resolved()._type for variable in self.inputs]
         try:
@@ -220,7 +254,7 @@ class Primitive(Apply):
         types = [variable._resolved()._type for variable in self.inputs]
         shapes = [type.shape for type in types]
         with suppress(ShapeError):
-            found = self._types_from(types, common_dtype(self.inputs))
+            found = self._types_from(types, self._agree_on_dtype())
             if found[0].is_settled:
                 return found
         shape = None
@@ -236,10 +270,85 @@ class Primitive(Apply):
     def _types_from(self, types: list[Type], dtype: np.dtype | None) -> Sequence[Type]:
         if not all(type.has_shape for type in types):
             return [UNKNOWN] * len(self.outputs)
-        stand_ins = [_stand_in(slot, type, dtype) for slot, type in enumerate(types)]
+        self._dtype, is_final = dtype or FLOAT32, all(x.is_settled for x in types)
+        stand_ins = self._converted([_stand_in(slot, type) for slot, type in enumerate(types)])
         results = self._run(stand_ins, Lowering(Feed([])) if self.operation.takes_context else None)
-        dtype, is_final = self.attributes.get("dtype") or dtype, all(x.is_settled for x in types)
-        return [Type(x.shape, dtype, _declared(x.axes) if is_final else None) for x in results]
+        return [
+            Type(x.shape, self._dtype_of(x, dtype), _declared(x.axes) if is_final else None)
+            for x in results
+        ]
+
+    def _agree_on_dtype(self) -> np.dtype | None:
+        """The dtype that it works in, if that is known yet. Numbers that wait for one get it."""
+        operands, aside = [x._resolved() for x in self.inputs], self._kept_aside()
+        deciding = [x for k, x in enumerate(operands) if k not in aside]
+        if all(x._is_from_constants and np.dtype(x.dtype).kind == "f" for x in deciding):
+            # A table of constants follows its float indices, as any constant does.
+            deciding += [x for x in operands if np.dtype(x.dtype).kind == "f"]
+        dtype = self.operation.takes.dtype_for(deciding or operands)
+        for k, x in enumerate(operands):
+            if dtype is None or not isinstance(x, Constant):
+                continue
+            if x._integers is not None and dtype.kind != "f" and k not in aside:
+                x._adopt(dtype)
+            elif x._awaits_dtype:
+                x._adopt(working_dtype(dtype) if dtype.kind == "f" else FLOAT32)
+        return dtype
+
+    def _kept_aside(self) -> set[int]:
+        """The positions of the operands that are not converted to the others' dtype."""
+        positions = range(len(self.inputs))
+        return {*positions[self.operation.indices], *positions[self.operation.as_they_are]}
+
+    def _converted(self, operands: list[Tensor]) -> list[Tensor]:
+        aside = self._kept_aside()
+        return [x if k in aside else self.converted(x) for k, x in enumerate(operands)]
+
+    def converted(self, x: Tensor) -> Tensor:
+        """An operand, or a result of the node's body, in the dtype that the definition gets."""
+        is_kept = self.operation.takes is Takes.A_MIX and x.node.dtype.kind != "f"
+        return x if is_kept else x.holding(ir.cast(x.node, working_dtype(self._dtype)))
+
+    def _dtype_of(self, result: Tensor, dtype: np.dtype | None) -> np.dtype | None:
+        if (chosen := self.attributes.get("dtype")) or dtype is None:
+            return chosen
+        is_own = self.operation.takes is Takes.A_MIX or (
+            self.gives_truth_values and dtype.kind != "f"
+        )
+        return result.node.dtype if is_own and result.node.dtype.kind != "f" else dtype
+
+    def _mark_indices(self) -> None:
+        """Find the leaves whose whole numbers reach an index. Rounding them would change it."""
+        marked = self.inputs[self.operation.indices]
+        if any(output._is_index for output in self.outputs):
+            marked = [*marked, *self.carries(self.outputs[0])]
+
+        def unmarked(variable: Variable) -> Sequence[Variable]:
+            if (
+                variable._is_index
+                or np.dtype(variable._resolved()._type.dtype or FLOAT32).kind != "f"
+            ):
+                return ()
+            owner = variable._owner
+            return owner.carries(variable) if isinstance(owner, Primitive) else sources_of(variable)
+
+        for x in ir.postorder([x._resolved() for x in marked], unmarked):
+            if isinstance(x, Constant) and x._rounded and not x._awaits_dtype:
+                if x._integers is None:
+                    raise rounded_index(f"the value of {x!r}", x._rounded, np.dtype(x.dtype))
+                x._adopt(x._integers.dtype)
+            x._is_index = True
+
+    def carries(self, output: Variable) -> Sequence[Variable]:
+        """The operands whose whole numbers it moves or counts with, to give this output."""
+        is_exact = self.operation.takes not in (Takes.FLOATS, Takes.ONLY_FLOATS, Takes.A_MIX)
+        if self.op_name == "Argument":
+            return self.inputs[:1]
+        if self.body_results:
+            return self.inputs
+        aside = self._kept_aside()
+        exact = [x for k, x in enumerate(self.inputs) if k not in aside]
+        return exact if is_exact and not self.gives_truth_values else ()
 
     def _settle_operands(self) -> None:
         leaves = [variable._resolved() for variable in self.inputs]
@@ -260,11 +369,9 @@ class Primitive(Apply):
             leaf._settle(shape)
 
     def lower(self, lowering: Lowering, output: Variable) -> None:
-        dtype = working_dtype(common_dtype(self.inputs) or FLOAT32)
+        self._dtype = self._agree_on_dtype() or FLOAT32
         outer = self.inputs[: len(self.inputs) - self.body_results]
-        operands = [
-            x.holding(ir.cast(x.node, dtype)) for x in map(lowering.tensors.__getitem__, outer)
-        ]
+        operands = self._converted([lowering.tensors[x] for x in outer])
         with self.explaining_errors(() if self.body_results else operands):
             is_laid_out = any(isinstance(x.node.op, InParts) for x in operands)
             spread = ACROSS_RANKS["on_parts"](self, operands, lowering) if is_laid_out else None
@@ -298,12 +405,12 @@ class Primitive(Apply):
         return twin
 
 
-def _stand_in(slot: int, type: Type, dtype: np.dtype | None) -> Tensor:
+def _stand_in(slot: int, type: Type) -> Tensor:
     axes = (BATCH_AXIS,) if type.axes is None else type.axes
     dynamic = (ir.symbol(BATCH), ir.symbol("steps"))[: len(axes)]
     if len(axes) > 1:
         axes = (BATCH_AXIS, Steps(axes[1].name, ir.Input(slot, dynamic[:1], ir.INT64)()))
-    node = ir.Input(slot, (*dynamic, *(type.shape or ())), working_dtype(dtype or FLOAT32))()
+    node = ir.Input(slot, (*dynamic, *(type.shape or ())), working_dtype(type.dtype or FLOAT32))()
     return Tensor(node, axes)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from graphkit import ir
 from graphkit.graph.apply import Apply, outer_sources, undelayed_sources
+from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.tensor import Steps, Tensor, per_step, take_steps
 from graphkit.graph.variables import Variable
 from graphkit.ir import Node, Shape, ShapeError, Size
@@ -100,7 +101,9 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
             lowering.lower_one(variable)
 
     for delay, state in states.items():
-        newest = inner[delay.inputs[0]].with_rank(state.rank - 2).node
+        newest = (
+            _in_dtype_of(inner[delay.inputs[0]], delay.outputs[0]).with_rank(state.rank - 2).node
+        )
         parts = [ir.narrow(state, 1, int(delay.delay > 0), abs(delay.delay) - 1)]
         parts.insert(delay.delay > 0, _fitted(newest, ir.with_axis(state.shape, 1, 1)))
         advance(loop, axis, state, ir.concatenate(parts, 1))
@@ -113,7 +116,7 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
     outer.update(computed)
     for delay in delays:  # for what the next minibatch may continue from
         initial = _in_dtype_of(outer[delay.inputs[1]], delay.outputs[0])
-        delayed(lowering, delay, outer[delay.inputs[0]], initial)
+        delayed(lowering, delay, _in_dtype_of(outer[delay.inputs[0]], delay.outputs[0]), initial)
 
 
 def turn_of(loop: ir.Loop) -> Node:
@@ -162,9 +165,7 @@ def _static_shape(lowering: Lowering, state: Variable) -> Shape:
 
 
 def _in_dtype_of(x: Tensor, variable: Variable) -> Tensor:
-    return x.holding(
-        ir.cast(x.node, ir.FLOAT64 if variable._type.dtype == ir.FLOAT64 else ir.FLOAT32)
-    )
+    return x.holding(ir.cast(x.node, working_dtype(variable._type.dtype or ir.FLOAT32)))
 
 
 def _fitted(x: Node, shape: Shape) -> Node:

@@ -7,9 +7,12 @@ no NaN, and no bad index. Only operations across steps mask it, which gives it a
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphkit import ir
 from graphkit.axis import Axis
@@ -104,7 +107,7 @@ class Tensor(NamedTuple):
         if not self.is_sequence:
             return self.node
         is_real = per_step(self.positions < self.whole_steps.column, self.node)
-        return ir.select(is_real, self.node, fill)
+        return ir.select(is_real, self.node, filler(fill, self.node.dtype))
 
     def repadded(self, length: Size | None = None) -> Tensor:
         """The sequences with their padding made to repeat the last step, up to `length` in all."""
@@ -138,6 +141,18 @@ class Tensor(NamedTuple):
                 f"has no axis {index} to work along.\nGive {valid}; the batch axis is not counted."
             )
         return len(self.axes) + index % self.rank
+
+
+def filler(value: float, dtype: np.dtype) -> float:
+    """A number to pad with. Among integers, an infinity stands for the largest or the smallest."""
+    if dtype.kind == "f":
+        return value
+    low, high = (0, 1) if dtype == ir.BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if math.isinf(value):
+        return high if value > 0 else low
+    if not (low <= value <= high and value == int(value)):
+        raise ShapeError(f"cannot fill in {value}, which {dtype} cannot hold.")
+    return value
 
 
 def per_step(values: Node, like: Node) -> Node:

@@ -15,10 +15,11 @@ from graphkit.device import cpu
 from graphkit.graph.apply import Apply
 from graphkit.graph.arrays import as_array
 from graphkit.graph.cloning import Cloner
+from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.feeding import padded
 from graphkit.graph.function import Function
 from graphkit.graph.lowering import Lowering
-from graphkit.graph.operands import as_operands, working_dtype
+from graphkit.graph.operands import as_operands
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.values import Value, wrap
 from graphkit.graph.variables import UNKNOWN, Type, Variable

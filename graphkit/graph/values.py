@@ -14,9 +14,11 @@ from graphkit.graph.arrays import (
     NDArrayView,
     Wrapper,
     as_array,
+    by_position,
     float_dtype,
+    holding_dtype,
     is_sparse,
-    own_dtype,
+    require_unmasked,
 )
 from graphkit.ir import FLOAT32, ShapeError
 
@@ -39,11 +41,13 @@ class Value(Wrapper):
 
     def __init__(self, batch: Any, seq_starts: Any = None, device: Any = None) -> None:
         require_device(device)
+        batch = by_position(batch)
         is_ragged = isinstance(batch, list) and any(
             is_sparse(item) or np.shape(item) != np.shape(batch[0]) for item in batch
         )
         if is_ragged or seq_starts is not None:
-            dtype = own_dtype(batch[0]) or FLOAT32
+            dtypes = [holding_dtype(sequence) for sequence in batch]
+            dtype = next((x for x in dtypes if x.kind != "f"), dtypes[0] if dtypes else FLOAT32)
             self._data, self._lengths = packed(list(batch), None, dtype, "the batch")
         else:
             self._data = NDArrayView.from_data(batch)._data
@@ -85,6 +89,7 @@ class Value(Wrapper):
         what, dtype = DataFor(variable), np.dtype(variable.dtype)
         rank = len(variable.shape)
         data, starts = split_starts(data)
+        data = by_position(data)
         if not isinstance(data, Value) and isinstance(getattr(data, "data", None), Value):
             data = data.data  # a reader's minibatch. A Value's own `data` would make it dense
         if isinstance(data, Value) and (data._lengths is not None or data.is_sparse):
@@ -92,15 +97,20 @@ class Value(Wrapper):
             starts = data._starts if starts is None else starts
             if lengths is None and variable.has_sequence_axis():
                 lengths = np.array(rows.shape[:1])
-            return Value._from_rows(rows, lengths, starts)
+            elif rank > 1 and len(data._row_shape or ()) == 1 and starts is None:
+                # As in CNTK, a list of one sample's indices is a step of one sequence.
+                are_steps = np.all(lengths == math.prod(variable.shape[:-1]))
+                if are_steps and variable.has_sequence_axis():
+                    lengths = np.array(rows.shape[:1])
+            return Value._from_rows(*_whole_samples(variable, rows, lengths), starts)
         data = data._data if isinstance(data, Wrapper) else data
         is_list = isinstance(data, (list, tuple)) and len(data) > 0
         if not variable.has_sequence_axis():
             if is_list and is_sparse(data[0]):
-                return Value._from_rows(*packed(data, rank, dtype, what), starts)
-            return Value._from_rows(
-                data if is_sparse(data) else as_array(data, dtype, what), None, starts
-            )
+                rows, lengths = packed(data, rank, dtype, what)
+                return Value._from_rows(*_whole_samples(variable, rows, lengths), starts)
+            rows = data if is_sparse(data) else as_array(data, dtype, what)
+            return Value._from_rows(*_whole_samples(variable, rows, None), starts)
         if isinstance(data, np.ndarray) and data.dtype != object and data.ndim == rank + 2:
             rows = as_array(data, dtype, what).reshape(len(data) * data.shape[1], *data.shape[2:])
             return Value._from_rows(rows, np.full(len(data), data.shape[1]), starts)
@@ -109,8 +119,10 @@ class Value(Wrapper):
         )
         is_many = is_many and not (is_list and rank and np.isscalar(data[0]))  # that is one step
         if is_many and variable.shape == (1,):  # a sequence may then be a vector of its steps
+            require_unmasked(data, what)
             data = [np.reshape(x, (-1, 1)) if np.ndim(x) == 1 else x for x in data]
-        return Value._from_rows(*packed(data if is_many else [data], rank, dtype, what), starts)
+        rows, lengths = packed(data if is_many else [data], rank, dtype, what)
+        return Value._from_rows(*_whole_samples(variable, rows, lengths), starts)
 
     @staticmethod
     def one_hot(batch: Any, num_classes: Any, dtype: Any = None, device: Any = None) -> Value:
@@ -127,6 +139,7 @@ class Value(Wrapper):
         from scipy.sparse import csr_matrix
 
         require_device(device)
+        require_unmasked(batch := by_position(batch), "the batch")
         shape = tuple(np.ravel(num_classes).tolist())
         is_flat = not len(batch) or np.ndim(batch[0]) == 0
         pieces = [np.ravel(batch)] if is_flat else [np.ravel(sequence) for sequence in batch]
@@ -198,6 +211,19 @@ class Value(Wrapper):
     def is_valid(self) -> bool:
         """True: a value is never taken back."""
         return True
+
+
+def _whole_samples(variable: Any, rows: Any, lengths: Any) -> tuple[Any, Any]:
+    """Sparse rows along the last of a sample's axes, joined into one row for each sample."""
+    *between, width = variable.shape or (1,)
+    count = math.prod(between)
+    if not (is_sparse(rows) and rows.ndim == 2 and count > 1 and rows.shape[1] == width):
+        return rows, lengths
+    if np.any(left := (rows.shape[0] if lengths is None else lengths) % count):
+        raise ShapeError(
+            f"{DataFor(variable)} has {np.max(left)} rows left over, where a sample has {count}."
+        )
+    return rows.reshape(-1, count * width).tocsr(), None if lengths is None else lengths // count
 
 
 def split_starts(data: Any) -> tuple[Any, Any]:

@@ -15,11 +15,12 @@ from graphkit.backends import aligned_empty, on_host
 from graphkit.backends.interface import TooLarge
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.device import require_device
-from graphkit.graph.arrays import as_array, float_dtype
+from graphkit.graph.arrays import DataFor, as_array, as_dtype, as_numbers, rounded_whole_number
 from graphkit.graph.collecting import make_room
 from graphkit.graph.operators import Operators
 from graphkit.graph.pausing import alone_with, paused_state
 from graphkit.graph.pickling import Wiring, output_of
+from graphkit.graph.snapshots import Snapshot
 from graphkit.graph.tensor import BATCH_AXIS
 from graphkit.initializer import Initializer, resolve_seed
 from graphkit.ir import Shape, ShapeError
@@ -31,12 +32,13 @@ if TYPE_CHECKING:
 DEFAULT_DTYPE: Any = default_override_or(np.float32)
 
 
-class _UnknownLength(int):
-    """A -2 that can be told from a user's own."""
+class _NoLength(int):
+    """What a shape has in place of a length. It can be told from a user's own -1, -2 or -3."""
 
 
 #: How CNTK reports a shape of which not even the rank is known.
-UNKNOWN_SHAPE: tuple[int, ...] = (_UnknownLength(-2),)
+UNKNOWN_SHAPE: tuple[int, ...] = (_NoLength(-2),)
+_FREE, _INFERRED = _NoLength(FreeDimension), _NoLength(InferredDimension)
 
 
 class _SerialNumbers:
@@ -77,8 +79,13 @@ UNKNOWN = Type(None, None, None)
 
 
 def require_known(number: Any) -> None:
-    """Refuse a length that was read from a shape too early, and would count as -2."""
-    if isinstance(number, _UnknownLength):
+    """Refuse what a shape has in place of a length, which would count as a negative number."""
+    if isinstance(number, _NoLength) and number == FreeDimension:
+        raise ShapeError(
+            "a free length comes with the data, so Python cannot count with it. In the graph, "
+            "C.reduce_sum(C.ones_like(x), axis) is the length, and C.cumsum counts along it."
+        )
+    if isinstance(number, _NoLength):
         raise ShapeError(
             "a shape was read before it was known, as that of a traced function's argument is. "
             "Pass the length in, give the argument a type, or call the function on a variable."
@@ -97,6 +104,8 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 
 
 def _whole(length: Any) -> int:
+    if isinstance(length, _NoLength) and length in (_FREE, _INFERRED):
+        return int(length)
     require_known(length)
     is_whole_float = isinstance(length, (float, np.floating)) and float(length).is_integer()
     return int(length) if is_whole_float else operator.index(length)
@@ -118,7 +127,7 @@ def as_dynamic_axes(axes: Any) -> tuple[Axis, ...] | None:
 
 def default_dtype(dtype: Any = DEFAULT_DTYPE) -> np.dtype:
     """The dtype that the user gave, or that of the `default_options` in force."""
-    return float_dtype(get_default_override(None, dtype=DEFAULT_DTYPE if dtype is None else dtype))
+    return as_dtype(get_default_override(None, dtype=DEFAULT_DTYPE if dtype is None else dtype))
 
 
 class Variable(Operators):
@@ -135,6 +144,12 @@ class Variable(Operators):
     _is_from_constants = False
     #: Whether a derivative is taken for it, so that it must not be merged with an equal value.
     _is_distinct = False
+    #: Whether an index is computed from it, so that its whole numbers must not be rounded.
+    _is_index = False
+    #: Set for a number written among operands of unknown dtype, which keeps all its digits.
+    _awaits_dtype = False
+    #: For integers written in a formula, those integers. Among other integers they stay such.
+    _integers: np.ndarray | None = None
 
     def __init__(
         self,
@@ -150,6 +165,8 @@ class Variable(Operators):
             raise ValueError("an input needs known dynamic axes; use placeholder for unknown ones.")
         self._declare(as_shape(() if shape is None else shape), default_dtype(dtype), axes, name)
         self._needs_gradient, self._is_sparse = bool(needs_gradient), bool(is_sparse)
+        if needs_gradient or is_sparse:
+            _require_float(self, "that is sparse" if is_sparse else "that needs a gradient")
 
     def _declare(self, shape: Any, dtype: Any, axes: Any, name: str) -> None:
         if not isinstance(name, str):
@@ -205,6 +222,8 @@ class Variable(Operators):
         return self
 
     def __bool__(self) -> bool:
+        if self._owner is not None and self._owner.as_python_sees_it is not None:
+            return self._owner.as_python_sees_it
         if self._owner is not None and self._owner.gives_truth_values:
             raise TypeError(
                 f"the result of {self._owner.op_name} is not known until the graph runs, so Python "
@@ -242,11 +261,11 @@ class Variable(Operators):
         shape = self._known().shape
         if shape is None:
             return UNKNOWN_SHAPE
-        return tuple([length if isinstance(length, int) else FreeDimension for length in shape])
+        return tuple([(n if n >= 0 else _INFERRED) if isinstance(n, int) else _FREE for n in shape])
 
     @property
     def dtype(self) -> type | None:
-        """np.float32, np.float64 or np.float16; None while it is unknown."""
+        """The type of its elements, such as np.float32; None while it is unknown."""
         dtype = self._known().dtype
         return None if dtype is None else dtype.type
 
@@ -318,6 +337,11 @@ class Variable(Operators):
         return self
 
 
+def _require_float(variable: Variable, why: str) -> None:
+    if (dtype := np.dtype(variable.dtype)).kind != "f":
+        raise ValueError(f"a variable {why} must have a float dtype, not {dtype}.")
+
+
 class Stored(Variable):
     """Internal: a variable that holds its value. Compiled programs use `_array` in place."""
 
@@ -382,13 +406,16 @@ class Stored(Variable):
 
     @property
     def value(self) -> np.ndarray:
-        """A copy of the value. Assign an array of the same shape, or a number, to change it."""
-        return alone_with(self._array, lambda: self._storage().copy())
+        """A copy of the value. To change it, assign an array of the same shape, or a number.
+
+        Assigning to a part, as in `w.value[0] = 5`, changes it too.
+        """
+        return Snapshot.of(self.asarray(), self.set_value)
 
     @value.setter
     def value(self, new: Any) -> None:
         assert self._type.dtype is not None
-        array = as_array(new, self._type.dtype, f"the value of {self!r}")
+        array = as_array(new, self._type.dtype, DataFor(self, "the value of"))
         if array.ndim and not (
             fits(array.shape, self.shape) or (array.size, self.shape) == (1, ())
         ):
@@ -403,8 +430,8 @@ class Stored(Variable):
         self.value = value
 
     def asarray(self) -> np.ndarray:
-        """The same as reading `value`."""
-        return self.value
+        """A copy of the value."""
+        return alone_with(self._array, lambda: self._storage().copy())
 
 
 def fits(actual: tuple[int, ...], declared: tuple[int, ...]) -> bool:
@@ -428,6 +455,7 @@ class Parameter(Stored):
     ) -> None:
         require_device(device)
         self._hold(shape, 0 if init is None else init, default_dtype(dtype), name)
+        _require_float(self, "that is trained")
         self._needs_gradient = True
 
 
@@ -436,8 +464,8 @@ class Constant(Stored):
 
     _kind = "Constant"
     _is_from_constants = True
-    #: Set for a number written among operands of unknown dtype, which keeps all its digits.
-    _awaits_dtype = False
+    #: A whole number that it was given, and that its dtype rounded.
+    _rounded: int | None = None
 
     def __init__(
         self,
@@ -450,10 +478,20 @@ class Constant(Stored):
         require_device(device)
         if value is None:
             raise ValueError("a Constant needs a value.")
-        self._hold(shape, value, default_dtype(dtype), name)
+        dtype = default_dtype(dtype)
+        if not isinstance(value, Initializer):
+            value = as_numbers(value, "the value of a Constant")
+            self._rounded = rounded_whole_number(value, dtype)
+        self._hold(shape, value, dtype, name)
+        if isinstance(value, Initializer):
+            _require_float(self, "that an initializer fills")
 
     def _adopt(self, dtype: np.dtype) -> None:
-        self._array = as_array(self._storage(), dtype, "a constant")
+        if dtype == self._type.dtype and not self._awaits_dtype:
+            return
+        written = self._storage() if self._integers is None else self._integers
+        self._array = as_array(written, dtype, "a constant").copy()
+        self._rounded = rounded_whole_number(written, dtype)
         self._type, self._awaits_dtype = self._type._replace(dtype=dtype), False
 
 
@@ -475,5 +513,7 @@ def copy_of(variable: Variable, kind: str = "") -> Variable:
     if (kind or variable._kind) == "Parameter":
         return Parameter(variable.shape, init, variable.dtype, name=variable.name)
     constant = Constant(init, variable.shape, variable.dtype, name=variable.name)
-    constant._awaits_dtype = getattr(variable, "_awaits_dtype", False)
+    if isinstance(variable, Constant):
+        constant._awaits_dtype, constant._integers = variable._awaits_dtype, variable._integers
+        constant._rounded = variable._rounded
     return constant

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import as_array, is_sparse
+from graphkit.graph.arrays import (
+    as_array,
+    as_numbers,
+    by_position,
+    is_sparse,
+    require_unmasked,
+    rounded_whole_number,
+)
 from graphkit.io.chunks import Sequences, stack
 from graphkit.io.streams import StreamInformation
 
@@ -20,14 +26,7 @@ class RoundingError(ValueError):
 
 def plain(data: Any, name: str) -> Any:
     """The data of a stream without pandas' labels, so that it goes by position, or NumPy's mask."""
-    if hasattr(data, "iloc"):
-        data = data.to_numpy()
-        data = data.tolist() if data.dtype == object and data.ndim == 1 else data
-    if _has_masked_values(data):
-        raise ValueError(
-            f"the data of stream {name!r} has masked values. Fill them with data.filled(value), or "
-            "leave their samples out."
-        )
+    require_unmasked(data := by_position(data), f"the data of stream {name!r}")
     return data.data if np.ma.isMaskedArray(data) else data
 
 
@@ -61,24 +60,11 @@ def as_sequences(sequences: Sequence[Any], stream: StreamInformation) -> Sequenc
     return Sequences(stack(parts), lengths)
 
 
-def _has_masked_values(data: Any) -> bool:
-    if isinstance(data, (list, tuple)):
-        return not set(map(type, data)) <= {int, float} and any(map(_has_masked_values, data))
-    return np.ma.isMaskedArray(data) and np.ma.is_masked(data)
-
-
 def _converted(data: Any, dtype: np.dtype, what: str) -> np.ndarray:
-    if isinstance(data, (list, tuple)):
-        with suppress(ValueError):  # `as_array` says what is wrong
-            data = np.asarray(data)
-    if isinstance(data, np.ndarray) and data.dtype.kind in "iu" and dtype.kind == "f":
-        limit = 2 ** (np.finfo(dtype).nmant + 1)
-        large = data[(data > limit) | (data < -limit)]
-        with np.errstate(over="ignore", invalid="ignore"):
-            changed = large[large.astype(dtype).astype(data.dtype) != large]
-        if len(changed):
-            raise RoundingError(
-                f"{what} has {changed[0]}, which {dtype} would round. Give the stream the dtype "
-                "np.int64, or convert the data to floats."
-            )
+    data = as_numbers(data, what)
+    if data.dtype.kind in "iu" and (number := rounded_whole_number(data, dtype)):
+        raise RoundingError(
+            f"{what} has {number}, which {dtype} would round. Give the stream the dtype "
+            "np.int64, or convert the data to floats."
+        )
     return as_array(data, dtype, what)

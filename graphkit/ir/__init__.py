@@ -59,6 +59,7 @@ from graphkit.ir.primitives.external import (
     results_of,
 )
 from graphkit.ir.primitives.indexing import (
+    DOES_NOT_FIT,
     NUMBA_FAILED,
     UNFINISHED,
     Fail,

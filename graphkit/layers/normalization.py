@@ -7,8 +7,8 @@ from typing import Any
 from graphkit import ops
 from graphkit.axis import InferredDimension
 from graphkit.default_options import default_options, default_override_or, get_default_override
+from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.function import Function
-from graphkit.graph.operands import working_dtype
 from graphkit.graph.variables import Constant, Parameter, default_dtype
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "GroupNormalization",
     "InstanceNormalization",
     "LayerNormalization",
+    "RMSNormalization",
 ]
 
 _PER_ELEMENT: Any = default_override_or(None)
@@ -77,19 +78,40 @@ def BatchNormalization(
 
 
 def LayerNormalization(
-    initial_scale: Any = 1, initial_bias: Any = 0, epsilon: float = _EPSILON, name: str = ""
+    initial_scale: Any = 1,
+    initial_bias: Any = 0,
+    epsilon: float = _EPSILON,
+    name: str = "",
+    axis: Any = None,
 ) -> Function:
-    """`(x - mean) / (deviation + epsilon) * scale + bias`, with statistics over the whole sample.
+    """`(x - mean) / (deviation + epsilon) * scale + bias`, along an axis or a list of them.
 
-    `scale` and `bias` span the last axis.
+    Without `axis`, as in CNTK, the statistics span the whole sample, and `scale` and `bias` the
+    last axis. For a transformer with a row for each position, give `axis=-1`.
     """
     epsilon = get_default_override(LayerNormalization, epsilon=epsilon)
     scale, bias = _scale_and_bias(initial_scale, initial_bias)
 
     @ops.BlockFunction("LayerNormalization", name)
     def normalize(x: Any) -> Any:
+        if axis is not None:
+            return ops.layer_normalization(x, scale, bias, axis, epsilon)
         standard = ops.mean_variance_normalization(x, epsilon, use_stats_across_channels=True)
         return standard * scale + bias
+
+    return normalize
+
+
+def RMSNormalization(
+    initial_scale: Any = 1, epsilon: float = _EPSILON, name: str = "", axis: Any = -1
+) -> Function:
+    """`x / sqrt(mean square + epsilon) * scale`, along an axis or a list of them."""
+    epsilon = get_default_override(RMSNormalization, epsilon=epsilon)
+    scale = Parameter(InferredDimension, initial_scale, name="scale")
+
+    @ops.BlockFunction("RMSNormalization", name)
+    def normalize(x: Any) -> Any:
+        return ops.rms_normalization(x, scale, axis, epsilon)
 
     return normalize
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any
 
-from graphkit import ops
+from graphkit import ir, ops
 from graphkit.default_options import default_override_or, get_default_override
+from graphkit.graph.apply import sources_of
 from graphkit.graph.function import Function
 from graphkit.graph.operands import flatten_outputs
 from graphkit.layers.blocks import require_applicable
@@ -68,6 +69,11 @@ def _as_cell(step: Any, inputs: int) -> tuple[Function, int]:
     return cell, states
 
 
+def _uses_last_argument(cell: Function) -> bool:
+    reached = ir.postorder(cell.outputs, sources_of)
+    return cell.signature[-1] in reached
+
+
 def _closed_loop(cell: Function, initial: Any, x: Any, is_backwards: bool) -> Function:
     """The sequence of each of the cell's states."""
     gaps = [ops.placeholder() for _ in initial]
@@ -77,6 +83,8 @@ def _closed_loop(cell: Function, initial: Any, x: Any, is_backwards: bool) -> Fu
         for gap, state in zip(gaps, initial, strict=True)
     ]
     states = cell(*previous, x)
+    if not _uses_last_argument(cell):  # the loop must still know which sequence to step along
+        states = ops.combine([ops.reconcile_dynamic_axes(y, x) for y in states.outputs])
     return states.replace_placeholders(dict(zip(gaps, states.outputs, strict=True)))
 
 

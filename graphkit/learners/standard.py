@@ -13,8 +13,8 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.backends import aligned_empty, on_host
+from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.lowering import Lowering, new_random_stream
-from graphkit.graph.operands import working_dtype
 from graphkit.graph.pausing import Pause
 from graphkit.initializer import resolve_seed
 from graphkit.ir import Node

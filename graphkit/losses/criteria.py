@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphkit import ir
@@ -11,6 +12,7 @@ from graphkit.graph.function import Function
 from graphkit.graph.operation import operation, settle_by_broadcasting
 from graphkit.graph.tensor import Tensor, broadcast_together
 from graphkit.ir import Node, ShapeError
+from graphkit.ir.primitives.external import Watch
 from graphkit.ops import composites
 from graphkit.ops.reductions import reduced_axes
 from graphkit.ops.scoring import scores_and_targets, without_axes
@@ -22,6 +24,10 @@ __all__ = [
     "squared_error",
     "weighted_binary_cross_entropy",
 ]
+
+
+#: Past this logit, float32 keeps few digits of 1 - sigmoid.
+_SATURATED = 8
 
 
 @operation("SquaredError", settle=settle_by_broadcasting)
@@ -42,14 +48,16 @@ def cross_entropy_with_softmax(
 ) -> Tensor:
     """`log(sum(exp(output))) - sum(target * output)` along `axis`.
 
-    As in a reduction, a static axis keeps length 1, and `axis=None` covers the whole sample.
+    As in a reduction, a static axis keeps length 1, and `axis=None` covers the whole sample. A
+    class whose output is -inf and whose target is 0 does not count.
 
     >>> C.cross_entropy_with_softmax([0, 0], [1, 0]).eval().round(3)  # log 2
     array([0.693], dtype=float32)
     """
     scores, target = scores_and_targets(output_vector, target_vector, axis)
     axes = reduced_axes(scores, axis)
-    picked = ir.reduce_sum(target.node * scores.node, axes)
+    is_ruled_out = ir.equal(scores.node, -math.inf) & ir.equal(target.node, 0)
+    picked = ir.reduce_sum(target.node * ir.select(is_ruled_out, 0, scores.node), axes)
     loss = scores.holding(composites.LogSumExp(axes)(scores.node) - picked)
     is_dropped = axis is None or (isinstance(axis, Axis) and not axis.is_static_axis)
     return without_axes(loss, axes) if is_dropped else loss
@@ -57,9 +65,51 @@ def cross_entropy_with_softmax(
 
 @operation("BinaryCrossEntropy")
 def binary_cross_entropy(output: Node, target: Node) -> Node:
-    """The cross entropy of each probability, with 1e-6 added inside both logarithms."""
-    log = composites.GuardedLog()
-    return -(target * log(output + 1e-6) + (1 - target) * log(1 - output + 1e-6))
+    """The cross entropy of each probability, with 1e-6 added inside both logarithms.
+
+    Of a `sigmoid`, it goes on growing with the logit where that 1e-6 would stop it, so that a
+    confident mistake keeps its gradient.
+    """
+
+    def guarded(p: Node) -> Node:
+        log = composites.GuardedLog()
+        return -(target * log(p + 1e-6) + (1 - target) * log(1 - p + 1e-6))
+
+    def exact(logit: Node) -> Node:
+        return _times(target, _softplus(-logit)) + _times(1 - target, _softplus(logit))
+
+    return _through_sigmoid(output, guarded, exact)
+
+
+def _softplus(x: Node) -> Node:
+    return composites.LogAddExp()(x, ir.literal(0, x.dtype))
+
+
+def _times(weight: Node, x: Node) -> Node:
+    """The product, in which a weight of 0 cancels infinity."""
+    return weight * ir.select(ir.equal(weight, 0) & ir.equal(x, math.inf), 0, x)
+
+
+def _through_sigmoid(
+    p: Node, of_probability: Callable[[Node], Node], of_logit: Callable[[Node], Node]
+) -> Node:
+    """A loss by CNTK's formula. Where a sigmoid saturates, the exact one continues it."""
+    moves = []
+    source = p
+    while isinstance(source.op, (ir.View, Watch)) and not isinstance(
+        source.op, (ir.Pad, ir.Distinct)
+    ):
+        moves.append(source.op)
+        source = source.inputs[0]
+    if not isinstance(source.op, composites.Sigmoid):
+        return of_probability(p)
+    (logit,) = source.inputs
+    for move in reversed(moves):
+        logit = move(logit) if isinstance(move, ir.View) else logit
+    is_saturated = ir.absolute(logit) > _SATURATED
+    edge = ir.select(logit > 0, ir.literal(_SATURATED, p.dtype), -_SATURATED)
+    beyond = of_logit(ir.select(is_saturated, logit, edge)) - of_logit(edge)
+    return of_probability(ir.select(is_saturated, composites.Sigmoid()(edge), p)) + beyond
 
 
 class _LogLikelihood(composites.GuardedLog):
@@ -77,7 +127,16 @@ def weighted_binary_cross_entropy(output: Tensor, target: Tensor, weight: Tensor
     """
     operands = broadcast_together(output, target, weight)
     p, t, w = [x.node for x in operands]
-    losses = operands[0].holding(-w * _LogLikelihood()(t * p + (1 - t) * (1 - p))).masked(0)
+
+    def guarded(p: Node) -> Node:
+        return -_LogLikelihood()(t * p + (1 - t) * (1 - p))
+
+    def exact(logit: Node) -> Node:
+        mixed = t * composites.Sigmoid()(logit) + (1 - t) * composites.Sigmoid()(-logit)
+        is_hard = ir.equal(t, 0) | ir.equal(t, 1)
+        return ir.select(is_hard, _softplus((1 - 2 * t) * logit), -_LogLikelihood()(mixed))
+
+    losses = operands[0].holding(w * _through_sigmoid(p, guarded, exact)).masked(0)
     return Tensor(ir.reshape(ir.reduce_sum(losses, range(losses.rank)), ()))
 
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor
 from graphkit.ir import Node, ShapeError
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 
-@operation("ReLU")
+@operation("ReLU", takes=Takes.NUMBERS)
 def relu(x: Node) -> Node:
     """max(x, 0). Its slope at 0 is 0."""
     return composites.Relu()(x)

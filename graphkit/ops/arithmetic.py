@@ -6,7 +6,10 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
+
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.function import Function
 from graphkit.graph.operation import operation
 from graphkit.ir import Node, ShapeError
@@ -29,6 +32,7 @@ __all__ = [
     "element_times",
     "exp",
     "floor",
+    "floor_divide",
     "log",
     "log_add_exp",
     "maximum",
@@ -39,6 +43,7 @@ __all__ = [
     "plus",
     "pow",
     "reciprocal",
+    "remainder",
     "round",
     "rsqrt",
     "sin",
@@ -53,19 +58,19 @@ __all__ = [
 _MAX_UNROLLED_POWER = 16
 
 
-@operation("Plus", associative=True)
+@operation("Plus", associative=True, takes=Takes.NUMBERS)
 def plus(left: Node, right: Node) -> Node:
     """The sum of two or more operands."""
     return left + right
 
 
-@operation("Minus")
+@operation("Minus", takes=Takes.NUMBERS)
 def minus(left: Node, right: Node) -> Node:
     """The difference."""
     return left - right
 
 
-@operation("ElementTimes", associative=True)
+@operation("ElementTimes", associative=True, takes=Takes.NUMBERS)
 def element_times(left: Node, right: Node) -> Node:
     """The product of two or more operands."""
     return left * right
@@ -75,6 +80,28 @@ def element_times(left: Node, right: Node) -> Node:
 def element_divide(left: Node, right: Node) -> Node:
     """The quotient, or 0 where `right` is 0."""
     return composites.GuardedDivide()(left, right)
+
+
+@operation("Remainder", takes=Takes.NUMBERS)
+def remainder(left: Node, right: Node) -> Node:
+    """`left % right`, which has the sign of `right`, as in Python.
+
+    >>> C.remainder([7, -7], 3).eval()
+    array([1., 2.], dtype=float32)
+    """
+    rest = composites.remainder(left, right)
+    return rest if rest.dtype.kind == "f" else ir.select(ir.equal(right, 0), 0, rest)
+
+
+@operation("FloorDivide", takes=Takes.NUMBERS)
+def floor_divide(left: Node, right: Node) -> Node:
+    """`left // right`: the quotient rounded down, or 0 where `right` is 0."""
+    if left.dtype.kind == "f":  # `left / right` may round up to a whole number
+        whole = ir.floor((left - composites.remainder(left, right)) / right + 0.5)
+        return ir.select(ir.equal(right, 0), 0, whole)
+    quotient = ir.elementwise("quotient", left, right)
+    is_too_large = ir.not_equal(quotient * right, left) & ir.elementwise("xor", left < 0, right < 0)
+    return ir.select(is_too_large & ir.not_equal(right, 0), quotient - 1, quotient)
 
 
 @operation("Reciprocal")
@@ -89,7 +116,7 @@ def pow(base: Node, exponent: Node) -> Node:
     return composites.GuardedPower()(base, exponent)
 
 
-@operation("Pow")
+@operation("Pow", takes=Takes.NUMBERS)
 def _integer_power(base: Node, exponent: int) -> Node:
     if not 1 <= exponent <= _MAX_UNROLLED_POWER:
         raise ShapeError(f"needs an exponent from 1 to {_MAX_UNROLLED_POWER}, not {exponent}.")
@@ -98,7 +125,9 @@ def _integer_power(base: Node, exponent: int) -> Node:
 
 def power_operator(base: Any, exponent: Any) -> Function:
     """Internal: `base ** exponent`."""
-    if isinstance(exponent, (int, float)) and exponent in range(1, _MAX_UNROLLED_POWER + 1):
+    if isinstance(exponent, (int, float, np.integer)) and exponent in range(
+        1, _MAX_UNROLLED_POWER + 1
+    ):
         return _integer_power(base, int(exponent))
     return pow(base, exponent)
 
@@ -109,13 +138,13 @@ def log_add_exp(left: Node, right: Node) -> Node:
     return composites.LogAddExp()(left, right)
 
 
-@operation("ElementMax", associative=True)
+@operation("ElementMax", associative=True, takes=Takes.NUMBERS)
 def element_max(left: Node, right: Node) -> Node:
     """The largest of two or more operands. On a tie, the last gets the gradient."""
     return ir.maximum(left, right)
 
 
-@operation("ElementMin", associative=True)
+@operation("ElementMin", associative=True, takes=Takes.NUMBERS)
 def element_min(left: Node, right: Node) -> Node:
     """The smallest of two or more operands. On a tie, the last gets the gradient."""
     return ir.minimum(left, right)
@@ -124,13 +153,13 @@ def element_min(left: Node, right: Node) -> Node:
 maximum, minimum = element_max, element_min
 
 
-@operation("Clip")
+@operation("Clip", takes=Takes.NUMBERS)
 def clip(x: Node, min_value: Node, max_value: Node) -> Node:
     """`x` within bounds. On a bound, `x` gets the gradient; if they cross, `max_value` wins."""
     return composites.clip(x, min_value, max_value)
 
 
-@operation("Sum")
+@operation("Sum", takes=Takes.NUMBERS)
 def _sum(*operands: Node) -> Node:
     return functools.reduce(operator.add, operands)
 
@@ -159,19 +188,19 @@ def listed(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     return operands
 
 
-@operation("Negate")
+@operation("Negate", takes=Takes.NUMBERS)
 def negate(x: Node) -> Node:
     """-x."""
     return -x
 
 
-@operation("Abs")
+@operation("Abs", takes=Takes.NUMBERS)
 def abs(x: Node) -> Node:
     """The absolute value. Its slope at 0 is 0."""
     return ir.absolute(x)
 
 
-@operation("ElementTimes")
+@operation("ElementTimes", takes=Takes.NUMBERS)
 def square(x: Node) -> Node:
     """x * x."""
     return x * x
@@ -201,21 +230,23 @@ def log(x: Node) -> Node:
     return composites.GuardedLog()(x)
 
 
-@operation("Floor")
+@operation("Floor", takes=Takes.NUMBERS)
 def floor(arg: Node) -> Node:
     """The largest integer that is not greater."""
-    return ir.floor(arg)
+    return ir.floor(arg) if arg.dtype.kind == "f" else arg
 
 
-@operation("Negate")
+@operation("Negate", takes=Takes.NUMBERS)
 def ceil(arg: Node) -> Node:
     """The smallest integer that is not less."""
-    return -ir.floor(-arg)
+    return -ir.floor(-arg) if arg.dtype.kind == "f" else arg
 
 
-@operation("Floor")
+@operation("Floor", takes=Takes.NUMBERS)
 def round(arg: Node) -> Node:
     """The nearest integer. Halves go up."""
+    if arg.dtype.kind != "f":
+        return arg
     below = ir.floor(arg)
     return ir.select(arg - below >= 0.5, below + 1, below)
 

@@ -14,6 +14,7 @@ from graphkit.graph.tensor import Tensor, align, common_size
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.ir import INT64, Node, ShapeError
 from graphkit.ops import composites
+from graphkit.ops.causality import require_separate_positions
 from graphkit.ops.noise import dropped, require_rate
 from graphkit.ops.products import stacked_product
 
@@ -105,6 +106,7 @@ def _scaled_dot_product_attention(
     if keys_are_steps:
         masks.append(keys_left.holding(keys_left.node > 0))
     if causal:
+        require_separate_positions(context.node)
         (of_query, of_key), axes = align(queries_left.reshaped((*queries_left.shape, 1)), keys_left)
         masks.append(Tensor(of_key >= of_query, axes))
     weights = _masked_softmax(scores, masks)

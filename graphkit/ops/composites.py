@@ -6,6 +6,7 @@ accuracy, and exporters can recognise it. None of the guards turns NaN into a nu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from graphkit import ir
@@ -99,6 +100,11 @@ def _shifted(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
     return x - shift, shift
 
 
+def _without_empty_rows(y: Node, x: Node, axes: tuple[int, ...], fill: float = 0) -> Node:
+    """A row of `x` that is all -inf has no softmax. Its NaN must not reach a gradient."""
+    return ir.select(ir.equal(ir.reduce("maximum", x, axes), -math.inf), fill, y)
+
+
 def log_of_sum_of_exp(x: Node, axes: tuple[int, ...]) -> Node:
     """Leaving a term of 1 out of the sum keeps the digits of a result close to 0."""
     is_zero = ir.equal(x, 0)
@@ -119,7 +125,8 @@ class Softmax(Composite):
         return grown / ir.reduce_sum(grown, self.axes)
 
     def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
-        return [out * (grad - ir.reduce_sum(grad * out, self.axes))]
+        shares = _without_empty_rows(out, x, self.axes)
+        return [shares * (grad - ir.reduce_sum(grad * shares, self.axes))]
 
 
 class LogSoftmax(Composite):
@@ -132,7 +139,8 @@ class LogSoftmax(Composite):
         return shifted - log_of_sum_of_exp(shifted, self.axes)
 
     def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
-        return [grad - ir.exp(out) * ir.reduce_sum(grad, self.axes)]
+        shares = ir.exp(_without_empty_rows(out, x, self.axes, -math.inf))
+        return [grad - shares * ir.reduce_sum(grad, self.axes)]
 
 
 class LogSumExp(Composite):
@@ -145,7 +153,7 @@ class LogSumExp(Composite):
         return shift + ir.log(ir.reduce_sum(ir.exp(shifted), self.axes))
 
     def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
-        return [grad * Softmax(self.axes)(x)]
+        return [grad * _without_empty_rows(Softmax(self.axes)(x), x, self.axes)]
 
 
 class Norm(Composite):
@@ -200,6 +208,25 @@ def stop_gradient(x: Node) -> Node:
 def clip(x: Node, low: Node | float, high: Node | float) -> Node:
     """`x` within bounds. On a bound, `x` gets the gradient; if they cross, `high` wins."""
     return ir.minimum(high, ir.maximum(low, x))
+
+
+def truncated_remainder(x: Node, y: Node) -> Node:
+    """What is left of `x` after dividing by `y`, with the sign of `x`, as in C."""
+    if x.dtype.kind == "f":
+        return ir.elementwise("fmod", x, y)
+    return x - ir.elementwise("quotient", x, y) * y
+
+
+def remainder(x: Node, y: Node) -> Node:
+    """The same with the sign of `y`, as in Python."""
+    rest = truncated_remainder(x, y)
+    has_wrong_sign = ir.not_equal(rest, 0) & ir.elementwise("xor", rest < 0, y < 0)
+    return ir.select(has_wrong_sign, rest + y, rest)
+
+
+def counted(x: Node) -> Node:
+    """`x`, or if it has truth values, 0 and 1."""
+    return ir.cast(x, ir.INT64) if x.dtype == ir.BOOL else x
 
 
 def first_extreme(combine: str, x: Node, axis: int) -> Node:

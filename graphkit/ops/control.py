@@ -12,7 +12,10 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from graphkit import ir
+from graphkit.graph.dtypes import Takes, promoted
 from graphkit.graph.enclosing import Body, argument, as_tuple, like_given
 from graphkit.graph.operands import as_operands, is_symbolic
 from graphkit.graph.operation import operation
@@ -20,6 +23,7 @@ from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, common_size, per_step, repeated_along
 from graphkit.graph.variables import Variable
 from graphkit.ir import INT64, Node, ShapeError, Size
+from graphkit.ops.counters import keep_counters_exact
 from graphkit.ops.derivatives import as_functions
 from graphkit.ops.independence import require_independence
 
@@ -57,9 +61,10 @@ def _add_states(body: Body, returned: Any, count: int, hint: str = "") -> None:
     body.add(states)
 
 
-def _close_loop(body: Body, count: int, flag: int | None = None) -> None:
+def _close_loop(body: Body, count: int, steps: int, flag: int | None = None) -> None:
     """Give each state the dynamic axes of its next value, and of the result `flag`."""
     body.close()
+    keep_counters_exact(body, count, steps)
     outside = list(body.bound)
     if not all(variable._known().is_settled for variable in (*outside, *body.results)):
         # Until its placeholders are filled, a state may turn out to need the axes of any of them.
@@ -84,7 +89,12 @@ def _next_value(value: Tensor, state: Tensor, problem: str) -> Node:
     sizes = [common_size(pair) for pair in zip(value.shape, state.shape, strict=False)]
     if value.rank != state.rank or None in sizes or len(value.axes) > len(state.axes):
         raise ShapeError(f"{problem} from {state.shape} to {value.shape}.")
-    return ir.assume_shape(repeated_along(value, state).node, state.node.shape)
+    given, kept = value.node.dtype, state.node.dtype
+    if kept.kind != "f" and not np.can_cast(given, kept):
+        raise ShapeError(
+            f"has a state that changes dtype from {kept} to {given}.\nConvert one with C.cast."
+        )
+    return ir.cast(ir.assume_shape(repeated_along(value, state).node, state.node.shape), kept)
 
 
 _CHANGES = "has a state that changes shape"
@@ -93,14 +103,14 @@ _CHANGES = "has a state that changes shape"
 # ---- scan
 
 
-@operation("Slice")
+@operation("Slice", takes=Takes.ANYTHING)
 def _first_entry(xs: Tensor) -> Tensor:
     if not xs.rank or xs.shape[0] == 0:
         raise ShapeError("needs a first axis, with at least one entry, for scan to step along.")
     return xs.holding(ir.narrow(xs.node, len(xs.axes), 0, 1)).reshaped(xs.shape[1:])
 
 
-@operation("Scan", output_count=lambda results, **_: results, encloses=True)
+@operation("Scan", output_count=lambda results, **_: results, encloses=True, takes=Takes.A_MIX)
 def _scan(
     *operands: Tensor,
     bound: int,
@@ -216,9 +226,9 @@ def scan(
     _add_states(body, returned[0], count, " A step returns (state, y), and y may be None.")
     ys, has_many = ([], False) if returned[1] is None else _flat(returned[1], "y")
     body.add(ys)
-    _close_loop(body, count)
     given = {"length": length, "checkpoint": checkpoint}
     counts = {what: None if value is None else _count(value, what) for what, value in given.items()}
+    _close_loop(body, count, counts["length"] or arrays[0].shape[0])
     outputs = as_functions(body.enclosed_by(_scan, *arrays, states=count, **counts), True)
     stacks = like_given(outputs[count:], has_many, returned[1]) if ys else None
     return like_given(outputs[:count], is_tuple, init), stacks
@@ -262,7 +272,9 @@ def _turns(is_any_active: Node, most: Size) -> Node:
 # ---- while_loop
 
 
-@operation("WhileLoop", output_count=lambda results, **_: results - 1, encloses=True)
+@operation(
+    "WhileLoop", output_count=lambda results, **_: results - 1, encloses=True, takes=Takes.A_MIX
+)
 def _while_loop(
     *operands: Tensor, bound: int, results: int, max_steps: int, context: Context
 ) -> list[Tensor]:
@@ -313,7 +325,7 @@ def while_loop(
     traced = Body(states)
     _add_states(traced, body(like_given(states, is_tuple, init)), len(states))
     traced.add([condition(like_given(states, is_tuple, init))])
-    _close_loop(traced, len(states), flag=-1)
+    _close_loop(traced, len(states), _count(max_steps, "max_steps"), flag=-1)
     node = traced.enclosed_by(_while_loop, max_steps=_count(max_steps, "max_steps"))
     return like_given(as_functions(node, True), True, init) if is_tuple else node
 
@@ -321,7 +333,7 @@ def while_loop(
 # ---- cond
 
 
-@operation("Cond", output_count=lambda results, **_: results // 2, encloses=True)
+@operation("Cond", output_count=lambda results, **_: results // 2, encloses=True, takes=Takes.A_MIX)
 def _cond(*operands: Tensor, bound: int, results: int, context: Context) -> list[Tensor]:
     flag, count = _is_true(operands[bound]), results // 2
     require_independence(context.node, flag.axes)
@@ -342,7 +354,8 @@ def _cond(*operands: Tensor, bound: int, results: int, context: Context) -> list
     chosen = []
     sides = branch(flag, slice(count)), branch(flag.holding(~flag.node), slice(count, None))
     for if_true, if_false in zip(*sides, strict=True):
-        model = repeated_along(if_true, if_false, flag)
+        dtype = promoted(if_true.node.dtype, if_false.node.dtype)
+        model = repeated_along(if_true.holding(ir.cast(if_true.node, dtype)), if_false, flag)
         other = _next_value(if_false, model, "has branches whose results differ in shape,")
         flags = ir.assume_shape(flag.node, model.node.shape[: flag.node.rank])
         chosen.append(model.holding(_chosen(flags, model.node, other)))

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
 from graphkit.axis import Axis
+from graphkit.graph.arrays import rounded_whole_number
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.function import Function
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import Constant
-from graphkit.ir import FLOAT64, Node, ShapeError
+from graphkit.graph.variables import Constant, default_dtype, require_known
+from graphkit.ir import FLOAT64, INT64, Node, ShapeError
 from graphkit.ops.structure import alias
 
 __all__ = ["arange", "cumsum", "linspace"]
@@ -28,7 +30,15 @@ def arange(
     _require_numbers("arange", start, stop, step)
     if step == 0:
         raise ValueError("arange cannot take steps of 0.")
-    return alias(Constant(np.arange(start, stop, step, dtype=FLOAT64), dtype=dtype), name)
+    are_whole = all(isinstance(x, Integral) for x in (start, stop, step))
+    if stop < 0 < step and start >= stop:  # as from `x.shape[0] + 1`, where that length is free
+        raise ValueError(f"arange cannot count from {start} up to {stop}. Is a length not known?")
+    numbers = np.arange(start, stop, step, dtype=INT64 if are_whole else FLOAT64)
+    if rounded := are_whole and rounded_whole_number(numbers, dtype := default_dtype(dtype)):
+        raise ValueError(
+            f"arange reaches {rounded}, which {dtype} would round; use dtype=np.int64."
+        )
+    return alias(Constant(numbers, dtype=dtype), name)
 
 
 def linspace(
@@ -45,11 +55,13 @@ def linspace(
 
 
 def _require_numbers(function: str, *numbers: float) -> None:
+    for number in numbers:
+        require_known(number)
     if not all(isinstance(x, Real) and math.isfinite(x) for x in numbers):
         raise ValueError(f"{function} needs plain, finite numbers, but got {numbers}.")
 
 
-@operation("CumSum")
+@operation("CumSum", takes=Takes.WIDE_NUMBERS)
 def cumsum(x: Tensor, axis: Any = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """Running sums along a static axis, the sequence axis or the batch axis.
 
@@ -70,8 +82,9 @@ def _running_sum(x: Node, axis: int, exclusive: bool, reverse: bool) -> Node:
         return x
     terms = ir.move_axis(x, axis, 0)
     loop = ir.Loop(terms.shape[0], bool(reverse))
-    before = loop.state(ir.full(terms.shape[1:], 0, FLOAT64))  # or a long sum loses its small terms
-    after = before + ir.cast(loop.slice(terms), FLOAT64)
+    wide = FLOAT64 if x.dtype.kind == "f" else x.dtype  # or a long sum loses its small terms
+    before = loop.state(ir.full(terms.shape[1:], 0, wide))
+    after = before + ir.cast(loop.slice(terms), wide)
     loop.update(before, after)
     (totals,), _ = loop.finish([ir.cast(before if exclusive else after, x.dtype)])
     return ir.move_axis(totals, 0, axis)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import float_dtype, own_dtype
+from graphkit.graph.arrays import as_dtype, own_dtype
 from graphkit.graph.tensor import BATCH_AXIS
 from graphkit.graph.variables import (
     DEFAULT_DTYPE,
@@ -82,7 +82,7 @@ def _partial_type(shape: Any, dtype: Any, axes: Any) -> Type:
     is_unknown = shape is None or (isinstance(shape, tuple) and shape == UNKNOWN_SHAPE)
     return Type(
         None if is_unknown else as_shape(shape),
-        None if dtype is None else float_dtype(dtype),
+        None if dtype is None else as_dtype(dtype),
         None if axes is None else as_dynamic_axes(axes),
     )
 

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.enclosing import Body, argument, as_tuple, like_given
 from graphkit.graph.function import Function
 from graphkit.graph.operands import as_variable
@@ -54,7 +55,12 @@ def as_functions(node: Function, is_list: bool) -> Any:
     return [combine(output) for output in node.outputs] if is_list else node
 
 
-@operation("Gradients", output_count=lambda variables, **_: variables, differentiates=True)
+@operation(
+    "Gradients",
+    output_count=lambda variables, **_: variables,
+    differentiates=True,
+    takes=Takes.ONLY_FLOATS,
+)
 def _gradients(*operands: Tensor, variables: int, values: int) -> list[Tensor]:
     wrt, ys, given = (
         operands[:variables],
@@ -94,7 +100,9 @@ def gradients(y: Any, wrt: Any, grad_y: Any = None) -> Any:
     )
 
 
-@operation("Jvp", output_count=lambda values, **_: values, differentiates=True)
+@operation(
+    "Jvp", output_count=lambda values, **_: values, differentiates=True, takes=Takes.ONLY_FLOATS
+)
 def _jvp(*operands: Tensor, variables: int, values: int) -> list[Tensor]:
     wrt, ys, given = (
         operands[:variables],
@@ -123,7 +131,7 @@ def jvp(y: Any, wrt: Any, tangents: Any) -> Any:
     )
 
 
-@operation("Jacobian", differentiates=True)
+@operation("Jacobian", differentiates=True, takes=Takes.ONLY_FLOATS)
 def _jacobian(x: Tensor, y: Tensor, variables: int = 1) -> Tensor:
     if x.axes and x.axes != y.axes:
         raise ShapeError("needs a value with the dynamic axes of the variable.\nSee C.gradients.")
@@ -163,7 +171,9 @@ def hessian(y: Any, x: Any) -> Any:
     return found if is_list else found[0]
 
 
-@operation("CustomGradient", output_count=lambda outputs, **_: outputs, encloses=True)
+@operation(
+    "CustomGradient", output_count=lambda outputs, **_: outputs, encloses=True, takes=Takes.A_MIX
+)
 def _custom_gradient(
     *operands: Tensor, bound: int, results: int, outputs: int, inputs: int, context: Context
 ) -> list[Tensor]:

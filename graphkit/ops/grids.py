@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor, align
 from graphkit.ir import FLOAT64, Node, ShapeError, Size
@@ -67,7 +68,7 @@ def index_value(zero: Tensor, expression: Expression, grid: Grid) -> Tensor:
     return Tensor(ir.cast(_on_grid(expression, grid), zero.node.dtype))
 
 
-@operation("FormulaElement")
+@operation("FormulaElement", takes=Takes.ANYTHING, indices=slice(1, None))
 def element_at(*operands: Tensor, indices: tuple[Any, ...], grid: Grid, boundary: str) -> Tensor:
     """The first operand at an expression for each axis. For None, the next operand is the index."""
     table, *data = operands
@@ -91,7 +92,9 @@ def element_at(*operands: Tensor, indices: tuple[Any, ...], grid: Grid, boundary
 
 
 def _from_data(index: Tensor, length: Size, rank: int) -> Tensor:
-    return _with_rank(index.holding(exact_position(index.node, length)), rank)
+    position = exact_position(index.node, length)
+    position = position if position.dtype.kind == "f" else ir.cast(position, FLOAT64)
+    return _with_rank(index.holding(position), rank)
 
 
 def _from_expression(
@@ -172,7 +175,7 @@ def _with_rank(value: Tensor, rank: int) -> Tensor:
     return value.reshaped(value.with_rank(rank).shape[max(value.rank - rank, 0) :])
 
 
-@operation("FormulaScalar")
+@operation("FormulaScalar", takes=Takes.ANYTHING)
 def scalar_in_formula(x: Tensor) -> Tensor:
     """`x`, which has no index, and so must be one number."""
     if any(length != 1 for length in x.shape):
@@ -182,7 +185,7 @@ def scalar_in_formula(x: Tensor) -> Tensor:
     return x
 
 
-@operation("FormulaResult", guess=lambda value, grid, summed: grid[summed:])
+@operation("FormulaResult", guess=lambda value, grid, summed: grid[summed:], takes=Takes.NUMBERS)
 def over_grid(value: Tensor, grid: Grid, summed: int) -> Tensor:
     """A formula's value on its grid, summed over the first `summed` axes.
 

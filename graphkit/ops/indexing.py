@@ -6,8 +6,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, align, share_dynamic_axes
 from graphkit.ir import FLOAT32, FLOAT64, INT64, Node, ShapeError, Size
 from graphkit.ir.primitives.external import Watch
@@ -18,18 +22,28 @@ __all__ = ["eye_like", "gather", "gather_elements", "gather_nd", "one_hot", "top
 #: float32 holds every integer up to this, and only every second one beyond.
 _EXACT_IN_FLOAT32 = 2**24
 _ROUNDING = ("add", "subtract", "multiply")
-_EXACT = ("negative", "abs", "floor", "maximum", "minimum", "select", "stop_gradient")
+_EXACT = ("negative", "abs", "floor", "maximum", "minimum", "select", "stop_gradient", "fmod")
 
 
 def to_index(position: Node, bound: Size) -> Node:
-    """Internal: floats as checked positions on an axis of length `bound`."""
+    """Internal: numbers as checked positions on an axis of length `bound`."""
     return ir.ToIndex(bound)(exact_position(position, bound))
 
 
 def exact_position(position: Node, bound: Size) -> Node:
-    """Internal: floats in a dtype that can tell all positions up to `bound` apart."""
+    """Internal: numbers in a dtype that can tell all positions up to `bound` apart."""
+    if (position := _before_casts(position)).dtype.kind != "f":
+        return ir.cast(position, FLOAT64 if position.dtype == np.uint64 else INT64)
     is_large = not isinstance(bound, int) or bound > _EXACT_IN_FLOAT32
     return _widened(position) if is_large else position
+
+
+def _before_casts(x: Node) -> Node:
+    """The integers that `x` was converted from, or else `x`."""
+    source = x
+    while isinstance(source.op, ir.Cast) and source.dtype.kind == "f":
+        (source,) = source.inputs
+    return x if source.dtype.kind == "f" else source
 
 
 def _widened(position: Node) -> Node:
@@ -47,7 +61,7 @@ def _widened(position: Node) -> Node:
     wide: dict[Node, Node] = {}
     for node in ir.postorder([position], lambda node: node.inputs if is_carried(node) else ()):
         if not is_carried(node):
-            wide[node] = ir.cast(node, FLOAT64) if node.dtype.kind == "f" else node
+            wide[node] = ir.cast(_before_casts(node), FLOAT64) if node.dtype.kind == "f" else node
             continue
         exact = node.op(*[wide[operand] for operand in node.inputs])
         if getattr(node.op, "name", None) in _ROUNDING:
@@ -57,7 +71,7 @@ def _widened(position: Node) -> Node:
     return wide[position]
 
 
-@operation("Gather", right_first="parameters")
+@operation("Gather", right_first="parameters", takes=Takes.ANYTHING, indices=slice(1, 2))
 def gather(reference: Tensor, indices: Tensor, axis: Any = None) -> Tensor:
     """The slices of `reference` at `indices` along `axis`, by default its first.
 
@@ -96,7 +110,7 @@ def take_at(reference: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
     return _take(table, Tensor(offset, axes), len(table.axes))
 
 
-@operation("GatherElements")
+@operation("GatherElements", takes=Takes.ANYTHING, indices=slice(1, 2))
 def gather_elements(reference: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
     """An element for each index, which replaces its own position along `axis`.
 
@@ -122,7 +136,7 @@ def gather_elements(reference: Tensor, indices: Tensor, axis: Any = 0) -> Tensor
     return take_at(reference.holding(node), coordinates)
 
 
-@operation("GatherND")
+@operation("GatherND", takes=Takes.ANYTHING, indices=slice(1, 2))
 def gather_nd(reference: Tensor, indices: Tensor) -> Tensor:
     """The elements or slices at tuples of indices, which lie along the last axis of `indices`.
 
@@ -141,7 +155,7 @@ def gather_nd(reference: Tensor, indices: Tensor) -> Tensor:
     return take_at(reference, [indices.holding(x).reshaped(indices.shape[:-1]) for x in columns])
 
 
-@operation("OneHotOp")
+@operation("OneHotOp", indices=slice(1))
 def one_hot(x: Tensor, num_classes: int, sparse_output: bool = False, axis: Any = -1) -> Tensor:
     """A new axis of length `num_classes` at `axis`, with 1 at each index and 0 elsewhere.
 
@@ -155,16 +169,19 @@ def one_hot(x: Tensor, num_classes: int, sparse_output: bool = False, axis: Any 
     if operator.index(num_classes) < 1:
         raise ShapeError(f"needs at least one class, not {num_classes}.")
     along = x.with_rank(x.rank + 1).node_axis(axis)
-    index = ir.expand_dims(x.node, x.node.rank)
+    given = ir.expand_dims(x.node, x.node.rank)
+    index = ir.expand_dims(exact_position(x.node, num_classes), x.node.rank)
     is_class = (index >= 0) & (index < num_classes)
     positions = ir.cast(
         ir.select(is_class, index, 0), ir.INT32 if num_classes < 2**31 else ir.INT64
     )
-    rows = ir.Sparse(num_classes)(positions, composites.keeping_nan(is_class, index))
+    is_float = given.dtype.kind == "f"
+    ones = composites.keeping_nan(is_class, given) if is_float else ir.cast(is_class, FLOAT32)
+    rows = ir.Sparse(num_classes)(positions, ones)
     return x.holding(ir.move_axis(rows, x.node.rank, along))
 
 
-@operation("EyeLikeOp")
+@operation("EyeLikeOp", takes=Takes.ANYTHING)
 def eye_like(x: Tensor, sparse_output: bool = True) -> Tensor:
     """Ones on the diagonal of a matrix like `x`, counting a batch axis. It is dense either way."""
     if x.node.rank != 2:
@@ -173,12 +190,17 @@ def eye_like(x: Tensor, sparse_output: bool = True) -> Tensor:
     return x.holding(ir.equal(rows, columns))
 
 
-@operation("TopK", output_count=2)
-def top_k(x: Tensor, k: int, axis: Any = -1) -> tuple[Tensor, Tensor]:
-    """Two outputs: the `k` largest elements along `axis`, largest first, and their positions."""
+@operation("TopK", output_count=2, takes=Takes.A_MIX)
+def top_k(x: Tensor, k: int, axis: Any = -1, *, context: Context) -> tuple[Tensor, Tensor]:
+    """Two outputs: the `k` largest elements along `axis`, largest first, and their positions.
+
+    The positions have the dtype that those of `argmax` have.
+    """
     along, last = x.node_axis(axis), x.node.rank - 1
     length = x.node.shape[along]
     if operator.index(k) < 1 or (isinstance(length, int) and k > length):
         raise ShapeError(f"cannot take {k} elements from an axis of length {length}.")
-    found = ir.move_axis(ir.TopIndices(k)(ir.move_axis(x.node, along, last)), last, along)
-    return x.holding(ir.take_along_axis(x.node, found, along)), x.holding(found)
+    rows = ir.move_axis(composites.counted(x.node), along, last)
+    found = ir.move_axis(ir.TopIndices(k)(rows), last, along)
+    largest = ir.take_along_axis(x.node, found, along)
+    return x.holding(largest), x.holding(context.positions(found, length))

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from graphkit import ir
 from graphkit.backends.compiling import undisturbed
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor, repeated_along, share_dynamic_axes
 from graphkit.ir import Node, ShapeError, TensorType
@@ -59,9 +60,10 @@ def _compiled(function: Any) -> Any:
     return function if is_compiled else numba.njit(boundscheck=True)(function)
 
 
-@operation("NumbaOp", output_count=lambda kernel: len(kernel.rules))
+@operation("NumbaOp", output_count=lambda kernel: len(kernel.rules), takes=Takes.A_MIX)
 def _numba_op(*operands: Tensor, kernel: Any) -> list[Tensor]:
     (axes, dynamic), types = share_dynamic_axes(*operands), []
+    dtype = next((x.node.dtype for x in operands if x.node.dtype.kind == "f"), ir.FLOAT32)
     for rule in kernel.rules:
         found = rule(*[x.shape for x in operands]) if callable(rule) else rule
         shape = tuple(found) if isinstance(found, (tuple, list)) else (found,)
@@ -70,7 +72,7 @@ def _numba_op(*operands: Tensor, kernel: Any) -> list[Tensor]:
             isinstance(n, ir.sizes.Polynomial) or (isinstance(n, int) and n >= 0) for n in shape
         ):
             raise ShapeError(f"has a shape rule that gave {found!r}, which is not a shape.")
-        types.append(TensorType((*dynamic, *shape), operands[0].node.dtype))
+        types.append(TensorType((*dynamic, *shape), dtype))
     inputs = [repeated_along(x, *operands).node if x.axes else x.node for x in operands]
     leading = tuple(len(axes) if x.axes else 0 for x in operands)
     call = ir.NativeCall(kernel.function, len(axes), leading, tuple(types))

@@ -1,12 +1,20 @@
-"""Comparisons and logic. Truth values are 1 and 0, in the operands' dtype."""
+"""Comparisons and logic. Of floats they give 1 and 0 in the same dtype, and otherwise bools."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
+from graphkit.graph.function import Function
 from graphkit.graph.operation import operation
 from graphkit.ir import Node
 
 __all__ = [
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
     "element_and",
     "element_not",
     "element_or",
@@ -21,67 +29,108 @@ __all__ = [
 ]
 
 
-@operation("Less", gives_truth_values=True)
+@operation("Less", gives_truth_values=True, takes=Takes.NUMBERS)
 def less(left: Node, right: Node) -> Node:
     """left < right."""
     return left < right
 
 
-@operation("LessEqual", gives_truth_values=True)
+@operation("LessEqual", gives_truth_values=True, takes=Takes.NUMBERS)
 def less_equal(left: Node, right: Node) -> Node:
     """left <= right."""
     return left <= right
 
 
-@operation("Greater", gives_truth_values=True)
+@operation("Greater", gives_truth_values=True, takes=Takes.NUMBERS)
 def greater(left: Node, right: Node) -> Node:
     """left > right."""
     return left > right
 
 
-@operation("GreaterEqual", gives_truth_values=True)
+@operation("GreaterEqual", gives_truth_values=True, takes=Takes.NUMBERS)
 def greater_equal(left: Node, right: Node) -> Node:
     """left >= right."""
     return left >= right
 
 
-@operation("Equal", gives_truth_values=True)
+@operation("Equal", gives_truth_values=True, takes=Takes.NUMBERS)
 def equal(left: Node, right: Node) -> Node:
-    """Whether the elements are equal. Python's `==` compares the variables themselves."""
+    """Whether the elements are equal. Between two variables, `==` asks whether they are one."""
     return ir.equal(left, right)
 
 
-@operation("NotEqual", gives_truth_values=True)
+@operation("NotEqual", gives_truth_values=True, takes=Takes.NUMBERS)
 def not_equal(left: Node, right: Node) -> Node:
     """Whether the elements differ."""
     return ir.not_equal(left, right)
 
 
-@operation("And", gives_truth_values=True)
+@operation("And", gives_truth_values=True, takes=Takes.NUMBERS)
 def element_and(x: Node, y: Node) -> Node:
     """Whether both are positive."""
     return (x > 0) & (y > 0)
 
 
-@operation("Or", gives_truth_values=True)
+@operation("Or", gives_truth_values=True, takes=Takes.NUMBERS)
 def element_or(x: Node, y: Node) -> Node:
     """Whether either is positive."""
     return (x > 0) | (y > 0)
 
 
-@operation("Xor", gives_truth_values=True)
+@operation("Xor", gives_truth_values=True, takes=Takes.NUMBERS)
 def element_xor(x: Node, y: Node) -> Node:
     """Whether exactly one is positive."""
     return ir.elementwise("xor", x > 0, y > 0)
 
 
-@operation("Not", gives_truth_values=True)
+@operation("Not", gives_truth_values=True, takes=Takes.NUMBERS)
 def element_not(x: Node) -> Node:
     """Whether `x` is not positive."""
     return ~(x > 0)
 
 
-@operation("Select")
+def _bitwise(name: str, *operands: Node) -> Node:
+    return ir.elementwise(name, *[x > 0 if x.dtype.kind == "f" else x for x in operands])
+
+
+@operation("BitwiseAnd", gives_truth_values=True, takes=Takes.BITS)
+def bitwise_and(x: Node, y: Node) -> Node:
+    """`x & y`, bit by bit for integers. For floats it is `element_and`.
+
+    >>> ids = C.input_variable(2, dtype=np.int64)
+    >>> (ids & 6).eval([[3, 12]]), ((ids > 2) & (ids < 9)).eval([[3, 12]])
+    (array([[2, 4]]), array([[ True, False]]))
+    """
+    return _bitwise("and", x, y)
+
+
+@operation("BitwiseOr", gives_truth_values=True, takes=Takes.BITS)
+def bitwise_or(x: Node, y: Node) -> Node:
+    """`x | y`, bit by bit for integers. For floats it is `element_or`."""
+    return _bitwise("or", x, y)
+
+
+@operation("BitwiseXor", gives_truth_values=True, takes=Takes.BITS)
+def bitwise_xor(x: Node, y: Node) -> Node:
+    """`x ^ y`, bit by bit for integers. For floats it is `element_xor`."""
+    return _bitwise("xor", x, y)
+
+
+@operation("BitwiseNot", gives_truth_values=True, takes=Takes.BITS)
+def bitwise_not(x: Node) -> Node:
+    """`~x`, bit by bit for integers. For floats it is `element_not`."""
+    return _bitwise("not", x)
+
+
+def equality_operator(x: Any, numbers: Any, is_equal: bool = True) -> Function:
+    """Internal: `x == numbers`, or else `x != numbers`."""
+    compare = equal if is_equal else not_equal
+    result = compare(x, int(numbers) if isinstance(numbers, bool) else numbers)
+    result._root.as_python_sees_it = not is_equal
+    return result
+
+
+@operation("Select", takes=Takes.ANYTHING, as_they_are=slice(1))
 def element_select(flag: Node, value_if_true: Node, value_if_false: Node) -> Node:
     """`value_if_true` where `flag` is not 0, and otherwise `value_if_false`.
 

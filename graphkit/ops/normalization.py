@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphkit import ir
@@ -14,14 +15,17 @@ from graphkit.graph.tensor import Tensor, common_size
 from graphkit.graph.variables import Constant
 from graphkit.ir import Node, Shape, ShapeError
 from graphkit.ops import composites
+from graphkit.ops.causality import require_no_causal_source
 
 __all__ = [
     "batch_normalization",
     "group_normalization",
     "image_scaler",
+    "layer_normalization",
     "local_response_normalization",
     "mean_variance_normalization",
     "per_dim_mean_variance_normalize",
+    "rms_normalization",
 ]
 
 #: Up to this many channels are summed as shifted copies, which fuse but take a node each.
@@ -34,18 +38,78 @@ def mean_variance_normalization(
     epsilon: float = 1e-05,
     use_stats_across_channels: bool = False,
     do_variance_scaling: bool = True,
+    *,
+    context: Context,
 ) -> Tensor:
     """Each channel (the first axis) less its mean, over its standard deviation plus `epsilon`."""
     if epsilon < 0:
         raise ShapeError(f"needs an epsilon that is not negative, not {epsilon}.")
     axes = operand.static_axes
     axes = axes if use_stats_across_channels or operand.rank < 2 else axes[1:]
-    centred = operand.node - ir.reduce_mean(operand.node, axes)
+    if use_stats_across_channels:
+        require_no_causal_source(context.node)
     if not do_variance_scaling:
-        return operand.holding(centred)
+        return operand.holding(operand.node - ir.reduce_mean(operand.node, axes))
+    return operand.holding(_standardized(operand.node, axes, epsilon))
+
+
+def _standardized(x: Node, axes: Sequence[int], epsilon: float) -> Node:
+    centred = x - ir.reduce_mean(x, axes)
     count = ir.size_value(ir.product(centred.shape[axis] for axis in axes), centred.dtype)
     deviation = composites.Norm(tuple(axes))(centred) / ir.sqrt(count)
-    return operand.holding(composites.GuardedDivide()(centred, deviation + epsilon))
+    return composites.GuardedDivide()(centred, deviation + epsilon)
+
+
+def _axes_of(x: Tensor, axis: Any, epsilon: float) -> list[int]:
+    if epsilon < 0 or axis == ():
+        raise ShapeError("needs at least one axis, and an epsilon that is not negative.")
+    return sorted({x.node_axis(item) for item in (axis if isinstance(axis, tuple) else [axis])})
+
+
+def _settle_along(operand: Shape, *others: Shape, axis: Any, epsilon: float) -> list[Shape]:
+    if InferredDimension in operand:
+        return [operand, *others]
+    x = Tensor(ir.full(operand, 0, ir.FLOAT32))
+    lengths = tuple(operand[k] for k in _axes_of(x, axis, epsilon))
+    return [operand, *[lengths if InferredDimension in shape else shape for shape in others]]
+
+
+def _along(values: Tensor, x: Tensor, axes: list[int]) -> Node:
+    """A scale or a bias, in a shape that broadcasts against `x`."""
+    shape = tuple(x.node.shape[k] if k in axes else 1 for k in range(axes[0], x.node.rank))
+    return _per_feature(values, shape)
+
+
+def _like_operand(operand: Shape | None, *_: Any, **__: Any) -> Shape | None:
+    return operand
+
+
+@operation("LayerNormalization", settle=_settle_along, guess=_like_operand)
+def layer_normalization(
+    operand: Tensor, scale: Tensor, bias: Tensor, axis: Any = -1, epsilon: float = 1e-05
+) -> Tensor:
+    """`(operand - mean) / (deviation + epsilon) * scale + bias` along an axis, or a list of them.
+
+    `scale` and `bias` have the lengths of those axes.
+    """
+    axes = _axes_of(operand, axis, epsilon)
+    standard = _standardized(operand.node, axes, epsilon)
+    return operand.holding(standard * _along(scale, operand, axes) + _along(bias, operand, axes))
+
+
+@operation("RMSNormalization", settle=_settle_along, guess=_like_operand)
+def rms_normalization(
+    operand: Tensor, scale: Tensor, axis: Any = -1, epsilon: float = 1e-05
+) -> Tensor:
+    """`operand / sqrt(mean square + epsilon) * scale` along an axis, or a list of them.
+
+    >>> C.rms_normalization([[1, 7], [10, 70]], [5, 5]).eval().round(3)
+    array([[1., 7.],
+           [1., 7.]], dtype=float32)
+    """
+    x, axes = operand.node, _axes_of(operand, axis, epsilon)
+    root = ir.sqrt(ir.reduce_mean(x * x, axes) + epsilon)
+    return operand.holding(x * (1 / root) * _along(scale, operand, axes))
 
 
 @operation("PerDimMeanVarianceNormalize")
@@ -132,10 +196,6 @@ def _per_feature(values: Tensor, features: Shape) -> Node:
             "That is one for each feature that is normalized by itself, without a batch axis."
         )
     return ir.reshape(values.node, features)
-
-
-def _like_operand(operand: Shape | None, *_: Any, **__: Any) -> Shape | None:
-    return operand
 
 
 @operation("GroupNormalization", settle=_settle_features, guess=_like_operand)

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.axis import InferredDimension
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor, align, common_size, per_step, share_dynamic_axes
 from graphkit.ir import Node, Shape, ShapeError
@@ -103,7 +104,13 @@ def _guess_times(left: Any, right: Any, output_rank: int, infer_input_rank_to_ma
     )
 
 
-@operation("Times", settle=_settle_times, guess=_guess_times, right_first="parameters")
+@operation(
+    "Times",
+    settle=_settle_times,
+    guess=_guess_times,
+    right_first="parameters",
+    takes=Takes.ONLY_FLOATS,
+)
 def times(
     left: Tensor, right: Tensor, output_rank: int = 1, infer_input_rank_to_map: int = -1
 ) -> Tensor:
@@ -137,7 +144,9 @@ def _settle_transposed(left: Shape, right: Shape) -> tuple[Shape, Shape]:
     )
 
 
-@operation("TransposeTimes", settle=_settle_transposed, right_first="parameters")
+@operation(
+    "TransposeTimes", settle=_settle_transposed, right_first="parameters", takes=Takes.ONLY_FLOATS
+)
 def times_transpose(left: Tensor, right: Tensor) -> Tensor:
     """The product of `left` and the transpose of `right`. A vector on the right counts as a row."""
     if right.rank > 2 or 0 in (left.rank, right.rank):
@@ -165,7 +174,7 @@ def stacked_product(left: Tensor, right: Tensor) -> Tensor:
     return Tensor(ir.matmul(a, b), axes)
 
 
-@operation("MatMul")
+@operation("MatMul", takes=Takes.ONLY_FLOATS)
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """The matrix product over the last two axes, with the others broadcast, as in NumPy.
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.axis import Axis
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operation import operation
+from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor, per_step
 from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
@@ -74,7 +76,7 @@ def largest(node: Node, axes: tuple[int, ...]) -> Node:
     return ir.reduce("maximum", node, axes)
 
 
-@operation("ReduceElements")
+@operation("ReduceElements", takes=Takes.WIDE_NUMBERS)
 def reduce_sum(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The sum along `axis`, by default over all of a sample. The other reductions work alike.
 
@@ -106,19 +108,19 @@ def reduce_mean(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     return reduced(mean, 0, x, axis, keepdims)
 
 
-@operation("ReduceElements")
+@operation("ReduceElements", takes=Takes.WIDE_NUMBERS)
 def reduce_prod(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The product along `axis`, as in `reduce_sum`."""
     return reduced(lambda node, axes: ir.reduce("multiply", node, axes), 1, x, axis, keepdims)
 
 
-@operation("ReduceElements")
+@operation("ReduceElements", takes=Takes.NUMBERS)
 def reduce_max(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The largest element. Each of several equal ones gets the whole gradient."""
     return reduced(largest, -math.inf, x, axis, keepdims)
 
 
-@operation("ReduceElements")
+@operation("ReduceElements", takes=Takes.NUMBERS)
 def reduce_min(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The smallest element. Each of several equal ones gets the whole gradient."""
     return reduced(lambda node, axes: ir.reduce("minimum", node, axes), math.inf, x, axis, keepdims)
@@ -132,7 +134,7 @@ def reduce_log_sum_exp(x: Tensor, axis: Any = None, keepdims: bool = True) -> Te
     )
 
 
-@operation("ReduceL1")
+@operation("ReduceL1", takes=Takes.WIDE_NUMBERS)
 def reduce_l1(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The sum of the absolute values."""
     return reduced(ir.reduce_sum, 0, x.holding(ir.absolute(x.node)), axis, keepdims)
@@ -144,13 +146,13 @@ def reduce_l2(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     return reduced(lambda node, axes: composites.Norm(axes)(node), 0, x, axis, keepdims)
 
 
-@operation("ReduceSumSquare")
+@operation("ReduceSumSquare", takes=Takes.WIDE_NUMBERS)
 def reduce_sum_square(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """The sum of the squares."""
     return reduced(ir.reduce_sum, 0, x.holding(x.node * x.node), axis, keepdims)
 
 
-def _position_of(combine: str, x: Tensor, axis: Any) -> Tensor:
+def _position_of(combine: str, x: Tensor, axis: Any, context: Context) -> Tensor:
     def fold(node: Node, axes: tuple[int, ...]) -> Node:
         kept = [k for k in range(node.rank) if k not in axes]
         length = ir.product(node.shape[k] for k in axes)
@@ -161,24 +163,26 @@ def _position_of(combine: str, x: Tensor, axis: Any) -> Tensor:
             moved = ir.transpose(node, [*kept, *axes])
             rows, along = ir.reshape(moved, (*moved.shape[: len(kept)], length)), len(kept)
         found = composites.first_extreme(combine, rows, along)
-        found = composites.keeping_nan(found, ir.reduce(combine, rows, [along]))
+        found = context.positions(found, length, ir.reduce(combine, rows, [along]))
         return ir.reshape(found, tuple(1 if k in axes else n for k, n in enumerate(node.shape)))
 
-    return reduced(fold, None, x, axis)
+    return reduced(fold, None, x.holding(composites.counted(x.node)), axis)
 
 
-@operation("ReduceElements")
-def argmax(x: Tensor, axis: Any = None) -> Tensor:
-    """The position of the first largest element, as a float; without `axis`, in the flat sample.
+@operation("ReduceElements", takes=Takes.A_MIX)
+def argmax(x: Tensor, axis: Any = None, *, context: Context) -> Tensor:
+    """The position of the first largest element; without `axis`, in the flat sample.
+
+    It is a float like `x`. If `x` has integers, or its floats would round a position, it is int64.
 
     >>> C.argmax([[1, 9, 3], [8, 2, 8]], axis=1).eval()
     array([[1.],
            [0.]], dtype=float32)
     """
-    return _position_of("maximum", x, axis)
+    return _position_of("maximum", x, axis, context)
 
 
-@operation("ReduceElements")
-def argmin(x: Tensor, axis: Any = None) -> Tensor:
-    """The position of the first smallest element, as a float, counted as `argmax` does."""
-    return _position_of("minimum", x, axis)
+@operation("ReduceElements", takes=Takes.A_MIX)
+def argmin(x: Tensor, axis: Any = None, *, context: Context) -> Tensor:
+    """The position of the first smallest element, counted as `argmax` does."""
+    return _position_of("minimum", x, axis, context)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor, broadcast_together, common_size, share_dynamic_axes
 from graphkit.ir import INT64, Node, ShapeError
@@ -43,7 +44,7 @@ def _writes(target: Tensor, indices: Tensor, updates: Tensor, axis: Any) -> _Wri
     return _Writes(Tensor(table, axes), gather, positions, rows)
 
 
-@operation("ScatterAdd")
+@operation("ScatterAdd", takes=Takes.NUMBERS, indices=slice(1, 2))
 def scatter_add(target: Tensor, indices: Tensor, updates: Tensor, axis: Any = 0) -> Tensor:
     """`target` with `updates` added to its slices at `indices` along `axis`.
 
@@ -56,7 +57,7 @@ def scatter_add(target: Tensor, indices: Tensor, updates: Tensor, axis: Any = 0)
     return table.holding(table.node + ir.ScatterAdd(gather, table.node.shape)(positions, rows))
 
 
-@operation("Scatter")
+@operation("Scatter", takes=Takes.ANYTHING, indices=slice(1, 2))
 def scatter(target: Tensor, indices: Tensor, updates: Tensor, axis: Any = 0) -> Tensor:
     """`target` with its slices at `indices` along `axis` replaced by `updates`.
 

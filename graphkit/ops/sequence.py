@@ -5,11 +5,13 @@ An operation that would leave a sequence without steps raises ValueError.
 
 from __future__ import annotations
 
+import builtins
 import operator
 from typing import Any
 
 from graphkit import ir
 from graphkit.axis import Axis
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.function import Function
 from graphkit.graph.operation import operation, settle_by_broadcasting
 from graphkit.graph.primitive import Context
@@ -43,6 +45,7 @@ __all__ = [
 
 _DEFAULT_AXIS = Axis.default_dynamic_axis()
 _MOST_REPEATS = 2**23
+_SECOND = builtins.slice(1, 2)
 
 
 def input_variable(
@@ -71,12 +74,12 @@ input = input_variable
 # ---- Delays
 
 
-@operation("PastValue", settle=settle_by_broadcasting, delay_sign=1)
+@operation("PastValue", settle=settle_by_broadcasting, delay_sign=1, takes=Takes.ANYTHING)
 def _past_value(x: Tensor, initial_state: Tensor, offset: int, *, context: Context) -> Tensor:
     return delayed(context.lowering, context.node, x, initial_state)
 
 
-@operation("FutureValue", settle=settle_by_broadcasting, delay_sign=-1)
+@operation("FutureValue", settle=settle_by_broadcasting, delay_sign=-1, takes=Takes.ANYTHING)
 def _future_value(x: Tensor, initial_state: Tensor, offset: int, *, context: Context) -> Tensor:
     return delayed(context.lowering, context.node, x, initial_state)
 
@@ -106,7 +109,7 @@ def future_value(x: Any, initial_state: Any = None, time_step: int = 1, name: st
     )
 
 
-@operation("NoOp")
+@operation("NoOp", takes=Takes.ANYTHING)
 def _undelayed(x: Node) -> Node:
     return x
 
@@ -121,7 +124,7 @@ def delay(x: Any, initial_state: Any = None, time_step: int = 1, name: str = "")
 # ---- Single steps and ranges
 
 
-@operation("Sequence::IsFirst")
+@operation("Sequence::IsFirst", takes=Takes.ANYTHING)
 def is_first(seq: Tensor, *, context: Context) -> Tensor:
     """1 at the first step and 0 at the others. A sequence that is continued has no first step."""
     column, dtype = seq.steps.column, seq.node.dtype
@@ -130,7 +133,7 @@ def is_first(seq: Tensor, *, context: Context) -> Tensor:
     return seq.holding(ir.select(ir.equal(ir.minimum(seq.positions, column - 1), 0), starts, 0))
 
 
-@operation("Sequence::IsLast")
+@operation("Sequence::IsLast", takes=Takes.ANYTHING)
 def is_last(seq: Tensor) -> Tensor:
     """1 at the last step and 0 at the others."""
     return seq.holding(seq.positions >= seq.steps.column - 1)
@@ -141,19 +144,19 @@ def _one_step(seq: Tensor, position: Node) -> Tensor:
     return Tensor(take_steps(seq.node, ir.reshape(column, column.shape[:1])), seq.axes[:1])
 
 
-@operation("Sequence::Slice")
+@operation("Sequence::Slice", takes=Takes.ANYTHING)
 def first(seq: Tensor) -> Tensor:
     """The first step of each sequence."""
     return _one_step(seq, ir.literal(0, INT64))
 
 
-@operation("Sequence::Slice")
+@operation("Sequence::Slice", takes=Takes.ANYTHING)
 def last(seq: Tensor) -> Tensor:
     """The last step of each sequence."""
     return _one_step(seq, seq.whole_steps.column - 1)
 
 
-@operation("Sequence::Slice")
+@operation("Sequence::Slice", takes=Takes.ANYTHING)
 def slice(seq: Tensor, begin_index: int, end_index: int, *, context: Context) -> Tensor:
     """The steps from `begin_index` up to `end_index`. Negative ones count from the end, as does 0.
 
@@ -198,13 +201,13 @@ def scaled_name(axis: Axis, factor: int, offset: int) -> str:
 # ---- Whole sequences
 
 
-@operation("Sequence::ReduceElements")
+@operation("Sequence::ReduceElements", takes=Takes.WIDE_NUMBERS)
 def reduce_sum(seq: Tensor) -> Tensor:
     """The sum of the steps."""
     return reductions.reduced(ir.reduce_sum, 0, seq, seq.whole_steps)
 
 
-@operation("Sequence::ReduceElements")
+@operation("Sequence::ReduceElements", takes=Takes.NUMBERS)
 def reduce_max(seq: Tensor) -> Tensor:
     """The largest of the steps, element by element."""
     return reductions.reduced(reductions.largest, float("-inf"), seq, seq.whole_steps)
@@ -216,7 +219,7 @@ def softmax(seq: Tensor) -> Tensor:
     return seq.holding(composites.Softmax((1,))(seq.masked(float("-inf")))).repadded()
 
 
-@operation("Sequence::BroadcastAs")
+@operation("Sequence::BroadcastAs", takes=Takes.ANYTHING, as_they_are=_SECOND)
 def broadcast_as(operand: Tensor, broadcast_as_operand: Tensor, *, context: Context) -> Tensor:
     """`operand` at every step of `broadcast_as_operand`. Of a sequence, its last step is taken."""
     if operand.is_sequence:
@@ -224,7 +227,7 @@ def broadcast_as(operand: Tensor, broadcast_as_operand: Tensor, *, context: Cont
     return on_axes_of(operand, broadcast_as_operand, context)
 
 
-@operation("UnpackSequenceOp", output_count=2)
+@operation("UnpackSequenceOp", output_count=2, takes=Takes.ANYTHING)
 def _unpack(x: Tensor, padding_value: float, *, context: Context) -> tuple[Tensor, Tensor]:
     return _unpacked(x, padding_value, context)
 
@@ -236,7 +239,7 @@ def _unpacked(x: Tensor, padding_value: float, context: Context) -> tuple[Tensor
     return Tensor(x.masked(padding_value), x.axes[:1]), Tensor(is_real, x.axes[:1])
 
 
-@operation("UnpackSequenceOp")
+@operation("UnpackSequenceOp", takes=Takes.ANYTHING)
 def _unpack_values(x: Tensor, padding_value: float, *, context: Context) -> Tensor:
     return _unpacked(x, padding_value, context)[0]
 
@@ -249,7 +252,7 @@ def unpack(x: Any, padding_value: float, no_mask_output: bool = False, name: str
     return unpacked
 
 
-@operation("ToSequenceOp")
+@operation("ToSequenceOp", takes=Takes.ANYTHING, as_they_are=_SECOND)
 def _to_sequence(*operands: Tensor, axis_name: str, context: Context) -> Tensor:
     x, *given = operands
     _require_unpacked(x)
@@ -262,6 +265,7 @@ def _to_sequence(*operands: Tensor, axis_name: str, context: Context) -> Tensor:
     if given[0].axes != x.axes or ir.product(given[0].shape) != 1:
         raise ShapeError("needs one length for each sample.")
     wanted = ir.assume_shape(given[0].reshaped(()).node, (batch,))
+    wanted = wanted if wanted.dtype.kind == "f" else ir.cast(wanted, INT64)
     is_valid = (wanted >= 1) & (wanted <= ir.cast(most, wanted.dtype))
     context.require(is_valid, "needs lengths from 1 to that of its operand's first axis.")
     steps = Steps(
@@ -283,7 +287,7 @@ def to_sequence(
     return _to_sequence(*operands, axis_name=sequence_axis_name_prefix, name=name)
 
 
-@operation("ToSequenceLikeOp")
+@operation("ToSequenceLikeOp", takes=Takes.ANYTHING, as_they_are=_SECOND)
 def to_sequence_like(x: Tensor, dynamic_axes_like: Tensor, *, context: Context) -> Tensor:
     """`x` with its first static axis as the sequence axis of `dynamic_axes_like`."""
     _require_unpacked(x)
@@ -335,7 +339,7 @@ def _repeats(condition: Tensor, name: str, context: Context) -> Tensor:
     """The int64 positions that `where` gives."""
     if ir.product(condition.shape) != 1:
         raise ShapeError("needs a condition with one number for each step.")
-    counts = ir.cast(composites.stop_gradient(condition.reshaped(()).masked(0)), ir.FLOAT64)
+    counts = composites.stop_gradient(ir.cast(condition.reshaped(()).masked(0), ir.FLOAT64))
     totals = running("maximum", running("add", counts))
     is_valid = totals < _MOST_REPEATS
     context.require(is_valid, f"needs a condition without NaN whose sum is below {_MOST_REPEATS}.")
@@ -357,13 +361,13 @@ def _where_axis(context: Context, position: int, source: Tensor, typeinfo: Any =
     return f"whereNodeDynamicAxis_conditionVar_{context.node.inputs[position]._resolved().uid}"
 
 
-@operation("Where")
+@operation("Where", takes=Takes.WIDE_NUMBERS)
 def where(condition: Tensor, *, context: Context) -> Tensor:
     """Each step's position, as often as `condition` says there. Fractions add up."""
     return _repeats(condition, _where_axis(context, 0, condition), context)
 
 
-@operation("Sequence::Gather")
+@operation("Sequence::Gather", takes=Takes.ANYTHING, as_they_are=_SECOND)
 def gather(
     seq: Tensor, condition: Tensor, new_sequence_axis_typeinfo: Any = None, *, context: Context
 ) -> Tensor:
@@ -378,7 +382,7 @@ def gather(
     return positions.holding(take_steps(seq.node, positions.node))
 
 
-@operation("Sequence::Scatter")
+@operation("Sequence::Scatter", takes=Takes.NUMBERS, as_they_are=_SECOND)
 def scatter(
     seq: Tensor, condition: Tensor, new_sequence_axis_typeinfo: Any = None, *, context: Context
 ) -> Tensor:
@@ -395,7 +399,7 @@ def scatter(
     return context.sequence(placed.repadded().node, Steps(name, steps.lengths, steps.is_tight))
 
 
-@operation("Sequence::Until")
+@operation("Sequence::Until", takes=Takes.ANYTHING, as_they_are=_SECOND)
 def until(seq: Tensor, is_done: Tensor, *, context: Context) -> Tensor:
     """Internal: the steps up to and including the first at which `is_done` is not 0."""
     if seq.axes != is_done.axes or ir.product(is_done.shape) != 1:

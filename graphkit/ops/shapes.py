@@ -7,6 +7,7 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.axis import Axis, FreeDimension, InferredDimension
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.function import Function
 from graphkit.graph.operands import is_symbolic
 from graphkit.graph.operation import operation
@@ -15,6 +16,7 @@ from graphkit.graph.tensor import (
     BATCH_AXIS,
     Tensor,
     align,
+    filler,
     repeated_along,
     static_index,
     take_steps,
@@ -58,7 +60,7 @@ def _boundary(x: Tensor, axis: Any, default: int) -> int:
     return index + x.rank if index < 0 else index
 
 
-@operation("Reshape")
+@operation("Reshape", takes=Takes.ANYTHING)
 def reshape(x: Tensor, shape: Any, begin_axis: Any = None, end_axis: Any = None) -> Tensor:
     """The same elements in `shape`, in which one length may be -1.
 
@@ -100,14 +102,14 @@ def _index_or_new(x: Tensor, axis: Any) -> int:
     return -x.rank - 1 if axis == Axis.new_leading_axis() else static_index(axis)
 
 
-@operation("Flatten")
+@operation("Flatten", takes=Takes.ANYTHING)
 def flatten(x: Tensor, axis: Any = None) -> Tensor:
     """A matrix: the axes before `axis` become its rows, and the rest its columns."""
     split = 0 if axis is None else _gap(x, axis)
     return x.reshaped((ir.product(x.shape[:split]), ir.product(x.shape[split:])))
 
 
-@operation("ExpandDims")
+@operation("ExpandDims", takes=Takes.ANYTHING)
 def expand_dims(x: Tensor, axis: Any) -> Tensor:
     """`x` with a new axis of length 1: after axis `axis`, or for a negative one as in NumPy."""
     position = _gap(x, axis)
@@ -116,7 +118,7 @@ def expand_dims(x: Tensor, axis: Any) -> Tensor:
     return x.reshaped((*x.shape[:position], 1, *x.shape[position:]))
 
 
-@operation("Squeeze")
+@operation("Squeeze", takes=Takes.ANYTHING)
 def squeeze(x: Tensor, axes: Any = None) -> Tensor:
     """`x` without the given axes of length 1, or without all of them."""
     if axes is None:
@@ -127,7 +129,7 @@ def squeeze(x: Tensor, axes: Any = None) -> Tensor:
     return x.reshaped([x.node.shape[k] for k in x.static_axes if k not in dropped])
 
 
-@operation("TransposeAxes")
+@operation("TransposeAxes", takes=Takes.ANYTHING)
 def transpose(x: Tensor, perm: Any) -> Tensor:
     """`x` with its static axes in the order `perm`."""
     order = [x.node_axis(axis) for axis in perm]
@@ -136,7 +138,7 @@ def transpose(x: Tensor, perm: Any) -> Tensor:
     return x.holding(ir.transpose(x.node, [*range(len(x.axes)), *order]))
 
 
-@operation("TransposeAxes")
+@operation("TransposeAxes", takes=Takes.ANYTHING)
 def swapaxes(x: Tensor, axis1: Any = 0, axis2: Any = 1) -> Tensor:
     """`x` with two axes exchanged. An axis further left than `x` has is a new one of length 1."""
     indices = [_index_or_new(x, axis) for axis in (axis1, axis2)]
@@ -147,7 +149,7 @@ def swapaxes(x: Tensor, axis1: Any = 0, axis2: Any = 1) -> Tensor:
     return x.holding(ir.transpose(x.node, order))
 
 
-@operation("Splice")
+@operation("Splice", takes=Takes.ANYTHING)
 def _splice(*inputs: Tensor, axis: Any = -1) -> Tensor:
     if len(inputs) == 1:
         return inputs[0]
@@ -181,7 +183,7 @@ def splice(*inputs: Any, **kw_axis_name: Any) -> Function:
     return _splice(*inputs, **kw_axis_name)
 
 
-@operation("Tile")
+@operation("Tile", takes=Takes.ANYTHING)
 def tile(x: Tensor, reps: Any) -> Tensor:
     """`x` repeated `reps[k]` times along each static axis k. The two line up from the right."""
     counts = tuple(map(operator.index, reps if isinstance(reps, tuple) else [reps]))
@@ -194,7 +196,7 @@ def tile(x: Tensor, reps: Any) -> Tensor:
     return x.holding(repeated).reshaped([count * length for count, length in pairs])
 
 
-@operation("Flip")
+@operation("Flip", takes=Takes.ANYTHING)
 def flip(x: Tensor, axis: Any = None) -> Tensor:
     """`x` reversed along a static axis, the sequence axis or a list, by default all static axes."""
     node, axes = x.node, tuple(range(x.rank)) if axis is None else axis
@@ -206,7 +208,7 @@ def flip(x: Tensor, axis: Any = None) -> Tensor:
     return x.holding(node)
 
 
-@operation("Pad")
+@operation("Pad", takes=Takes.ANYTHING)
 def pad(x: Tensor, pattern: Any, mode: int = CONSTANT_PAD, constant_value: float = 0) -> Tensor:
     """`x` with `(before, after)` more elements on each axis.
 
@@ -218,7 +220,7 @@ def pad(x: Tensor, pattern: Any, mode: int = CONSTANT_PAD, constant_value: float
         raise ShapeError(f"needs a pair of counts, not negative, for each axis, but got {pattern}.")
     if mode not in (CONSTANT_PAD, REFLECT_PAD, SYMMETRIC_PAD):
         raise ShapeError(f"has no mode {mode!r}.\nUse CONSTANT_PAD, REFLECT_PAD or SYMMETRIC_PAD.")
-    node = x.node
+    node, value = x.node, filler(constant_value, x.node.dtype)
     for axis, pair in zip(x.static_axes, pattern, strict=True):
         before, after = map(operator.index, pair)
         if mode != CONSTANT_PAD:
@@ -227,7 +229,7 @@ def pad(x: Tensor, pattern: Any, mode: int = CONSTANT_PAD, constant_value: float
             node = ir.pad(node, axis, before, after)
         else:
             head, tail = [
-                ir.full(ir.with_axis(node.shape, axis, count), constant_value, node.dtype)
+                ir.full(ir.with_axis(node.shape, axis, count), value, node.dtype)
                 for count in (before, after)
             ]
             node = ir.concatenate([head, node, tail], axis)
@@ -260,7 +262,7 @@ def _permuted(x: Tensor, split: ir.Shape, order: tuple[int, ...], shape: ir.Shap
     return x.holding(moved).reshaped(shape)
 
 
-@operation("DepthToSpace")
+@operation("DepthToSpace", takes=Takes.ANYTHING)
 def depth_to_space(operand: Tensor, block_size: int) -> Tensor:
     """Move groups of channels into square blocks of pixels."""
     (channels, height, width), n = _image_shape(operand, block_size), block_size
@@ -268,7 +270,7 @@ def depth_to_space(operand: Tensor, block_size: int) -> Tensor:
     return _permuted(operand, split, (2, 3, 0, 4, 1), (channels // n**2, height * n, width * n))
 
 
-@operation("SpaceToDepth")
+@operation("SpaceToDepth", takes=Takes.ANYTHING)
 def space_to_depth(operand: Tensor, block_size: int) -> Tensor:
     """Move square blocks of pixels into groups of channels. It undoes `depth_to_space`."""
     (channels, height, width), n = _image_shape(operand, block_size), block_size
@@ -276,7 +278,7 @@ def space_to_depth(operand: Tensor, block_size: int) -> Tensor:
     return _permuted(operand, split, (2, 4, 0, 1, 3), (channels * n**2, height // n, width // n))
 
 
-@operation("UnpackBatchAxis")
+@operation("UnpackBatchAxis", takes=Takes.ANYTHING)
 def unpack_batch(x: Tensor) -> Tensor:
     """`x` with its batch axis as a first static axis of free length."""
     if x.axes != (BATCH_AXIS,):
@@ -284,7 +286,7 @@ def unpack_batch(x: Tensor) -> Tensor:
     return Tensor(x.node)
 
 
-@operation("ToBatchAxis")
+@operation("ToBatchAxis", takes=Takes.ANYTHING)
 def to_batch(x: Tensor) -> Tensor:
     """`x` with its first static axis as the batch axis."""
     if x.axes or not x.rank:
@@ -292,7 +294,7 @@ def to_batch(x: Tensor) -> Tensor:
     return Tensor(x.node, (BATCH_AXIS,))
 
 
-@operation("ReconcileDynamicAxis")
+@operation("ReconcileDynamicAxis", takes=Takes.ANYTHING, as_they_are=slice(1, 2))
 def reconcile_dynamic_axes(x: Tensor, dynamic_axes_as: Tensor, *, context: Context) -> Tensor:
     """`x` with the dynamic axes of `dynamic_axes_as`: repeated along those that it lacks.
 

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
+from graphkit.graph.dtypes import Takes
 from graphkit.graph.function import Function
 from graphkit.graph.operands import is_symbolic
 from graphkit.graph.operation import operation
 from graphkit.graph.tensor import Tensor
+from graphkit.graph.variables import require_known
 from graphkit.ir import Node, ShapeError, Size
 from graphkit.ops import formulas
 
@@ -46,7 +48,7 @@ def _take_then_stride(x: Node, axis: int, bounds: _Range) -> Node:
     return _take_range(whole_range, axis, _Range(None, None, bounds.step))
 
 
-@operation("Slice")
+@operation("Slice", takes=Takes.ANYTHING)
 def slice(x: Tensor, axis: Any, begin_index: Any, end_index: Any, strides: Any = None) -> Tensor:
     """The range [begin_index, end_index) along an axis, or lists of those for several axes.
 
@@ -62,6 +64,8 @@ def slice(x: Tensor, axis: Any, begin_index: Any, end_index: Any, strides: Any =
         raise ShapeError("needs as many begins, ends and strides as axes.")
     node = x.node
     for along, begin, end, step in zip(axes, begins, ends, steps, strict=True):
+        for bound in (begin, end):
+            require_known(bound)
         node = _take_then_stride(node, x.node_axis(along), _Range(begin, end or None, step))
     return x.holding(node)
 
@@ -79,7 +83,7 @@ def _ascends(bounds: _Range, length: Size) -> bool:
     return None not in (bounds.start, bounds.stop) and bool(positions[bounds.start : bounds.stop])
 
 
-@operation("Slice")
+@operation("Slice", takes=Takes.ANYTHING)
 def _subscript(x: Tensor, items: tuple[Any, ...]) -> Tensor:
     named = sum(item is not None and item is not ... for item in items)
     if named > x.rank or items.count(...) > 1:
@@ -121,6 +125,8 @@ def subscript(x: Any, key: Any) -> Function:
             )
         return formulas.element(x, items)
     for item in items:
+        for number in (item.start, item.stop, item.step) if isinstance(item, _Range) else [item]:
+            require_known(number)
         is_numeric = not (item is None or item is ... or isinstance(item, _Range))
         if is_numeric and not _is_integer_or_list(np.asarray(item)):
             raise TypeError(

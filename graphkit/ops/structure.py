@@ -9,14 +9,15 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.graph.apply import Combine, leaves_under
-from graphkit.graph.arrays import float_dtype
+from graphkit.graph.arrays import as_dtype, as_numbers
 from graphkit.graph.cloning import Block
+from graphkit.graph.dtypes import Takes, working_dtype
 from graphkit.graph.function import Function
 from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
 from graphkit.graph.operation import operation, settle_by_broadcasting
 from graphkit.graph.primitive import Context
 from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import Stored
+from graphkit.graph.variables import Constant, Stored
 from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
 from graphkit.ops.arithmetic import listed
@@ -34,13 +35,13 @@ __all__ = [
 ]
 
 
-@operation("NoOp")
+@operation("NoOp", takes=Takes.ANYTHING)
 def alias(x: Node) -> Node:
     """`x` under another name."""
     return x
 
 
-@operation("StopGradient")
+@operation("StopGradient", takes=Takes.ANYTHING)
 def stop_gradient(input: Node) -> Node:
     """`input`, taken as a constant by gradients.
 
@@ -51,29 +52,52 @@ def stop_gradient(input: Node) -> Node:
     return composites.stop_gradient(input)
 
 
-@operation("ConstantOp")
+@operation("ConstantOp", takes=Takes.ANYTHING)
 def zeros_like(x: Node) -> Node:
     """Zeros with the shape and dynamic axes of `x`."""
     return ir.full(x.shape, 0, x.dtype)
 
 
-@operation("ConstantOp")
+@operation("ConstantOp", takes=Takes.ANYTHING)
 def ones_like(x: Node) -> Node:
     """Ones with the shape and dynamic axes of `x`."""
     return ir.full(x.shape, 1, x.dtype)
 
 
-@operation("Cast")
+@operation("Cast", takes=Takes.ANYTHING)
 def _cast(x: Node, dtype: np.dtype) -> Node:
-    return ir.cast(x if dtype == ir.FLOAT64 else ir.cast(x, ir.FLOAT32), dtype)
+    if dtype == ir.BOOL:
+        return ir.not_equal(x, 0)
+    if dtype.kind == "f":
+        return ir.cast(ir.cast(x, working_dtype(dtype)), dtype)
+    if np.can_cast(x.dtype, dtype):
+        return ir.cast(x, dtype)
+    wanted = np.iinfo(dtype)
+    if x.dtype.kind == "f":  # these bounds are powers of 2, which floats hold exactly
+        whole = ir.select(x < 0, -ir.floor(-x), x)
+        fits = (whole >= float(wanted.min)) & (whole < float(wanted.max + 1))
+    else:
+        own = np.iinfo(x.dtype)
+        fits = (x >= max(wanted.min, own.min)) & (x <= min(wanted.max, own.max))
+    return ir.failing_if(~fits, ir.DOES_NOT_FIT, wanted.bits, ir.cast(x, dtype))
 
 
 def cast(node_input: Any, dtype: Any, name: str = "") -> Function:
-    """`node_input` converted to np.float32, np.float64 or np.float16."""
-    return _cast(node_input, float_dtype(dtype), name)
+    """`node_input` converted to a float dtype, an integer dtype or bool.
+
+    Floats become integers by truncation. If one is NaN or does not fit, the call raises ValueError.
+
+    >>> C.cast([2.7, -2.7], np.int64).eval()
+    array([ 2, -2])
+    """
+    dtype = as_dtype(dtype)
+    if dtype.kind != "f" and not is_symbolic(node_input):
+        numbers = as_numbers(node_input, "the operand of cast")
+        node_input = Constant(numbers, dtype=numbers.dtype)
+    return _cast(node_input, dtype, name)
 
 
-@operation("Assign", settle=settle_by_broadcasting)
+@operation("Assign", settle=settle_by_broadcasting, takes=Takes.ANYTHING)
 def assign(ref: Tensor, input: Tensor, *, context: Context) -> Tensor:
     """`input`; and once the pass has ended, the parameter or constant `ref` takes that value.
 
@@ -89,6 +113,9 @@ def assign(ref: Tensor, input: Tensor, *, context: Context) -> Tensor:
             "Reduce over the batch with axis=C.Axis.default_batch_axis()."
         )
     value = input.node if input.shape == ref.shape else ir.reshape(input.node, ())
+    target = np.dtype(context.node.inputs[0].dtype)
+    if target.kind != "f" and target != value.dtype:
+        raise ShapeError(f"cannot store {value.dtype} in {target}.\nConvert the value with C.cast.")
     context.overwrite_operand(0, ir.broadcast(value, ref.shape))
     return Tensor(ir.broadcast(value, ref.shape))
 

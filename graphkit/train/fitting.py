@@ -102,6 +102,7 @@ def train(
     )
     if counts_sweeps:
         session._max_sweeps = epochs
+    session._count_from_now()
     session.train()
     if frequency.period and history._training.totals.samples:  # it was stopped within a sweep
         trainer.summarize_training_progress()

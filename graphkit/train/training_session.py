@@ -69,6 +69,8 @@ class TrainingSession:
         self._trainer, self._team, streams = trainer, trainer._team, model_inputs_to_streams
         self._training = Batches(mb_source, mb_size, streams, max_samples)
         self._max_sweeps = math.inf
+        #: What the learners had done before, if that does not count towards the limits.
+        self._start = dict.fromkeys(DataUnit, 0)
         self._saving = checkpoint_config or CheckpointConfig(None)
         self._cv = cv_config or CrossValidationConfig(frequency=0)
         self._validation = self._cv._batches(streams, "cross-validation")
@@ -116,14 +118,23 @@ class TrainingSession:
         # A learner does not count while its rate is 0, so the busiest one is asked.
         learner = max(self._trainer._learners, key=lambda x: x._samples)
         return {
-            DataUnit.sample: learner._samples,
-            DataUnit.minibatch: learner._minibatches,
-            DataUnit.sweep: learner._sweeps,
+            DataUnit.sample: learner._samples - self._start[DataUnit.sample],
+            DataUnit.minibatch: learner._minibatches - self._start[DataUnit.minibatch],
+            DataUnit.sweep: learner._sweeps - self._start[DataUnit.sweep],
         }
+
+    def _count_from_now(self) -> None:
+        """Have the limits and periods leave out what the learners have done so far."""
+        self._start = dict(self._counts())
+
+    def _is_at_limit(self) -> bool:
+        counts = self._counts()
+        is_spent = counts[DataUnit.sample] >= self._training._max_samples
+        return is_spent or counts[DataUnit.sweep] >= self._max_sweeps
 
     def _next_minibatch(self) -> dict[Any, Any] | None:
         counts = self._counts()
-        if counts[DataUnit.sweep] >= self._max_sweeps:
+        if self._is_at_limit():
             return None
         is_whole = self._team is not None and self._team.is_warming_up
         return self._training.read(counts[DataUnit.sample], self._team is not None, is_whole)
@@ -144,9 +155,12 @@ class TrainingSession:
 
     def _save(self, index: int | None) -> None:
         name, state = self._saving.filename, self._training.source.get_checkpoint_state()
-        self._trainer.save_checkpoint(name, {"source": state, "is_latest": True})
+        own = {"source": state, "start": [self._start[unit] for unit in DataUnit]}
+        self._trainer.save_checkpoint(name, own | {"is_latest": True})
         if self._saving.preserve_all and index is not None:
-            self._trainer.save_checkpoint(f"{name}{index}", {"source": state})
+            period, unit = self._saving.frequency
+            earlier = math.ceil(self._start[unit] / period)
+            self._trainer.save_checkpoint(f"{name}{earlier + index}", own)
         self._is_saved = True
         notify(TraceLevel.Info, f"Saved the checkpoint '{name}'")
 
@@ -160,6 +174,11 @@ class TrainingSession:
         state = self._trainer.restore_from_checkpoint(name)
         if "source" in state:  # a Trainer's own checkpoint knows of none
             self._training.source.restore_from_checkpoint(state["source"])
+        # An earlier call that did not finish goes on. After one that did, this starts anew.
+        own, saved = self._start, state.get("start", [0] * len(DataUnit))
+        self._start = {unit: min(own[unit], n) for unit, n in zip(DataUnit, saved, strict=True)}
+        if self._is_at_limit():
+            self._start = own
         for chore in self._chores:
             chore.resume(self._counts())
 

@@ -47,7 +47,8 @@ def test_a_number_beside_a_placeholder_keeps_its_digits():
 def test_a_value_is_copied_in_and_out():
     source = X.copy()
     parameter = C.parameter(init=source)
-    source[:] = parameter.value[:] = 0
+    copy = parameter.value
+    source[:] = copy[:] = 0
     with pytest.raises(C.ShapeError, match=r"shape \(3, 2\)"):
         parameter.value = X.T
     assert_array_equal(parameter.value, X)

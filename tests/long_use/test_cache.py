@@ -22,7 +22,7 @@ def test_the_oldest_entries_go_at_the_limit_and_no_other_file(folder, monkeypatc
     monkeypatch.setenv("GRAPHKIT_CACHE_MB", "1")
     (folder / "notes").mkdir()
     (folder / "notes" / "mine").write_text("kept")
-    earlier, store = Store(b"an earlier release"), Store(b"this one")
+    earlier, store = Store("one processor", []), Store("another", [])
     earlier.write("old", b"code")
     for path in files(folder):
         os.utime(path, (0, 0))
@@ -38,11 +38,11 @@ def test_the_oldest_entries_go_at_the_limit_and_no_other_file(folder, monkeypatc
 def test_a_limit_that_is_no_number(folder, monkeypatch):
     monkeypatch.setenv("GRAPHKIT_CACHE_MB", "1GB")
     with pytest.raises(ValueError, match="GRAPHKIT_CACHE_MB must be a whole number"):
-        Store(b"")
+        Store("", [])
 
 
 def test_a_full_disk_leaves_no_scraps(folder):
-    store, limits = Store(b""), resource.getrlimit(resource.RLIMIT_FSIZE)
+    store, limits = Store("", []), resource.getrlimit(resource.RLIMIT_FSIZE)
     store.write("entry", b"earlier")
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:

@@ -9,9 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 
-import llvmlite
 from llvmlite import binding
 
 from graphkit.backends import compiling
@@ -57,8 +55,7 @@ def _compile(routines: Sequence[Routine]) -> None:
 @functools.cache
 def _store() -> Store:
     """The store for this processor and this version of the code generator."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return Store(b"".join([repr((host(), llvmlite.__version__)).encode(), *sources]))
+    return Store(host(), ["numba", "llvmlite"])
 
 
 def _load_from_disk(name: str) -> bool:

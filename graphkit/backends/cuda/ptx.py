@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from importlib import metadata
 
 import numpy as np
 
@@ -46,4 +45,4 @@ def array_words(address: int, length: int, itemsize: int) -> tuple[int, ...]:
 
 @functools.cache
 def _store() -> Store:
-    return Store(f"numba-cuda {metadata.version('numba-cuda')}".encode())
+    return Store("cuda", ["numba", "llvmlite", "numba-cuda"])

@@ -51,13 +51,17 @@ class ToIndex(Op):
 
 
 #: What a run can fail of, besides an index.
-UNFINISHED, NUMBA_FAILED = 1, 2
+UNFINISHED, NUMBA_FAILED, DOES_NOT_FIT = 1, 2, 3
 
 
 def failure(problem: int, number: float) -> ValueError:
     """The error for one of those."""
     if problem == UNFINISHED:
         return ValueError(f"while_loop has reached max_steps={number:.0f}, and has not finished.")
+    if problem == DOES_NOT_FIT:
+        return ValueError(
+            f"a number that is converted to a {number:.0f}-bit integer is NaN or out of its range."
+        )
     return ValueError(
         "the function of a numba_op raised an exception, or returned a value in place of writing "
         'it to its output. Run it with C.debugging.use_backend("reference") to see which.'
@@ -76,7 +80,7 @@ class Fail(ToIndex):
 
 
 def failing_if(is_wrong: Node, problem: int, number: int, value: Node) -> Node:
-    """`value`, or if the scalar `is_wrong`, an error that names a positive number."""
+    """`value`, or if any of it `is_wrong`, an error that names a positive number."""
     checked = Fail(-problem)(select(is_wrong, literal(number, FLOAT64), 0))
     return select(equal(checked, 0), value, 0)
 

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from graphkit import ir
 from graphkit.graph.apply import Apply
 from graphkit.graph.cloning import Cloner
+from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.feeding import Feed
 from graphkit.graph.lowering import Lowering
-from graphkit.graph.operands import working_dtype
 from graphkit.graph.tensor import BATCH, BATCH_AXIS, Tensor
 from graphkit.graph.variables import UNKNOWN, Type, Variable
 from graphkit.ir import Node, ShapeError

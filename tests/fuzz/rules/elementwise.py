@@ -55,6 +55,13 @@ def divide(g, op):
     return op(x, g.positive(g.partner(x)))
 
 
+@rule("remainder floor_divide bitwise_and bitwise_or bitwise_xor bitwise_not", 0.3, is_smooth=False)
+def of_integers(g, op):
+    x = g.pick(may_be_free=True)
+    a, b = [C.cast(C.element_select(y > 0, 13, -6), np.int64) for y in (x, g.partner(x))]
+    return C.cast(op(a) if op is C.bitwise_not else op(a * 3, b), g.dtype)
+
+
 @rule("pow")
 def power(g, op):
     x = g.pick()

@@ -111,6 +111,13 @@ def mean_variance_normalization(g, op):
     return op(g.untied(image(g)), 1e-3, g.chance(), g.chance())
 
 
+@rule("layer_normalization rms_normalization", 0.7)
+def normalization_along_an_axis(g, op):
+    x, axis = g.untied(image(g)), g.choose(0, -1)
+    scale = np.linspace(0.5, 2, x.shape[axis])
+    return op(x, *[scale] * (2 if op is C.layer_normalization else 1), axis, 1e-3)
+
+
 @rule("image_scaler", 0.3)
 def image_scaler(g, op):
     x = image(g, rank=2)

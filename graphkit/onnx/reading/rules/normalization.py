@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphkit import ir
-from graphkit.graph.operands import working_dtype
+from graphkit.graph.dtypes import working_dtype
 from graphkit.ir import BOOL, Node, ShapeError
 from graphkit.onnx.reading.call import Call, Unsupported, aligned, axis_of, dtype_of, rule
 from graphkit.onnx.reading.rules.arithmetic import converted

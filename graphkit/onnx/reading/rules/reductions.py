@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from graphkit import ir
-from graphkit.graph.operands import working_dtype
+from graphkit.graph.dtypes import working_dtype
 from graphkit.ir import BOOL, FLOAT64, INT32, INT64, Node
 from graphkit.onnx.reading.call import Call, axes_of, axis_of, rule
 from graphkit.ops import composites
