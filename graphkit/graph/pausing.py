@@ -9,6 +9,10 @@ are under way. Later ones wait for the reader. With no reader, a step only sees 
 
 A program's lock covers the arrays that it writes. That of a trainer or a learner covers variables,
 and lasts for its whole step. So a pause for an array alone does not wait for a learner in Python.
+
+A reader cannot simply take those locks. Python's locks are not fair, so a training loop would take
+its own back first. The first step makes its program's lock only after a reader may have begun. And
+`pickle` has no call at its end, in which a lock could be released.
 """
 
 from __future__ import annotations
