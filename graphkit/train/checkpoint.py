@@ -62,7 +62,7 @@ def save(trainer: Trainer, filename: FileName, external_state: Any = None) -> No
         if job.rank() == 0:
             _write(trainer, filename, listing, own | together)
         else:
-            _refuse_together(trainer, filename, None)
+            refuse_together(trainer, filename, None)
         job.meet("the end of save_checkpoint")
 
 
@@ -75,7 +75,7 @@ def _write(trainer: Trainer, filename: FileName, listing: Listing, rest: dict[st
                 "learners": [learner.create_checkpoint() for learner in trainer._learners],
             }
             spoiled = spoiled_value(listing, document, state_file) if exists(filename) else None
-            _refuse_together(trainer, filename, spoiled)
+            refuse_together(trainer, filename, spoiled)
             archive.write(state, "checkpoint", document | rest)
             archive.write(model, "model", document["model"])
         if trainer._is_split:  # no part replaces an old one before all are written
@@ -84,16 +84,19 @@ def _write(trainer: Trainer, filename: FileName, listing: Listing, rest: dict[st
         put(model, filename, like=state_file)
 
 
-def _refuse_together(trainer: Trainer, filename: FileName, spoiled: str | None) -> None:
+def refuse_together(trainer: Trainer, filename: FileName, spoiled: str | None) -> None:
     """Raise on all ranks if any has a `spoiled` value."""
     is_shared = trainer._team is not None or trainer._is_split
     if is_shared and job.meet("the check of a checkpoint", spoiled is not None).any():
         spoiled = next(filter(None, job.all_objects(spoiled)))
     if spoiled is not None:
+        fate, cure = "is not written", "lower"
+        if exists(filename):
+            fate, cure = "is left as it was", "restore it and lower"
         raise ValueError(
             f"training has diverged: {spoiled} has become NaN or infinite, so the checkpoint "
-            f"'{filename}' is left as it was. Look for NaN in the data, or restore it and lower "
-            "the learning rate. To keep these values, save them under another name."
+            f"'{filename}' {fate}. Look for NaN in the data, or {cure} the learning rate. "
+            "To keep these values, call save_checkpoint with a new name."
         )
 
 

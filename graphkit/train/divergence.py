@@ -1,6 +1,7 @@
 """Internal: telling whether a checkpoint would lose good values to NaN or infinity.
 
-A model may hold -inf on purpose, as a mask. So only what the older checkpoint had finite counts.
+A model may hold -inf on purpose, as a mask. So only what the older checkpoint had finite counts, or
+for a session's first checkpoint, what was finite when the session began.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ def spoiled_value(listing: Listing, document: dict[str, Any], older: FileName) -
     names: dict[_Place, str] = {
         ("model", position): repr(x)
         for position, x in enumerate(listing.items)
-        if isinstance(x, Stored) and (x.is_parameter or is_changed_by_steps(x._array))
+        if isinstance(x, Stored) and _is_trained(x)
     }
     for position, state in enumerate(document["learners"]):
         names["learners", position] = f"the state of {state.get('kind', 'a learner')}"
@@ -36,6 +37,23 @@ def spoiled_value(listing: Listing, document: dict[str, Any], older: FileName) -
             return next((names[x] for x in suspects if counts[x] > _count_at(old, x)), None)
     except ValueError:  # a damaged file is no loss
         return None
+
+
+def flaws(listing: Listing) -> dict[str, int]:
+    """How many numbers are not finite in each parameter and constant, by its uid."""
+    stored = [x for x in listing.items if isinstance(x, Stored) and x._array is not None]
+    return {x.uid: _not_finite(x._storage()) for x in stored}
+
+
+def spoiled_since(listing: Listing, earlier: dict[str, int]) -> str | None:
+    """Words for a trained value that has more `flaws` than it had, if any."""
+    now = flaws(listing)
+    trained = [x for x in listing.items if isinstance(x, Stored) and _is_trained(x)]
+    return next((repr(x) for x in trained if now.get(x.uid, 0) > earlier.get(x.uid, 0)), None)
+
+
+def _is_trained(value: Stored) -> bool:
+    return value.is_parameter or is_changed_by_steps(value._array)
 
 
 def _count_at(document: dict[str, Any], place: _Place) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 from graphkit.device import running_on
 from graphkit.distributed import job
 from graphkit.logging.trace_level import TraceLevel, notify
+from graphkit.train import checkpoint, divergence
 from graphkit.train.batches import Batches, Measurement, minibatch_size_schedule
 from graphkit.train.configs import (
     CheckpointConfig,
@@ -83,6 +84,8 @@ class TrainingSession:
         ]
         self._chores = [_Chore(*chore) for chore in chores if chore[0].period]
         self._goes_on, self._is_saved = True, True
+        #: What the first checkpoint is compared with, until it has been written.
+        self._flaws_at_start: dict[str, int] | None = None
 
     def train(self, device: Any = None) -> None:
         """Train until the data or `max_samples` ends, or a learner or the callback says so."""
@@ -91,6 +94,8 @@ class TrainingSession:
 
     def _train(self) -> None:
         self._resume()
+        if self._saving.frequency.period:
+            self._flaws_at_start = divergence.flaws(checkpoint.listing_of(self._trainer))
         self._goes_on = True
         while self._goes_on and (minibatch := self._next_minibatch()) is not None:
             self._goes_on, self._is_saved = self._trainer.train_minibatch(minibatch), False
@@ -144,6 +149,13 @@ class TrainingSession:
 
     def _save(self, index: int | None) -> None:
         name, state = self._saving.filename, self._training.source.get_checkpoint_state()
+        if self._flaws_at_start is not None:
+            listing = checkpoint.listing_of(self._trainer)
+            spoiled = divergence.spoiled_since(listing, self._flaws_at_start)
+            checkpoint.refuse_together(
+                self._trainer, checkpoint.own_name(self._trainer, name), spoiled
+            )
+            self._flaws_at_start = None
         self._trainer.save_checkpoint(name, {"source": state, "is_latest": True})
         if self._saving.preserve_all and index is not None:
             self._trainer.save_checkpoint(f"{name}{index}", {"source": state})

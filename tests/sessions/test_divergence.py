@@ -26,6 +26,22 @@ def test_a_session_stops_and_keeps_its_checkpoint(bad):
     assert sorted(os.listdir()) == ["c", "c.ckp", "c0", "c0.ckp", "c1", "c1.ckp"]
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_first_checkpoint_does_not_poison_the_next_run(bad):
+    def train(second):
+        x, w = C.input_variable(1), C.parameter(1, name="w")
+        mask = C.parameter(init=[0, -np.inf])
+        loss, learner = w * x + C.softmax(mask)[0], C.sgd([w, mask], 1)
+        data, saving = np.float32([[1], [second]]), C.CheckpointConfig("c")
+        loss.train(data, 2, parameter_learners=[learner], callbacks=[saving])
+
+    with pytest.raises(ValueError, match=r"diverged: Parameter\('w'.* 'c' is not written"):
+        train(bad)
+    assert not os.listdir()
+    train(1)
+    assert C.load_model("c").w.value == -1
+
+
 def with_statistics(x, w):
     return C.combine(w * 1, C.layers.BatchNormalization()(x)), C.sgd([w], 1), "Constant"
 
