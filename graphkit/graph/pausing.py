@@ -10,9 +10,9 @@ are under way. Later ones wait for the reader. With no reader, a step only sees 
 A program's lock covers the arrays that it writes. That of a trainer or a learner covers variables,
 and lasts for its whole step. So a pause for an array alone does not wait for a learner in Python.
 
-A reader cannot simply take those locks. Python's locks are not fair, so a training loop would take
-its own back first. The first step makes its program's lock only after a reader may have begun. And
-`pickle` has no call at its end, in which a lock could be released.
+A reader cannot simply take those locks. A step may make its program's lock after the reader has
+begun. A learner in Python reads values inside its step, so there is no one order to take them in.
+And `pickle` has no call at its end, in which they could be released.
 """
 
 from __future__ import annotations
@@ -41,8 +41,10 @@ _waiting: list[StepLock] = []
 _registering, _copying = Lock(), Lock()
 
 
-class StepLock(Lock):
+class StepLock(Lock):  # type: ignore[misc]
     """Held while `covered`, which are variables or arrays, are being changed."""
+
+    _is_owned: Callable[[], bool]
 
     def __new__(cls, covered: Iterable[Any]) -> StepLock:
         return super().__new__(cls)

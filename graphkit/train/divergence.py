@@ -65,7 +65,7 @@ def _count_at(document: dict[str, Any], place: _Place) -> int:
 def _not_finite(value: Any) -> int:
     """How many numbers in its arrays are not finite."""
     if isinstance(value, np.ndarray):
-        return value.size - np.count_nonzero(np.isfinite(value)) if value.dtype.kind == "f" else 0
+        return int(np.count_nonzero(~np.isfinite(value))) if value.dtype.kind == "f" else 0
     if isinstance(value, dict):
         value = list(value.values())
     return sum(map(_not_finite, value)) if isinstance(value, (list, tuple)) else 0
