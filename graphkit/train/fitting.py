@@ -100,6 +100,7 @@ def train(
     session = training_session(
         trainer, source, minibatch_size, input_map, frequency, max_samples, *configs
     )
+    session._origin = session._totals()  # the learners may have been used before
     if counts_sweeps:
         session._max_sweeps = epochs
     session.train()

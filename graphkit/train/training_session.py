@@ -70,6 +70,8 @@ class TrainingSession:
         self._trainer, self._team, streams = trainer, trainer._team, model_inputs_to_streams
         self._training = Batches(mb_source, mb_size, streams, max_samples)
         self._max_sweeps = math.inf
+        #: The learners' samples, minibatches and sweeps that its limits and frequencies count from.
+        self._origin = (0, 0, 0)
         self._saving = checkpoint_config or CheckpointConfig(None)
         self._cv = cv_config or CrossValidationConfig(frequency=0)
         self._validation = self._cv._batches(streams, "cross-validation")
@@ -117,14 +119,15 @@ class TrainingSession:
         callback = self._cv.callback
         return callback is None or callback(index, average_error, num_samples, num_minibatches)
 
-    def _counts(self) -> _Counts:
+    def _totals(self) -> tuple[int, int, int]:
         # A learner does not count while its rate is 0, so the busiest one is asked.
         learner = max(self._trainer._learners, key=lambda x: x._samples)
-        return {
-            DataUnit.sample: learner._samples,
-            DataUnit.minibatch: learner._minibatches,
-            DataUnit.sweep: learner._sweeps,
-        }
+        return learner._samples, learner._minibatches, learner._sweeps
+
+    def _counts(self) -> _Counts:
+        units = DataUnit.sample, DataUnit.minibatch, DataUnit.sweep
+        counts = zip(units, self._totals(), self._origin, strict=True)
+        return {unit: total - origin for unit, total, origin in counts}
 
     def _next_minibatch(self) -> dict[Any, Any] | None:
         counts = self._counts()
@@ -148,7 +151,8 @@ class TrainingSession:
             self._goes_on = False
 
     def _save(self, index: int | None) -> None:
-        name, state = self._saving.filename, self._training.source.get_checkpoint_state()
+        name = self._saving.filename
+        state = {"source": self._training.source.get_checkpoint_state(), "origin": self._origin}
         if self._flaws_at_start is not None:
             listing = checkpoint.listing_of(self._trainer)
             spoiled = divergence.spoiled_since(listing, self._flaws_at_start)
@@ -156,9 +160,9 @@ class TrainingSession:
                 self._trainer, checkpoint.own_name(self._trainer, name), spoiled
             )
             self._flaws_at_start = None
-        self._trainer.save_checkpoint(name, {"source": state, "is_latest": True})
+        self._trainer.save_checkpoint(name, state | {"is_latest": True})
         if self._saving.preserve_all and index is not None:
-            self._trainer.save_checkpoint(f"{name}{index}", {"source": state})
+            self._trainer.save_checkpoint(f"{name}{index}", state)
         self._is_saved = True
         notify(TraceLevel.Info, f"Saved the checkpoint '{name}'")
 
@@ -170,7 +174,9 @@ class TrainingSession:
             return
         notify(TraceLevel.Warning, f"Restoring training session from the checkpoint '{name}'")
         state = self._trainer.restore_from_checkpoint(name)
+        self._origin = (0, 0, 0)
         if "source" in state:  # a Trainer's own checkpoint knows of none
+            self._origin = state.get("origin", self._origin)
             self._training.source.restore_from_checkpoint(state["source"])
         for chore in self._chores:
             chore.resume(self._counts())

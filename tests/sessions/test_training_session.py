@@ -1,5 +1,6 @@
 import functools
 
+import numpy as np
 import pytest
 
 import graphkit as C
@@ -157,3 +158,18 @@ def test_a_session_does_not_resume_from_another_whose_name_ends_in_a_number(tmp_
         model, config = Classifier(), C.CheckpointConfig(tmp_path / name)
         model.session(reader(tmp_path), max_samples=samples, checkpoint_config=config)
         assert model.seen == samples
+
+
+@pytest.mark.parametrize("length", [{}, {"epoch_size": 4}, {"max_samples": 4}], ids=str)
+def test_each_train_call_trains_and_resumes_on_its_own(tmp_path, length):
+    def script(*names):
+        x, w = C.input_variable(1), C.parameter(1)
+        loss, learners = w * x, [C.sgd([w], 1)]
+        for name in names:
+            saving = name and C.CheckpointConfig(tmp_path / name)
+            data = np.ones((4, 1), np.float32)
+            loss.train(data, 2, parameter_learners=learners, callbacks=[saving], **length)
+        return -w.value.item()
+
+    assert script(None, None, None) == 6
+    assert [script("a"), script("a", "b"), script("a", "b"), script("b")] == [2, 4, 4, 4]
