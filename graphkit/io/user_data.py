@@ -35,6 +35,11 @@ def as_rows(data: Any, stream: StreamInformation) -> Any:
     """A user's steps, one to a row, in the form that `stream` declares."""
     what, shape = f"the data of stream {stream.name!r}", stream.sample_shape
     data = plain(data, stream.name)
+    if isinstance(data, (list, tuple)) and data and all(map(is_sparse, data)):
+        return stack([as_rows(matrix, stream) for matrix in data])
+    is_stacked = is_sparse(data) and len(shape) > 1 and data.shape[1:] == shape[-1:]
+    if is_stacked and data.shape[0] % math.prod(shape[:-1]) == 0:  # matrices, one under another
+        data = data.reshape(-1, math.prod(shape))
     if stream.is_sparse and is_sparse(data):
         data = data.tocsr()
         values = _converted(data.data, stream.dtype, what)

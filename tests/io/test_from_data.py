@@ -140,3 +140,22 @@ def test_integers_are_never_rounded(form):
     with pytest.raises(ValueError, match=r"0\.5, which int64 cannot hold"):
         drain(user_chunk(form([[0.5]]), np.int64, storage), 9)
     assert in_memory(form([[1], [2**25]]))["x"].dtype == np.float32
+
+
+MATRICES = np.arange(24, dtype=np.float32).reshape(2, 3, 4) % 5
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        csr_matrix(MATRICES.reshape(2, 12)),
+        csr_matrix(MATRICES.reshape(6, 4)),
+        [csr_matrix(matrix) for matrix in MATRICES],
+    ],
+    ids=["a row each", "stacked", "a matrix each"],
+)
+def test_sparse_samples_that_are_matrices(data):
+    x, weights = C.input_variable((3, 4), is_sparse=True), np.float32([[1], [2], [4], [8]])
+    source = C.io.MinibatchSourceFromData({"x": (data, C.layers.typing.SparseTensor[3, 4])})
+    found = C.times(x, weights).eval({x: source.next_minibatch(2)[source.streams["x"]]})
+    assert np.array_equal(found, MATRICES @ weights)
