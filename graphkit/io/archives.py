@@ -5,11 +5,14 @@ from __future__ import annotations
 import io
 import os
 import threading
+import unicodedata
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from graphkit.io.watched import WatchedFile
+
+_IS_UTF8 = 0x800
 
 
 class Archives:
@@ -19,7 +22,7 @@ class Archives:
         self._files: dict[Path, WatchedFile] = {}
         # By process, as a fork may copy a lock while another thread holds it. ZipFile has one too.
         self._locks: dict[int, threading.Lock] = {}
-        self._tables: dict[tuple[int, Path], zipfile.ZipFile] = {}
+        self._tables: dict[tuple[int, Path], _Table] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Archives, (), {"_files": self._files}
@@ -32,8 +35,25 @@ class Archives:
                 self._files[path] = WatchedFile(path)
             if (process, path) not in self._tables:
                 cursor = io.BufferedReader(_Cursor(self._files[path]))
-                self._tables[process, path] = zipfile.ZipFile(cursor)
+                self._tables[process, path] = _Table(cursor)
         return self._tables[process, path].read(member)
+
+
+class _Table:
+    """One archive. macOS stores names in UTF-8 without saying so, and with their accents apart."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._archive = zipfile.ZipFile(file)
+        self._aliases: dict[str, str] = {}
+        for entry in self._archive.infolist():
+            if not (name := entry.filename).isascii():
+                meant = name if entry.flag_bits & _IS_UTF8 else os.fsdecode(name.encode("cp437"))
+                self._aliases[unicodedata.normalize("NFC", meant)] = name
+
+    def read(self, member: str) -> bytes:
+        if member not in self._archive.NameToInfo:
+            member = self._aliases.get(unicodedata.normalize("NFC", member), member)
+        return self._archive.read(member)
 
 
 class _Cursor(io.RawIOBase):

@@ -7,6 +7,7 @@ import base64
 import codecs
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -84,8 +85,7 @@ class _ImageList(Deserializer):
         raise errors[0]
 
     def _read_list(self) -> None:
-        ids: list[bytes] = []
-        labels, places, self.has_ids = [], [], True
+        ids, labels, places = [], [], []
         for number, begin, line in self._lines():
             *key, image, label = self._split(line, number)
             index = _class_index(label) if self._classes else 0
@@ -94,13 +94,17 @@ class _ImageList(Deserializer):
                     f"{self._file}, line {number}, stream {self._label_name!r}: expected a label "
                     f"from 0 to {self._classes - 1}, found {label[:40].decode(errors='replace')!r}."
                 )
-            ids.append(key[0] if key else b"%d" % len(ids))
-            self.has_ids &= bool(key)
+            ids.append(key[0] if key else b"")
             labels.append(index)
             places.append((number, begin + line.rindex(image), len(image)))
         if not places:
             raise ValueError(f"{self._file} lists no images.")
         self._labels, self._places = np.array(labels), np.array(places)
+        self.has_ids = all(ids)
+        if not any(ids):
+            ids = [b"%d" % place for place in range(len(ids))]
+        elif not self.has_ids:  # numbering the gaps could pair them with another file's ids
+            ids = [key or b"for line %d" % at[0] for key, at in zip(ids, places, strict=True)]
         are_numbers = all(key.isdigit() and len(key) < 20 for key in ids)
         self._ids = (
             np.array(ids).astype(np.uint64) if are_numbers else np.char.decode(ids, "latin-1")
@@ -206,7 +210,12 @@ class ImageDeserializer(_ImageList):
         name = name.replace("\\", "/")
         if packed := re.fullmatch(r"(.*?\.zip)@/*(.*)", name, re.IGNORECASE):
             return self._archives.read(self._working_folder / user_path(packed[1]), packed[2])
-        return (self._working_folder / user_path(name)).read_bytes()
+        path = self._working_folder / user_path(name)
+        if not (name.isascii() or path.exists()):  # macOS spells an accent as a second character
+            spellings = (unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+            paths = (self._working_folder / user_path(spelling) for spelling in spellings)
+            path = next(filter(Path.exists, paths), path)
+        return path.read_bytes()
 
 
 class Base64ImageDeserializer(_ImageList):

@@ -105,6 +105,8 @@ def mean(filename: FileName) -> Transform:
         raise ValueError(
             f"{filename} must be XML with Channel, Row, Col and that much MeanImg data: {error}"
         ) from None
+    if not np.isfinite(values).all():
+        raise ValueError(f"the MeanImg data of {filename} has a value that is not a finite number.")
     return _Mean(values)
 
 

@@ -69,6 +69,19 @@ def test_every_container_gives_the_upright_picture(tmp_path):
     assert np.array_equal(found, [np.rot90(NOISE, -1)] * 3)
 
 
+@pytest.mark.parametrize(("stored", "listed"), [("\xe9", "e\u0301"), ("e\u0301", "\xe9")])
+def test_accents_may_be_spelled_either_way(tmp_path, stored, listed):
+    (tmp_path / stored).write_bytes(BMP)
+    for archive_name, member in ("marked.zip", stored), ("mac.zip", "#" * len(stored.encode())):
+        with zipfile.ZipFile(tmp_path / archive_name, "w") as archive:
+            archive.writestr(f"{member}.bmp", BMP)
+    unmarked = (tmp_path / "mac.zip").read_bytes()
+    unmarked = unmarked.replace(f"{member}.bmp".encode(), f"{stored}.bmp".encode())
+    (tmp_path / "mac.zip").write_bytes(unmarked)
+    names = [listed, f"marked.zip@/{listed}.bmp", f"mac.zip@/{listed}.bmp"]
+    assert np.array_equal(pixels_of(source_of(tmp_path, names)), [NOISE] * 3)
+
+
 @pytest.mark.parametrize("format", ["jpeg", "png"])
 def test_damaged_exif_is_ignored(format):
     found = decode(saved(NOISE, format, exif=b"Exif\0\0not a TIFF header"), False)

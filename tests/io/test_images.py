@@ -146,6 +146,24 @@ def test_relative_paths_outlive_a_change_of_folder(folder, monkeypatch):
     assert contents(source.next_minibatch(1))["x"] == [PLANES.ravel().tolist()]
 
 
+def test_a_line_that_lost_its_id_is_not_joined_by_its_place(folder):
+    listed = images(folder, "\tmy grid.png\t0\n1\tmy grid.png\t1\n")
+    text = write(folder, "0 |z 0\n1 |z 1\n2 |z 2\n")
+    parts = [listed, C.io.CTFDeserializer(text, StreamDefs(z=StreamDef("z", 1)))]
+    with pytest.raises(ValueError, match="no sequence for line 1"):
+        C.io.MinibatchSource(parts).next_minibatch(2)
+    assert contents(C.io.MinibatchSource(listed, randomize=False).next_minibatch(2))["y"] == [
+        [1, 0, 0],
+        [0, 1, 0],
+    ]
+
+
+def test_a_mean_of_nan_is_refused(folder):
+    xml = "<a><Channel>1</Channel><Row>1</Row><Col>1</Col><MeanImg><data>nan</data></MeanImg></a>"
+    with pytest.raises(ValueError, match="not a finite number"):
+        mean(write(folder, xml, "mean.xml"))
+
+
 def test_joined_views_stay_paired(folder):
     def views(name):
         stream = StreamDef("image", transforms=[crop("multiview10", 4)])
