@@ -1,6 +1,7 @@
 """Internal: telling whether a checkpoint would lose good values to NaN or infinity.
 
-A model may hold -inf on purpose, as a mask. So only what the older checkpoint had finite counts.
+A model may hold -inf on purpose, as a mask. So only what the older checkpoint had finite counts, or
+for a session's first checkpoint, what was finite when the session began.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ def spoiled_value(listing: Listing, document: dict[str, Any], older: FileName) -
     names: dict[_Place, str] = {
         ("model", position): repr(x)
         for position, x in enumerate(listing.items)
-        if isinstance(x, Stored) and (x.is_parameter or is_changed_by_steps(x._array))
+        if isinstance(x, Stored) and _is_trained(x)
     }
     for position, state in enumerate(document["learners"]):
         names["learners", position] = f"the state of {state.get('kind', 'a learner')}"
@@ -38,6 +39,23 @@ def spoiled_value(listing: Listing, document: dict[str, Any], older: FileName) -
         return None
 
 
+def flaws(listing: Listing) -> dict[str, int]:
+    """How many numbers are not finite in each parameter and constant, by its uid."""
+    stored = [x for x in listing.items if isinstance(x, Stored) and x._array is not None]
+    return {x.uid: _not_finite(x._storage()) for x in stored}
+
+
+def spoiled_since(listing: Listing, earlier: dict[str, int]) -> str | None:
+    """Words for a trained value that has more `flaws` than it had, if any."""
+    now = flaws(listing)
+    trained = [x for x in listing.items if isinstance(x, Stored) and _is_trained(x)]
+    return next((repr(x) for x in trained if now.get(x.uid, 0) > earlier.get(x.uid, 0)), None)
+
+
+def _is_trained(value: Stored) -> bool:
+    return value.is_parameter or is_changed_by_steps(value._array)
+
+
 def _count_at(document: dict[str, Any], place: _Place) -> int:
     part, position = place
     items = document["learners"] if part == "learners" else document["model"]["entries"]
@@ -47,7 +65,7 @@ def _count_at(document: dict[str, Any], place: _Place) -> int:
 def _not_finite(value: Any) -> int:
     """How many numbers in its arrays are not finite."""
     if isinstance(value, np.ndarray):
-        return value.size - np.count_nonzero(np.isfinite(value)) if value.dtype.kind == "f" else 0
+        return int(np.count_nonzero(~np.isfinite(value))) if value.dtype.kind == "f" else 0
     if isinstance(value, dict):
         value = list(value.values())
     return sum(map(_not_finite, value)) if isinstance(value, (list, tuple)) else 0
