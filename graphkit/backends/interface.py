@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from graphkit.backends.resources import memory_bytes
 from graphkit.compiler.memory import ALIGNMENT
 from graphkit.ir import Program, failure, index_error
 
@@ -32,7 +32,7 @@ def check_error(value: float, bound: int) -> Exception:
 
 
 #: A system may promise more than this, and then kill the process that uses it.
-MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MEMORY_BYTES = memory_bytes()
 
 
 class TooLarge(MemoryError):

@@ -13,6 +13,7 @@ import numpy as np
 from graphkit.backends.cpu import cache, driver
 from graphkit.backends.cpu.code import SCRATCH_BYTES
 from graphkit.backends.interface import aligned_empty
+from graphkit.backends.resources import core_share
 from graphkit.ir import INT64
 
 _MAX_THREADS = 1024
@@ -47,11 +48,7 @@ def request(count: int) -> None:
 def _default_count() -> int:
     setting = os.environ.get("GRAPHKIT_NUM_THREADS")
     if not setting:
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = os.cpu_count() or 1
-        # The ranks that mpiexec starts on one machine share its cores.
-        ranks = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
-        return max(1, min(len(affinity(0)) if affinity else cores, cores // int(ranks or 1)))
+        return min(core_share(), _MAX_THREADS)
     if not (setting.isdecimal() and 1 <= int(setting) <= _MAX_THREADS):
         raise ValueError(f"GRAPHKIT_NUM_THREADS must be from 1 to {_MAX_THREADS}, not {setting!r}.")
     return int(setting)
