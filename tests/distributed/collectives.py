@@ -1,10 +1,13 @@
 """Checks of the communicator and the collective operations, which every rank runs."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import graphkit as C
 from graphkit import distributed as D
+from graphkit.distributed import job
 from tests.distributed.common import assert_close, normal
 
 #: Each op, and what rank `r` of `n` gets from a stack of all ranks' batches.
@@ -65,6 +68,25 @@ def check_scalars_halves_and_files(rank, ranks, folder):
     (D.all_reduce(x) + D.broadcast(x, ranks - 1)).save(folder / f"model{rank}")
     found = C.load_model(folder / f"model{rank}").eval(np.float16(rank))
     assert (found, found.dtype) == (sum(range(ranks)) + ranks - 1, np.float16)
+
+
+def check_large_arrays_travel_in_pieces(rank, ranks, _):
+    xs = normal(2, ranks, ranks, 5, 7)
+    exchanges = [
+        (job.summed, xs.sum(0)),
+        (lambda x: job.summed_on(1, x), xs.sum(0) * (rank == 1)),
+        (lambda x: job.sent_from(1, x), xs[1]),
+        (job.stacked, xs),
+        (job.own_row_summed, xs.sum(0)[rank]),
+        (job.own_rows, xs[:, rank]),
+    ]
+    for exchange, wanted in exchanges:
+        spy = mock.Mock(wraps=job._world().ranks)
+        world = job._world()._replace(ranks=spy)
+        with mock.patch.multiple(job, _MAX_MESSAGE_BYTES=96, _world=lambda world=world: world):
+            assert_close(exchange(xs[rank].copy()), wanted)
+        buffers = [x[0] if isinstance(x, list) else x for c in spy.mock_calls for x in c.args]
+        assert max(x.nbytes for x in buffers if isinstance(x, np.ndarray)) == 96
 
 
 def check_inside_a_custom_gradient(rank, ranks, _):

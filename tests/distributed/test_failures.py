@@ -30,6 +30,25 @@ def test_the_job_ends_with_the_cause(tmp_path, how):
     fail(tmp_path, how)
 
 
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+def test_a_rank_that_exits_before_using_mpi_ends_the_job(mpi):
+    job = launch(2, "starting", "exits", seconds=40, mpi=mpi)
+    assert job.returncode != 0
+    # Open MPI's launcher notices by itself if the other rank has started by then.
+    assert re.search("has exited before its first use of MPI|exiting improperly", job.stderr)
+
+
+def test_a_rank_that_never_starts_is_waited_for_up_to_the_limit():
+    job = launch(2, "starting", "hangs", seconds=40, GRAPHKIT_START_SECONDS="1")
+    assert job.returncode != 0
+    assert "rank 0 waits to start, but not all ranks have come within 1 s" in job.stderr
+
+
+def test_a_late_rank_is_waited_for():
+    job = launch(2, "starting", "is late", seconds=60)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
 def test_three_ranks_finish_what_two_began(tmp_path):
     for how, saved in [("raises", 10), ("killed", 20)]:
         fail(tmp_path, how)

@@ -7,10 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from graphkit.backends.cpu.threads import _default_count
 from graphkit.distributed.quantization import decoded, encoded
 from tests.distributed.common import assert_close
-from tests.distributed.launching import launch
+from tests.distributed.launching import LOOPBACK, launch
 
 
 def test_graphkit_trains_without_mpi4py():
@@ -30,14 +29,11 @@ C.Communicator.rank()
     assert "ImportError: distributed training needs graphkit's mpi extra" in run.stderr
 
 
-@pytest.mark.parametrize("name", ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"])
-@pytest.mark.parametrize(("allowed", "ranks", "threads"), [(8, 3, 2), (8, 9, 1), (4, 2, 4)])
-def test_ranks_share_the_cores(monkeypatch, name, allowed, ranks, threads):
-    monkeypatch.delenv("GRAPHKIT_NUM_THREADS", raising=False)
-    monkeypatch.setenv(name, str(ranks))
-    monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
-    assert _default_count.__wrapped__() == threads
+def test_ranks_that_cannot_reach_each_other_do_not_train_alone():
+    environment = os.environ | LOOPBACK | {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
+    command = [sys.executable, "-c", "import graphkit as C; C.Communicator.rank()"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "4 ranks were started, but MPICH cannot work with their launcher" in run.stderr
 
 
 def test_block_momentum_agrees_with_cntk():

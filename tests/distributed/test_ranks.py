@@ -17,22 +17,34 @@ ON_TWO = [
     "a_session_reads_what_one_process_would",
     "any_number_of_ranks_resumes",
 ]
-NAMES = {2: ON_BOTH + ON_TWO, 3: [name for name in CHECKS if name not in ON_TWO]}
+ON_OPEN_MPI = [
+    "communicator",
+    "values_and_two_derivatives",
+    "scalars_halves_and_files",
+    "large_arrays_travel_in_pieces",
+    "ranks_that_disagree_get_an_error",
+    "any_number_of_ranks_resumes",
+]
+NAMES = {
+    ("mpich", 2): ON_BOTH + ON_TWO,
+    ("mpich", 3): [name for name in CHECKS if name not in ON_TWO],
+    ("openmpi", 2): ON_OPEN_MPI,
+}
 
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     @functools.cache
-    def run(ranks):
+    def run(mpi, ranks):
         folder = tmp_path_factory.mktemp("ranks")
-        return folder, launch(ranks, "on_ranks", folder, *NAMES[ranks])
+        return folder, launch(ranks, "on_ranks", folder, *NAMES[mpi, ranks], mpi=mpi)
 
     return run
 
 
-@pytest.mark.parametrize(("ranks", "name"), [(n, name) for n in (2, 3) for name in NAMES[n]])
-def test_on_every_rank(jobs, ranks, name):
-    folder, job = jobs(ranks)
+@pytest.mark.parametrize(("mpi", "ranks", "name"), [(*job, x) for job in NAMES for x in NAMES[job]])
+def test_on_every_rank(jobs, mpi, ranks, name):
+    folder, job = jobs(mpi, ranks)
     assert job.returncode == 0, job.stdout + job.stderr
     found = [json.loads((folder / f"rank{k}.json").read_text())[name] for k in range(ranks)]
     assert not any(found), "\n".join(f"rank {k}: {text}" for k, text in enumerate(found) if text)
