@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -48,12 +48,17 @@ def require_same_data(lowering: Lowering, inputs: Sequence[Variable]) -> None:
 
 
 def _compare(*arrays: np.ndarray) -> list[np.ndarray]:
-    digest = 0
-    for array in arrays:
-        digest = zlib.crc32(np.ascontiguousarray(array).data, digest)
-    if (job.meet("the check of a minibatch", digest) != digest).any():
+    if not are_same(arrays, "the check of a minibatch"):
         raise ValueError(
             "a model with layouts needs the same minibatch on all ranks, but theirs differ. "
             "Do not partition the reader, and shuffle with the same seed."
         )
     return []
+
+
+def are_same(arrays: Iterable[np.ndarray], purpose: str) -> bool:
+    """Whether all ranks have brought the same numbers."""
+    digest = 0
+    for array in arrays:
+        digest = zlib.crc32(np.ascontiguousarray(array).data, digest)
+    return bool((job.meet(purpose, digest) == digest).all())

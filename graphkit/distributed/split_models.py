@@ -13,12 +13,14 @@ from graphkit.distributed import agreement, job, transfers
 from graphkit.distributed.layouts import Split, from_local
 from graphkit.graph.apply import sources_of
 from graphkit.graph.function import Function
-from graphkit.graph.primitive import Primitive
+from graphkit.graph.lowering import Lowering
+from graphkit.graph.primitive import ACROSS_RANKS, Primitive
 from graphkit.graph.variables import DEFAULT_DTYPE, Parameter, Stored, Variable, as_shape
 from graphkit.initializer import Initializer, glorot_uniform, resolve_seed
 from graphkit.learners import Learner
 
 _GLOROT = glorot_uniform()
+_LAYING_OUT = ("FromLocal", "ToLayout")
 
 
 def split_parameter(
@@ -84,20 +86,17 @@ def SplitDense(
     return dense
 
 
-def start_split_training(
-    outputs: Sequence[Variable], learners: Sequence[Learner]
-) -> list[Variable] | None:
-    """Internal: the replicated inputs of a graph with layouts, or None if it has no layouts.
+def start_split_training(outputs: Sequence[Variable], learners: Sequence[Learner]) -> bool:
+    """Internal: whether a graph has layouts.
 
-    Whatever else is replicated takes rank 0's values and random numbers.
+    If so, whatever is replicated takes rank 0's values and random numbers.
     """
     if not job.is_started():
-        return None
+        return False
     reached = ir.postorder(outputs, sources_of)
-    laid_out = [x for x in reached if x._owner and x._owner.op_name in ("FromLocal", "ToLayout")]
-    if not laid_out:
-        return None
-    parts = set(ir.postorder([x for x in laid_out if _is_from_local(x)], _local_sources))
+    if not any(_op_name(x) in _LAYING_OUT for x in reached):
+        return False
+    parts = _parts(reached)
     for learner in learners:
         if (option := learner._spanning_option()) and not parts.isdisjoint(learner._parameters):
             raise ValueError(
@@ -108,13 +107,32 @@ def start_split_training(
     agreement.follow_values([x for x in shared if isinstance(x, Stored)])
     nodes = dict.fromkeys(x._owner for x in shared)
     agreement.follow_seeds([x for x in nodes if isinstance(x, Primitive)], apart=False)
-    return [x for x in shared if x.is_input]
+    return True
 
 
-def _is_from_local(variable: Variable) -> bool:
-    return variable._owner is not None and variable._owner.op_name == "FromLocal"
+def _require_same_data(lowering: Lowering) -> None:
+    """Have each run of a program with layouts check that its replicated inputs really are."""
+    if not (job.is_started() and any(_op_name(x) in _LAYING_OUT for x in lowering.tensors)):
+        return
+    reached = ir.postorder([x for x in lowering.tensors if not x.is_input], sources_of)
+    own = _parts(reached)
+    for variable in reached:  # what is computed from a rank's own values is its own too
+        is_local = _op_name(variable) == "ToLocal" or not own.isdisjoint(sources_of(variable))
+        if is_local and _op_name(variable) != "FromLocal":
+            own.add(variable)
+    used = [y for x in reached if x not in own for y in sources_of(x) if y not in own]
+    if inputs := [x for x in dict.fromkeys(used) if x.is_input]:
+        agreement.require_same_data(lowering, inputs)
 
 
-def _local_sources(variable: Variable) -> Sequence[Variable]:
-    is_boundary = variable._owner is not None and variable._owner.op_name == "ToLocal"
-    return () if is_boundary else sources_of(variable)
+def _parts(variables: Sequence[Variable]) -> set[Variable]:
+    """Those that are given to `from_local`, and what they are computed from."""
+    given = [y for x in variables if _op_name(x) == "FromLocal" for y in sources_of(x)]
+    return set(ir.postorder(given, lambda x: () if _op_name(x) == "ToLocal" else sources_of(x)))
+
+
+def _op_name(variable: Variable) -> str | None:
+    return None if variable._owner is None else variable._owner.op_name
+
+
+ACROSS_RANKS["same_data"] = _require_same_data

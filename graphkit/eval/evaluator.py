@@ -7,6 +7,7 @@ from typing import Any
 from graphkit import ir
 from graphkit.device import running_on
 from graphkit.distributed import job, shares
+from graphkit.distributed.pooling import complete_reductions
 from graphkit.graph.apply import sources_of
 from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
@@ -32,8 +33,12 @@ def _first_with_samples(lowering: Lowering, criterion: Variable) -> Tensor | Non
     return next((lowering.tensor(variable) for variable in reached if variable.dynamic_axes), None)
 
 
-def total(lowering: Lowering, criterion: Variable) -> ir.Node:
-    """Internal: the sum over elements and samples. The criterion's samples are the ones counted."""
+def total(lowering: Lowering, criterion: Variable, is_share: bool = False) -> ir.Node:
+    """Internal: the sum over elements and samples. The criterion's samples are the ones counted.
+
+    If the minibatch `is_share` of that of all ranks, their totals add up to the total of the whole.
+    """
+    copies = complete_reductions(lowering, criterion) if is_share else 1
     tensor = lowering.tensor(criterion)
     if (counted := _first_with_samples(lowering, criterion)) is not None:
         lowering.sample_count = (
@@ -41,7 +46,8 @@ def total(lowering: Lowering, criterion: Variable) -> ir.Node:
         )
     terms = tensor.masked(0)
     terms = terms if terms.dtype.kind == "f" else ir.cast(terms, ir.FLOAT64)
-    return ir.reshape(ir.reduce_sum(terms, range(terms.rank)), ())
+    whole = ir.reshape(ir.reduce_sum(terms, range(terms.rank)), ())
+    return whole if copies == 1 else whole / copies
 
 
 class Evaluator:
@@ -51,10 +57,11 @@ class Evaluator:
         self._writers = as_writers(progress_writers)
         self._function = criterion_function(eval_function)
         self._nameable = inputs_under(self._function.outputs)
-        self._plan: Plan | None = None
+        #: By whether the minibatch is distributed.
+        self._plans: dict[bool, Plan] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plan": None}
+        return vars(self) | {"_plans": {}}
 
     @property
     def evaluation_function(self) -> Function:
@@ -79,16 +86,18 @@ class Evaluator:
 
     def print_node_timing(self) -> None:
         """Print the times of the kernels that it has run under `debugging.set_node_timing`."""
-        IMPLEMENTATIONS["print_node_timing"]([self._plan] if self._plan else [])
+        IMPLEMENTATIONS["print_node_timing"](self._plans.values())
 
     def _measure(self, arguments: Any, distributed: bool = False) -> tuple[float, int]:
-        if self._plan is None:
+        if (plan := self._plans.get(distributed)) is None:
             metric = self._function.output
-            self._plan = Plan(needed_inputs([metric]), self._nameable, lambda x: [total(x, metric)])
+            plan = self._plans[distributed] = Plan(
+                needed_inputs([metric]), self._nameable, lambda x: [total(x, metric, distributed)]
+            )
         if distributed:
-            metric_sum, count = _measure_together(self._plan, arguments)
+            metric_sum, count = _measure_together(plan, arguments)
         else:
-            call, arrays = self._plan.prepare(arguments)
+            call, arrays = plan.prepare(arguments)
             count = call.sample_count
             metric_sum = float(call(arrays)[0]) if count else 0.0
         if not count:
@@ -102,5 +111,5 @@ def _measure_together(plan: Plan, arguments: Any) -> tuple[float, int]:
     if (share := shares.prepare(plan, arguments, "test_minibatch")) is None:
         return 0.0, 0
     (own,) = share.call(share.arrays)
-    sums = job.meet("the end of test_minibatch", float(own) if share.call.sample_count else 0)
+    sums = job.meet("the end of test_minibatch", float(own))
     return float(sums.sum()), share.total_count

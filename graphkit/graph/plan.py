@@ -15,6 +15,7 @@ from graphkit.graph.apply import Apply
 from graphkit.graph.feeding import Feed, match_keys, settle_from_data
 from graphkit.graph.lowered import Call, Lowered
 from graphkit.graph.lowering import Lowering
+from graphkit.graph.primitive import ACROSS_RANKS
 from graphkit.graph.tensor import Tensor
 from graphkit.graph.variables import Variable
 
@@ -122,7 +123,9 @@ class Plan:
 
     def _lower(self, feed: Feed, sizes: Mapping[str, int] | None) -> Lowered:
         lowering = _kind_of_lowering()(feed, sizes, self._is_training)
-        return Lowered(lowering, self._build(lowering), self._is_detached, self.carried)
+        results = self._build(lowering)
+        ACROSS_RANKS["same_data"](lowering)
+        return Lowered(lowering, results, self._is_detached, self.carried)
 
     def _call(
         self, feed: Feed, lowered: Lowered, stage: int, sizes: dict[str, int]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from graphkit.device import cpu
-from graphkit.distributed import job
+from graphkit.distributed import agreement, job
 from graphkit.eval import Evaluator
 from graphkit.graph.function import Function
 from graphkit.io import (
@@ -20,6 +20,9 @@ from graphkit.io import (
 )
 from graphkit.io.minibatch import whole_number
 from graphkit.learners.schedules import Schedule
+
+#: How much of their sources the ranks compare.
+_COMPARED_SAMPLES = 64
 
 
 class SizeSchedule(Schedule):
@@ -87,6 +90,7 @@ class Batches:
         self._names = {x: source[getattr(s, "name", s)].name for x, s in streams.items()}
         is_open = max_samples in (None, INFINITELY_REPEAT)
         self._max_samples = math.inf if is_open else whole_number(max_samples, "max_samples")
+        self._is_compared = False
 
     def read(
         self, samples_so_far: int, is_distributed: bool = False, is_whole: bool = False
@@ -100,8 +104,25 @@ class Batches:
             return None
         if not is_distributed:
             return self._share(int(size), 1, 0) or None
+        if not self._is_compared:
+            self._require_same_source()
         share = self._share(int(size), *((1, 0) if is_whole else (job.size(), job.rank())))
         return share if job.meet("the reading of a minibatch", bool(share)).any() else None
+
+    def _require_same_source(self) -> None:
+        """Shares of different orders would repeat some samples, and leave out others."""
+        # A source of the user's own deals out its shares itself.
+        if job.size() > 1 and isinstance(self.source, (MinibatchSource, MinibatchSourceFromData)):
+            start = self.source.get_checkpoint_state()
+            rows = [x.data._data for x in self._share(_COMPARED_SAMPLES, 1, 0).values()]
+            self.source.restore_from_checkpoint(start)
+            arrays = [y for x in rows for y in ((x.indices, x.data) if hasattr(x, "nnz") else [x])]
+            if not agreement.are_same(arrays, "the check of a source"):
+                raise ValueError(
+                    "each rank takes its share of one source, but the ranks' sources differ. Give "
+                    "all ranks all the data, shuffled with the same seed."
+                )
+        self._is_compared = True
 
     def _share(self, size: int, workers: int, rank: int) -> dict[Any, MinibatchData]:
         if isinstance(self.source, MinibatchSource):

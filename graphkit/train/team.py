@@ -56,6 +56,11 @@ class Team:
         seen = max(x.total_number_of_samples_seen for x in self._learners)
         return seen < self._learners[0]._distributed_after
 
+    @property
+    def shares_minibatches(self) -> bool:
+        """Whether a step is on one minibatch of all ranks, and not on each rank's own."""
+        return not self._learners[0]._steps_alone
+
     def begin(self, plan: Plan, arguments: Any, ends_sweep: bool) -> shares.Share | None:
         """This rank's share of the next minibatch, or None if no rank has any samples."""
         self._is_shared = not self.is_warming_up
@@ -99,7 +104,8 @@ class Team:
     def _exchange(
         self, senders: Sequence[DistributedLearner], totals: np.ndarray, *buffers: np.ndarray
     ) -> list[np.ndarray]:
-        own = totals if self._has_samples else np.zeros_like(totals)  # their mean would be NaN
+        # By itself, a rank without samples has NaN for their mean.
+        own = totals if self._has_samples or self.shares_minibatches else np.zeros_like(totals)
         return [
             job.meet("the end of the backward pass", *own).sum(axis=0),
             *[

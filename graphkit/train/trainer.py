@@ -11,7 +11,6 @@ import numpy as np
 from graphkit import ir
 from graphkit.device import running_on
 from graphkit.distributed import DistributedLearner
-from graphkit.distributed.agreement import require_same_data
 from graphkit.distributed.split_models import start_split_training
 from graphkit.distributed.transfers import gradients_in_turn
 from graphkit.eval.evaluator import Evaluator, criterion_function, total
@@ -79,8 +78,7 @@ class Trainer:
         self._stepping = StepLock([x for x in leaves if x.is_parameter or x.is_constant])
         self._totals: Sequence[np.ndarray] = ()
         self._sample_count = 0
-        self._replicated = start_split_training(roots, self._learners)
-        self._is_split = self._replicated is not None
+        self._is_split = start_split_training(roots, self._learners)
         self._team: Team | None = None
         if self._given != self._learners:
             if self._is_split:
@@ -271,12 +269,15 @@ class Trainer:
         """The step gives the totals, the wanted outputs, then the Python learners' gradients."""
         if (plan := self._plans.get((wanted, active))) is not None:
             return plan
-        criteria, team, replicated = self._criteria, self._team, self._replicated
+        criteria, team = self._criteria, self._team
         returned = [x for learner in self._in_python for x in learner._parameters]
         trained = [x for learner in active for x in learner._parameters] + returned
 
         def build(lowering: Lowering) -> list[ir.Node | Tensor]:
-            totals = [total(lowering, criterion) for criterion in reversed(criteria)][::-1]
+            is_share = team is not None and team.shares_minibatches
+            totals = [total(lowering, criterion, is_share) for criterion in reversed(criteria)][
+                ::-1
+            ]
             values = [lowering.result(variable) for variable in wanted]
             wrt = [lowering.tensor(x).node for x in trained]
             gradients = dict(zip(trained, gradients_in_turn(lowering, totals[0], wrt), strict=True))
@@ -285,8 +286,6 @@ class Trainer:
                     "the loss has no gradient for any trained parameter. Is it a metric, or does "
                     "it reach them only through argmax, a comparison or stop_gradient?"
                 )
-            if replicated:
-                require_same_data(lowering, replicated)
             if team is not None:
                 totals, gradients = team.combine(lowering, totals, gradients)
             for learner in active:

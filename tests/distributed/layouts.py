@@ -171,6 +171,22 @@ def check_a_split_model_has_one_minibatch_and_one_dropout_mask(rank, ranks, _):
         assert_close(state(dropped), before, 0)
 
 
+def check_eval_and_grad_refuse_data_that_differs(rank, ranks, _):
+    x, y = C.input_variable(5), C.input_variable(4)
+    model = _two_layers(True, x)[1]
+    with pytest.raises(ValueError, match="the same minibatch on all ranks"):
+        model.eval(normal(rank, 7, 5))
+    with pytest.raises(ValueError, match="the same minibatch on all ranks"):
+        (model * y).grad({x: normal(0, 7, 5), y: normal(rank, 7, 4)}, model.parameters)
+    # What a rank uses on its own part may differ.
+    a, ones = C.input_variable(4 * ranks), np.ones((1, 4 * ranks), np.float32)
+    own = D.to_local(D.to_layout(a, S0), S0) * y
+    mine = normal(rank, 1, 4)
+    assert_close(own.eval({a: ones, y: mine}), mine)
+    whole = D.from_local(own, S0).eval({a: ones, y: mine})
+    assert_close(whole, np.concatenate([normal(k, 1, 4) for k in range(ranks)], 1))
+
+
 def check_split_sequences_and_sparse_rows(rank, ranks, _):
     words, table = C.sequence.input_variable(9, is_sparse=True), normal(6, 9, 6)
     data = C.Value.one_hot([[1, 8, 3], [4]], 9)

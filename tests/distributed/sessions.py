@@ -109,6 +109,14 @@ def check_function_train_on_arrays(rank, ranks, _):
     assert_close(*results)
 
 
+def check_sources_that_differ_are_refused(rank, ranks, folder):
+    x, w = C.input_variable(1), C.parameter(1)
+    with pytest.raises(ValueError, match="the ranks' sources differ"):
+        (w * x).train((normal(rank, 9, 1),), parameter_learners=[parallel(C.sgd([w], 1))])
+    with pytest.raises(ValueError, match="the ranks' sources differ"):
+        _session(_file(folder, rank), parallel, 40, randomization_seed=rank)
+
+
 def check_the_examples_of_the_manual(rank, ranks, folder):
     """They are fenced as `py`, so that the manual's own tests do not start MPI."""
     page = (ROOT / "docs/distributed.md").read_text(encoding="utf-8")

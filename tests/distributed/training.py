@@ -121,6 +121,40 @@ def check_an_empty_share_adds_nothing(rank, ranks, _):
         assert_close(ours.value, theirs.value)
 
 
+def check_reductions_span_the_whole_minibatch(rank, ranks, _):
+    batch, everything = C.Axis.default_batch_axis(), C.Axis.all_axes()
+    for pooled in [
+        lambda y: C.reduce_mean(y, everything),
+        lambda y: C.reduce_sum(y, batch) / 4 + C.reduce_sum(C.square(y.parameters[0])),
+        lambda y: C.square(y - C.reduce_mean(y, batch)),
+        lambda y: C.sqrt(C.reduce_sum_square(y, batch)) + C.reduce_l2(y, everything),
+        lambda y: C.weighted_binary_cross_entropy(C.sigmoid(y), y * 0, y * 0 + 1),
+    ]:
+        _compare(rank, ranks, lambda seed, _, pooled=pooled: pooled(_dense(seed)), _rows)
+
+    def over_steps(seed, _):
+        y = C.layers.Dense(2, init=C.glorot_uniform(seed=seed))(C.sequence.input_variable(3))
+        return C.reduce_mean(C.square(y), everything)
+
+    _compare(rank, ranks, over_steps, lambda step, n: [[normal(k, k + 1, 3) for k in range(n)]])
+
+
+def check_extremes_and_hand_made_sums_of_a_minibatch(rank, ranks, _):
+    x, w, batch = C.input_variable(1), C.parameter(1, 1), C.Axis.default_batch_axis()
+    own = np.float32([[rank], [rank + 0.5]])
+    largest = C.reduce_max(w * x, batch)
+    assert C.Evaluator(largest).test_minibatch(own, distributed=True) == pytest.approx(
+        (ranks - 0.5) / (2 * ranks)
+    )
+    C.Trainer(None, largest, parallel(C.sgd([w], 2 * ranks))).train_minibatch(own)
+    assert_close(w.value, [1 - (ranks - 0.5)])
+    centred = x - C.distributed.all_reduce(C.reduce_sum(x, batch)) / (2 * ranks)
+    assert C.Evaluator(centred).test_minibatch(own, distributed=True) == pytest.approx(0, abs=1e-6)
+    loss = C.reduce_mean(C.unpack_batch(w * x))
+    with pytest.raises(ValueError, match=r"unpack_batch \(.*training.py.* cannot give one value"):
+        C.Trainer(None, loss, parallel(C.sgd([w], 1))).train_minibatch(own)
+
+
 def check_a_replaced_constant_is_reported(rank, ranks, _):
     x, w = C.input_variable(1), C.parameter(1)
     trainer = C.Trainer(None, w * x * C.constant(rank + 1, name="own"), parallel(C.sgd([w], 1)))
