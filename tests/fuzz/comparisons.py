@@ -20,7 +20,7 @@ from graphkit.graph.apply import sources_of
 from graphkit.graph.feeding import Feed
 from graphkit.onnx.writing.export import _REFUSED, Export
 from tests.fuzz.graphs import build
-from tests.fuzz.rounding import assert_within_rounding, distance
+from tests.fuzz.rounding import ValuesDiffer, assert_within_rounding, distance
 
 _STEP = 2.0**-22
 
@@ -240,11 +240,11 @@ def compare_export(g, function):
         ]
         try:
             assert_within_rounding(what, found, expected, lambda: evaluate(function, g.feed), 1.0)
-        except AssertionError:
+        except ValuesDiffer:
             if _is_left_open(data, function, g.feed, what == "onnxruntime"):
                 return f"{what} left open"
             raise
-        return what
+        return what if any(x.size for x in expected) else f"{what} without elements"
 
     imported = C.Function.load(data, format=C.ModelFormat.ONNX)
     given = [g.feed[x] for x in export.fed]

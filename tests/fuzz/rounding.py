@@ -66,27 +66,38 @@ def distance(first, second):
     return np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, apart)
 
 
+class ValuesDiffer(AssertionError):
+    """Results of the right shapes and dtypes have wrong elements."""
+
+
 def assert_within_rounding(what, found, expected, compute, least=0.0, slack=None):
     """`compute()` gives the arrays `expected` on the reference. `slack` is allowed on top."""
     types = [[(x.shape, x.dtype) for x in arrays] for arrays in (found, expected)]
-    errors = [
-        distance(x, y) - extra if x.shape == y.shape and x.dtype == y.dtype else np.array(np.inf)
-        for x, y, extra in zip(found, expected, slack or [0] * len(found), strict=True)
-    ]
-    spreads = [np.zeros(x.shape) for x in expected]
+    wrong_types = f"{what}: results of {types[0]} in place of {types[1]}"
+    assert [x.dtype for x in found] == [x.dtype for x in expected], wrong_types
+    misshapen = {k for k, x in enumerate(found) if x.shape != expected[k].shape}
+    errors = {
+        k: distance(x, expected[k]) - (slack[k] if slack else 0)
+        for k, x in enumerate(found)
+        if k not in misshapen
+    }
+    spreads = {k: np.zeros(expected[k].shape) for k in errors}
     for seed in range(_MAX_RUNS + 1):
-        wrong = [error > _MARGIN * spread for error, spread in zip(errors, spreads, strict=True)]
-        if not any(x.any() for x in wrong):
+        wrong = {k: x for k in errors if (x := errors[k] > _MARGIN * spreads[k]).any()}
+        if not (wrong or misshapen):
             return
         with shaken(seed, least):
             again = compute()
-        if [x.shape for x in again] != [x.shape for x in expected]:
-            return  # rounding decides the length of a sequence
-        spreads = list(map(np.maximum, spreads, map(distance, again, expected)))
-    assert types[0] == types[1], f"{what}: results of {types[0]} in place of {types[1]}"
-    k = next(k for k, x in enumerate(wrong) if x.any())
-    raise AssertionError(
-        f"{what}: {wrong[k].sum()} of {wrong[k].size} elements of result {k} differ, the first at "
-        f"{np.argwhere(wrong[k])[0]}: {found[k][wrong[k]][:4]} in place of "
-        f"{expected[k][wrong[k]][:4]}, which rounding moves by {spreads[k][wrong[k]][:4]}"
-    )
+        for k, x in enumerate(again):
+            if x.shape != expected[k].shape:  # rounding decides the length of this sequence
+                misshapen.discard(k)
+                errors.pop(k, None)
+            elif k in errors:
+                spreads[k] = np.maximum(spreads[k], distance(x, expected[k]))
+    assert not misshapen, wrong_types
+    for k, where in wrong.items():
+        raise ValuesDiffer(
+            f"{what}: {where.sum()} of {where.size} elements of result {k} differ, the first at "
+            f"{np.argwhere(where)[0]}: {found[k][where][:4]} in place of "
+            f"{expected[k][where][:4]}, which rounding moves by {spreads[k][where][:4]}"
+        )
