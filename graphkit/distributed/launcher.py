@@ -34,9 +34,12 @@ def choose_library() -> None:
     """Have mpi4py load the launcher's kind of MPI. Left alone, it takes the extra's MPICH."""
     if "OMPI_COMM_WORLD_SIZE" not in os.environ:
         return
-    # A cluster may have several of them. The one whose programs are on the path comes first.
-    program = shutil.which("ompi_info")
-    folders = [Path(program).resolve().parents[1] / x for x in ("lib", "lib64")] if program else []
+    # A cluster may have several. Version 5 names its own, and else the one on the path comes first.
+    folders = []
+    if named := os.environ.get("OMPI_LIBDIR_LOC"):
+        folders = [Path(named)]
+    elif program := shutil.which("ompi_info"):
+        folders = [Path(program).resolve().parents[1] / x for x in ("lib", "lib64")]
     places = [*[str(folder / _OPEN_MPI_LIBRARY) for folder in folders], _OPEN_MPI_LIBRARY]
     os.environ.setdefault("MPI4PY_LIBMPI", os.pathsep.join(places))
 
