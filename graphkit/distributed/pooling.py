@@ -7,11 +7,11 @@ over the batch is completed across the ranks, and gives each what one process wo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from graphkit import ir
 from graphkit.distributed import job, transfers
-from graphkit.graph.apply import sources_of
+from graphkit.graph.apply import Apply, sources_of
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.primitive import Primitive
 from graphkit.graph.tensor import Tensor
@@ -20,7 +20,7 @@ from graphkit.ir import Node
 from graphkit.ops.reductions import reduced
 
 #: For these, the shares' results add up.
-_ADDING = {"reduce_sum", "reduce_l1", "reduce_sum_square"}
+_ADDING = {"reduce_sum", "reduce_l1", "reduce_sum_square", "gradients"}
 _ADDING |= {"classification_error", "ndcg_at_1", "weighted_binary_cross_entropy"}
 #: These are applied once more, to the shares' results.
 _REPEATABLE = {"reduce_max", "reduce_min", "reduce_prod", "reduce_l2", "reduce_log_sum_exp"}
@@ -33,22 +33,31 @@ def complete_reductions(lowering: Lowering, criterion: Variable) -> int:
     if job.size() == 1:
         return 1
     reached = ir.postorder([criterion], sources_of)
-    kept_apart = [y for x in reached if _works_on_a_share(x) for y in sources_of(x)]
-    local = set(ir.postorder(kept_apart, sources_of))
-    pooled = [x for x in reached if _drops_batch(x) and _label(x) in _COMPLETABLE]
-    pooled = [x for x in pooled if x not in local]
+    # What a collective is given is this rank's own on purpose.
+    by_hand = set(ir.postorder([x for x in reached if _label(x) in _COLLECTIVES], sources_of))
+    enclosed = {y for node in {x._owner for x in reached} for y in _enclosed_by(node)}
+    pooled = [x for x in reached if _is_reduction(x) and x not in by_hand]
     for variable in pooled:
+        if variable in enclosed:
+            raise _refusal(variable, " within a loop, a branch or a derivative")
         if variable not in lowering.tensors:  # or else the metric has shared it with the loss
-            own = lowering.tensor(variable)
-            lowering.tensors[variable] = own.holding(_completed(lowering, variable, own.node))
+            assert variable._owner is not None
+            for output in filter(_is_reduction, variable._owner.outputs):
+                own = lowering.tensor(output)
+                lowering.tensors[output] = own.holding(_completed(lowering, output, own.node))
     terms = [x for x in ir.postorder([criterion], _sources_without_batch) if _drops_batch(x)]
-    if stray := [x._owner for x in terms if x not in set(pooled)]:
-        assert isinstance(stray[0], Primitive)
-        raise ValueError(
-            f"each rank has only a share of the minibatch, so {stray[0].label} ({stray[0].origin}) "
-            "cannot give one value for all of it.\nLet the loss and the metric keep the batch axis."
-        )
+    if stray := [x for x in terms if x not in set(pooled)]:
+        raise _refusal(stray[0])
     return job.size() if terms else 1
+
+
+def _refusal(variable: Variable, where: str = "") -> ValueError:
+    node = variable._owner
+    assert isinstance(node, Primitive)
+    return ValueError(
+        f"each rank has only a share of the minibatch, so {node.label} ({node.origin}) cannot give "
+        f"one value for all of it{where}.\nKeep the batch axis there."
+    )
 
 
 def _label(variable: Variable) -> str | None:
@@ -63,12 +72,24 @@ def _drops_batch(variable: Variable) -> bool:
     )
 
 
-def _works_on_a_share(variable: Variable) -> bool:
-    """A body or a derivative cannot communicate, and a collective does so by itself."""
-    node = variable._owner
-    return isinstance(node, Primitive) and bool(
-        node.body_results or node.operation.differentiates or node.label in _COLLECTIVES
-    )
+def _is_reduction(variable: Variable) -> bool:
+    return _label(variable) in _COMPLETABLE and _drops_batch(variable)
+
+
+def _enclosed_by(node: Apply | None) -> Collection[Variable]:
+    """What a node runs as its body or differentiates. Ranks cannot complete a reduction there."""
+    if not isinstance(node, Primitive):
+        return ()
+    if node.body_results:  # values from outside enter through arguments
+        results = node.inputs[-node.body_results :]
+        return ir.postorder(results, lambda x: () if _label(x) == "argument" else sources_of(x))
+    if not node.operation.differentiates:
+        return ()
+    varied, moved = set(node.inputs[: node.attributes["variables"]]), set()
+    for variable in ir.postorder(node.inputs, sources_of):
+        if any(x in varied or x in moved for x in sources_of(variable)):
+            moved.add(variable)
+    return moved
 
 
 def _sources_without_batch(variable: Variable) -> Sequence[Variable]:
@@ -84,6 +105,10 @@ def _completed(lowering: Lowering, variable: Variable, own: Node) -> Node:
     def summed(*terms: Node) -> list[Node]:
         return transfers.transferred(lowering, transfers.all_reducing(), terms)
 
+    if node.label == "gradients":
+        ys = node.inputs[node.attributes["variables"] :][: node.attributes["values"]]
+        if not all(y.dynamic_axes for y in ys):  # such a term would count once for each rank
+            raise _refusal(variable)
     if node.label in _ADDING:
         return summed(own)[0]
     if node.label in _REPEATABLE:

@@ -275,9 +275,7 @@ class Trainer:
 
         def build(lowering: Lowering) -> list[ir.Node | Tensor]:
             is_share = team is not None and team.shares_minibatches
-            totals = [total(lowering, criterion, is_share) for criterion in reversed(criteria)][
-                ::-1
-            ]
+            totals = [total(lowering, x, is_share) for x in reversed(criteria)][::-1]
             values = [lowering.result(variable) for variable in wanted]
             wrt = [lowering.tensor(x).node for x in trained]
             gradients = dict(zip(trained, gradients_in_turn(lowering, totals[0], wrt), strict=True))

@@ -139,6 +139,38 @@ def check_reductions_span_the_whole_minibatch(rank, ranks, _):
     _compare(rank, ranks, over_steps, lambda step, n: [[normal(k, k + 1, 3) for k in range(n)]])
 
 
+def check_reductions_beside_loops_and_derivatives(rank, ranks, _):
+    batch = C.Axis.default_batch_axis()
+
+    def centred(y):
+        return y - C.reduce_mean(y, batch)
+
+    def looped(step, first):
+        return C.scan(lambda state, _: (step(state), None), first, length=2)[0]
+
+    def after_an_inner_step(y):
+        slopes = C.gradients(C.square(y), list(y.parameters))
+        return y * (C.reduce_l2(slopes[0]) + C.reduce_l2(slopes[1]))
+
+    def slope_after_centring(y):
+        z = centred(y)
+        return y * C.gradients(C.sin(z), z)
+
+    for pooled in [
+        lambda y: y * looped(C.tanh, centred(y)),
+        lambda y: y * looped(C.reduce_mean(y, batch).__add__, y),
+        after_an_inner_step,
+        slope_after_centring,
+    ]:
+        _compare(rank, ranks, lambda seed, _, pooled=pooled: pooled(_dense(seed)), _rows)
+
+    y = _dense(0)
+    for loss in [looped(centred, y), y * C.gradients(C.reduce_mean(y * y, batch), y)]:
+        trainer = C.Trainer(None, loss, parallel(C.sgd(y.parameters, 1)))
+        with pytest.raises(ValueError, match="reduce_mean .* within a loop, a branch or a deriv"):
+            trainer.train_minibatch(dict(zip(loss.arguments, _rows(0, 3), strict=True)))
+
+
 def check_extremes_and_hand_made_sums_of_a_minibatch(rank, ranks, _):
     x, w, batch = C.input_variable(1), C.parameter(1, 1), C.Axis.default_batch_axis()
     own = np.float32([[rank], [rank + 0.5]])
