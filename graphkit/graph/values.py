@@ -79,6 +79,8 @@ class Value(Wrapper):
         """A copy of `data` for the variable `var`, in any form that can be fed to it."""
         require_device(device)
         value = Value._for(var, data if seq_starts is None else (data, seq_starts)).deep_clone()
+        if value._lengths is not None and value._data.shape == (0,):  # no step shows the shape
+            value._data = value._data.reshape(0, *[max(length, 0) for length in var.shape])
         if read_only and not value.is_sparse:
             value._data.flags.writeable = False
         return value

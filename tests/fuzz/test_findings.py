@@ -75,6 +75,10 @@ def test_a_loop_of_no_turns_runs_in_onnxruntime(tmp_path):
     assert reimported(jacobian, tmp_path).eval(np.ones((2, 0, 3), "f")).shape == (2, 0, 3, 0, 3)
 
 
+def test_a_value_without_sequences_has_the_shape_of_its_variable():
+    assert C.Value.create(C.sequence.input_variable((5, 2)), []).asarray().shape == (0, 0, 5, 2)
+
+
 class Fickle(C.ops.functions.UserFunction):
     """Gives another condition when the length has been measured, as rounding may."""
 
