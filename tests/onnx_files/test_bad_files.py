@@ -120,7 +120,7 @@ def test_external_data_comes_only_from_the_folder_of_the_model(load, tmp_path):
     for location in ("../weights", tmp_path / "weights", "link", "absent"):
         with pytest.raises(ValueError, match="not a valid ONNX model"):
             load(external(location))
-    with pytest.raises(ValueError, match="load the model by path"):
+    with pytest.raises(ValueError, match="load it by its name"):
         C.Function.load(external("weights").SerializeToString(), format=C.ModelFormat.ONNX)
 
 
