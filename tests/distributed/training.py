@@ -167,7 +167,7 @@ def check_reductions_beside_loops_and_derivatives(rank, ranks, _):
     y = _dense(0)
     for loss in [looped(centred, y), y * C.gradients(C.reduce_mean(y * y, batch), y)]:
         trainer = C.Trainer(None, loss, parallel(C.sgd(y.parameters, 1)))
-        with pytest.raises(ValueError, match="reduce_mean .* within a loop, a branch or a deriv"):
+        with pytest.raises(ValueError, match=r"reduce_mean .* within a loop, a branch or a deriv"):
             trainer.train_minibatch(dict(zip(loss.arguments, _rows(0, 3), strict=True)))
 
 

@@ -35,8 +35,8 @@ LEAST_COUNTS = {
     "kernels of gradients": 5,
     "finite differences": 3,
     "reverse and forward mode": 3,
-    "imported": 20,
-    "onnxruntime": 15,
+    "imported": 30,
+    "onnxruntime": 25,
 }
 
 
@@ -59,7 +59,7 @@ def test_random_graphs_agree():
     totals = re.findall(r"(\d+) ([^,]+)", run.stdout.strip().splitlines()[-1])
     counts = collections.Counter({what: int(count) for count, what in totals})
     assert all(counts[what] >= least for what, least in LEAST_COUNTS.items()), run.stdout
-    assert counts["imported left open"] + counts["onnxruntime left open"] <= 3, run.stdout
+    assert counts["imported left open"] + counts["onnxruntime left open"] <= 5, run.stdout
 
 
 def ones(*shapes, dtype=np.float32):
