@@ -3,7 +3,6 @@
 from collections import namedtuple
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import graphkit as C
@@ -464,13 +463,6 @@ def test_named_tuples_keep_their_fields(backend):
 def test_xs_may_be_written_as_lists():
     total, _ = C.scan(lambda s, row: (s + row, None), np.zeros(2), [[1, 2], [3, 4], [5, 6]])
     assert total.eval().tolist() == [9, 12]
-
-
-def test_an_exported_while_loop_stops_at_max_steps(tmp_path):
-    y = C.while_loop(lambda v: v < 100, lambda v: 2 * v, C.input_variable((), name="x"), 3)
-    y.save(tmp_path / "a.onnx", format=C.ModelFormat.ONNX)
-    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
-    assert session.run(None, {"x": np.float32([1, 60])})[0].tolist() == [8, 120]
 
 
 def stay(state, _):

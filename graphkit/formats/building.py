@@ -146,7 +146,7 @@ class _Builder:
             case "OnnxNode":
                 from graphkit.onnx.reading.node import OnnxNode
 
-                return OnnxNode.from_bytes(entry["graph"], entry["opset"], inputs, entry["name"])
+                return OnnxNode.from_entry(entry, inputs)
             case "UserFunction":
                 return user_node(entry, inputs)
         raise Unusable(f"has a node of the unknown kind {entry['kind']!r}; upgrade graphkit")

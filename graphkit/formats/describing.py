@@ -103,11 +103,7 @@ class Listing:
             }
         if not isinstance(user := node.handle, UserFunction):
             imported: Any = node  # importing its class would import onnx
-            return {
-                "kind": "OnnxNode",
-                "graph": imported.graph.SerializeToString(),
-                "opset": imported.opset,
-            }
+            return {"kind": "OnnxNode"} | imported.entry()
         return {
             "kind": "UserFunction",
             "op_name": user.op_name,

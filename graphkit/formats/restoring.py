@@ -42,9 +42,14 @@ def restorer(listing: Listing, document: dict[str, Any]) -> Callable[[], None]:
         if isinstance(item, Apply) and saved["kind"] == "UserFunction"
     ]
 
+    imported: list[Any] = [pair for pair in pairs if pair[1]["kind"] == "OnnxNode"]
+    actions = [node.restorer(saved) for node, saved in imported]
+
     def restore() -> None:
         for user, attributes in users:
             vars(user).update(attributes)
+        for action in actions:
+            action()
         for item, state in states:
             if isinstance(item, Stored) and state is not None:
                 item.value = state

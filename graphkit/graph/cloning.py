@@ -41,6 +41,8 @@ class Cloner:
 
     def __init__(self, method: CloneMethod, substitutions: Mapping[Variable, Variable]) -> None:
         self.method = method
+        #: The method that the user chose. A block's body is copied with its leaves substituted.
+        self.purpose = method
         self.clones = dict(substitutions)
         self._nodes: dict[Apply, Apply] = {}
 
@@ -159,7 +161,9 @@ class Block(Apply):
                 self.placeholders.append(new_placeholder(variable.name))
                 self.placeholders[-1]._binding, clone = clone, self.placeholders[-1]
             substitutions[variable] = clone
-        self.body = Cloner(CloneMethod.share, substitutions).node(body)
+        cloner = Cloner(CloneMethod.share, substitutions)
+        cloner.purpose = outer.purpose if outer else CloneMethod.share
+        self.body = cloner.node(body)
         own = [
             x for x in leaves_under(self.body.outputs, for_arguments=False) if isinstance(x, Stored)
         ]

@@ -217,6 +217,10 @@ class Lowering:
         seed = seed if self.step is None else seed + self.step * _SEED_STEP
         return ir.RandomUniform(shape, dtype)(seed, draws)
 
+    def idle_dropout(self, x: Node, rate: Node) -> Node:
+        """What dropout gives in evaluation. An exporter keeps a note of it."""
+        return x
+
     def resume(self, node: Apply, fresh: Node) -> Node:
         """Each sequence's first state: `fresh`, or if it is continued, what `node` last carried."""
         if node not in self.resumed:

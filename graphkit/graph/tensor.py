@@ -216,14 +216,14 @@ def align(*tensors: Tensor, keep: int | None = None) -> tuple[list[Node], tuple[
                     "Shapes line up from the right, and lengths must be equal or 1: reshape an "
                     "operand, or add an axis to it with expand_dims."
                 )
-            common[axis] = size
+            common[axis] = ir.broadcast_size(sizes, size)
     nodes = []
     for tensor in tensors:
         tensor = tensor.with_rank(rank) if tensor.axes else tensor
         shape = [
             1 if n == 1 else common.get(k, n) for k, n in enumerate(tensor.shape, -tensor.rank)
         ]
-        node = ir.assume_shape(tensor.node, (*lengths[: len(tensor.axes)], *shape))
+        node = ir.stretch(tensor.node, (*lengths[: len(tensor.axes)], *shape))
         nodes.append(ir.expand_dims(node, 1) if 0 < len(tensor.axes) < len(axes) else node)
     return nodes, axes
 

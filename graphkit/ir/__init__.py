@@ -6,6 +6,13 @@ symbols, and nodes are immutable. This module gathers the names that graphs are 
 
 from graphkit.ir.autodiff import gradients, tangents
 from graphkit.ir.bodies import with_gradient
+from graphkit.ir.comparisons import (
+    Stretch,
+    broadcast_size,
+    exact_comparisons,
+    require_in_file,
+    stretch,
+)
 from graphkit.ir.convolution import Convolution, FilterGradient, TransposedConvolution
 from graphkit.ir.loops import Final, Loop, Scan, Stacked
 from graphkit.ir.node import (

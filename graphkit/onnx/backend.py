@@ -38,7 +38,7 @@ class BackendRep(base.BackendRep):
         self._drawing = [x for x in nodes if x.op_type.startswith((*_RANDOM, "Dropout"))]
         self._special: tuple[Any, Function] | None = None
         try:
-            self._general: Function | None = to_function(self._model)
+            self._general: Function | None = to_function(self._model, "file")
         except NotKnown:
             self._general = None
 
@@ -77,7 +77,7 @@ class BackendRep(base.BackendRep):
         key = [(name, x.dtype, x.shape, x.tobytes()) for name, x in settings.items()]
         special = self._special
         if special is None or special[0] != key:
-            special = self._special = key, to_function(self._model, settings)
+            special = self._special = key, to_function(self._model, "file", settings)
         return special[1]
 
 

@@ -6,6 +6,8 @@ import json
 from typing import Any, NamedTuple
 
 _KEY = "graphkit"
+#: The `doc_string` of a `Where` that only puts back a NaN or -inf that a runtime may have lost.
+MENDING = "graphkit: the same as input 1, but for NaN and -inf"
 
 
 class Metadata(NamedTuple):

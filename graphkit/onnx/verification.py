@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,58 +11,84 @@ import numpy as np
 
 from graphkit.graph.feeding import Feed, match_keys
 from graphkit.graph.function import Function
+from graphkit.graph.tensor import BATCH
 from graphkit.graph.values import Value
 from graphkit.graph.variables import Variable
+from graphkit.ir.sizes import evaluate, symbols_of
+from graphkit.onnx.thresholds import symbols_in
 
 #: Of the largest magnitude in a result. Runtimes sum in different orders.
 _TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-8}
 #: Data that may be used as indices or lengths needs other ranges, and images a certain size.
 _RANGES, _FREE_LENGTHS = [(-2.0, 2.0), (0.0, 1.0), (1.0, 2.0)], [7, 32, 224]
+_NO_DATA = "cannot verify on random data; pass data as `verify`."
+#: From lengths that work to others that are worth trying.
+_Sizes = Callable[[Mapping[str, int]], Sequence[Mapping[str, int]]]
 
 
 def sample_feed(
-    inputs: Sequence[Variable],
-    batch: int,
-    seed: int,
-    between: tuple[float, float] = _RANGES[0],
-    free_length: int = _FREE_LENGTHS[0],
+    inputs: Sequence[Variable], sizes: Mapping[str, int], between: tuple[float, float]
 ) -> dict[Variable, Any]:
     """Random data. Integers and truth values are 0 or 1, or all 1 if `between` excludes 0."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(sizes.get(BATCH, 1))
+    feed: dict[Variable, Any] = {}
 
-    def draw(variable: Variable, *leading: int) -> np.ndarray:
-        shape = (*leading, *[free_length if n < 0 else n for n in variable.shape])
-        if np.dtype(variable.dtype).kind == "f":
-            return rng.uniform(*between, shape).astype(variable.dtype)
-        return rng.integers(between[0] > 0, 2, shape).astype(variable.dtype)
+    def draw(dtype: np.dtype, *shape: int) -> np.ndarray:
+        if dtype.kind == "f":
+            return rng.uniform(*between, shape).astype(dtype)
+        return rng.integers(between[0] > 0, 2, shape).astype(dtype)
 
-    lengths = [free_length + k % 3 for k in range(batch)]
-    return {
-        x: [draw(x, n) for n in lengths]
-        if x.has_sequence_axis()
-        else draw(x, *[batch] * x.has_batch_axis())
-        for x in inputs
-    }
+    for x, (symbolic, dtype) in zip(inputs, Feed(inputs, keeps_sparse=False).types, strict=False):
+        shape = [evaluate(size, sizes) for size in symbolic]
+        if x.has_sequence_axis():
+            feed[x] = [draw(dtype, shape[1] + k % 3, *shape[2:]) for k in range(shape[0])]
+        else:
+            feed[x] = draw(dtype, *shape)
+    return feed
 
 
-def working_feeds(function: Function, inputs: Sequence[Variable]) -> list[dict[Variable, Any]]:
-    """Random data that the function accepts, in two batch sizes."""
-    for length, between in itertools.product(_FREE_LENGTHS, _RANGES):
-        feeds = [sample_feed(inputs, batch, batch, between, length) for batch in (1, 3)]
+def working_feeds(
+    function: Function, inputs: Sequence[Variable], others: _Sizes = lambda base: []
+) -> Iterator[dict[Variable, Any]]:
+    """Random data that the function accepts: in two batch sizes, and in any of the `others`."""
+    if function.placeholders:
+        raise ValueError(f"{_NO_DATA} The model has placeholders.")
+    layout = Feed(inputs, keeps_sparse=False)
+    symbols = symbols_in(layout)
+
+    def accepted(sizes: Mapping[str, int], between: tuple[float, float]) -> dict[Variable, Any]:
+        function.eval(feed := sample_feed(inputs, sizes, between))
+        return feed
+
+    # A recurrent state often has the batch as a later axis, where it looks like any free length.
+    pairs = zip(inputs, layout.types, strict=False)
+    in_states = symbols_of(*[n for x, (shape, _) in pairs if not x.dynamic_axes for n in shape])
+    batches = dict.fromkeys([(BATCH,), (BATCH, *in_states)])
+    for batch, length, between in itertools.product(batches, _FREE_LENGTHS, _RANGES):
+        base = dict.fromkeys(symbols, length) | dict.fromkeys(batch, 1)
         try:
-            for feed in feeds:
-                function.eval(feed)
+            feeds = [accepted(base | dict.fromkeys(batch, size), between) for size in (1, 3)]
+            break
         except (IndexError, ValueError) as error:
             problem = error
-        else:
-            return feeds
-    raise ValueError(
-        f"cannot verify on random data; pass data as `verify`. The model said: {problem}"
-    )
+    else:
+        raise ValueError(f"{_NO_DATA} The model said: {problem}")
+    yield from feeds
+    for sizes in others(base):
+        try:
+            feed = accepted(sizes, between)
+        except (IndexError, ValueError):
+            continue
+        yield feed
 
 
 def verify(
-    function: Function, inputs: Sequence[Variable], path: Path, data: Any, is_random: bool
+    function: Function,
+    inputs: Sequence[Variable],
+    path: Path,
+    data: Any,
+    is_random: bool,
+    sizes_to_try: _Sizes,
 ) -> None:
     """Raise ValueError unless onnxruntime gets the same results, or if they are random, shapes."""
     try:
@@ -70,12 +96,15 @@ def verify(
     except ImportError:
         raise ImportError("verifying an ONNX file needs the package onnxruntime.") from None
 
-    for feed in working_feeds(function, inputs) if data is True else [data]:
+    session = None
+    for feed in working_feeds(function, inputs, sizes_to_try) if data is True else [data]:
         wanted = function.eval(feed, function.outputs)
         feed, keys = match_keys(feed, inputs, function.arguments)
         arrays, _ = Feed(inputs, keeps_sparse=False).arrays([feed[key] for key in keys])
         try:
-            session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+            session = session or onnxruntime.InferenceSession(
+                path, providers=["CPUExecutionProvider"]
+            )
             names = [declared.name for declared in session.get_inputs()]
             results = session.run(None, dict(zip(names, arrays, strict=True)))
         except Exception as error:  # its errors have no common base

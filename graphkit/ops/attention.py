@@ -112,6 +112,9 @@ def _scaled_dot_product_attention(
     weights = _masked_softmax(scores, masks)
     if rate and context.is_training:
         weights = dropped(weights, ir.literal(rate, query.node.dtype), seed, context)
+    elif rate:
+        idle = context.lowering.idle_dropout(weights.node, ir.literal(rate, query.node.dtype))
+        weights = weights.holding(idle)
 
     result = _merge_heads(stacked_product(weights, values))
     if not queries_are_steps:

@@ -183,6 +183,8 @@ def _chosen_lengths(wanted: Any, smallest: tuple[Any, ...], settings: list[Any])
             not isinstance(least, int) or least <= n <= least + extra
             for n, least, extra in zip(chosen, smallest, slack, strict=True)
         ):
+            for n, least, extra in zip(chosen, smallest, slack, strict=True):
+                ir.require_in_file((n - least) * (least + extra - n))
             return tuple(chosen[1:])
     largest = tuple(least + extra for least, extra in zip(smallest, slack, strict=True))
     raise ShapeError(f"needs an output_shape from {smallest} to {largest}, not {wanted}.")

@@ -39,5 +39,6 @@ def dropout(
     """
     require_rate(dropout_rate)
     if not context.is_training:
-        return x
+        rate = ir.literal(dropout_rate, x.node.dtype)
+        return x.holding(context.lowering.idle_dropout(x.node, rate))
     return dropped(x, context.setting("dropout_rate", x.node.dtype), seed, context)

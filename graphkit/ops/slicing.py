@@ -22,6 +22,8 @@ from graphkit.ops import formulas
 __all__ = ["slice"]
 
 _Range = builtins.slice
+#: Beyond any axis, and far from overflowing an int64.
+_FAR = 2**60
 
 
 def _take_range(x: Node, axis: int, bounds: _Range) -> Node:
@@ -34,10 +36,14 @@ def _take_range(x: Node, axis: int, bounds: _Range) -> Node:
         return ir.narrow(x, axis, chosen.start if chosen else 0, len(chosen), step)
 
     def position(bound: int | None, default: Size) -> Size:
-        return default if bound is None else bound + length if bound < 0 else bound
+        if bound is None:
+            return default
+        return max(bound, -_FAR) + length if bound < 0 else min(bound, _FAR)
 
     start = position(bounds.start, 0 if step > 0 else length - 1)
     stop = position(bounds.stop, length if step > 0 else -1)
+    if exact := ir.exact_comparisons():
+        return exact.narrow(x, axis, start, stop, step)
     count = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
     return ir.narrow(x, axis, start, max(count, 0) if isinstance(count, int) else count, step)
 

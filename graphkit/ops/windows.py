@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphkit import ir
 from graphkit.ir import ShapeError, Size, Window
 
 
@@ -55,6 +56,7 @@ def place_window(
             "Use a smaller window, or switch padding on."
         )
     overshoot = stride - 1 if rounds_up else 0
+    ir.require_in_file(room + overshoot)
     moves = (room + overshoot) // stride
     before: Size = (span - 1) // 2 if is_padded else 0
     if is_padded and stride > 2:  # a smaller stride leaves at most one element unused

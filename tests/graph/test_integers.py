@@ -17,7 +17,7 @@ B = np.array([[2, 2, -3, 7, -5], [-2, 4, 9, 2**35, 3]])
 LIKE_NUMPY = {
     **{
         name: (getattr(operator, name),) * 2
-        for name in "add sub mul mod floordiv and_ or_ xor lt ge".split()
+        for name in ["add", "sub", "mul", "mod", "floordiv", "and_", "or_", "xor", "lt", "ge"]
     },
     "unary": (lambda a, b: ~a + abs(-b) ** 1,) * 2,
     "numbers": (lambda a, b: (a * 3 + BIG) % 1000003 - 2**60 // b,) * 2,

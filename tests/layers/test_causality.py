@@ -1,6 +1,5 @@
 """A causal model cannot see its future through a normalization."""
 
-import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 

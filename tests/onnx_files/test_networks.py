@@ -40,7 +40,7 @@ class Case(NamedTuple):
         return helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
 
     def load(self):
-        return C.Function.load(self.file(), format=C.ModelFormat.ONNX)
+        return C.onnx.with_mode(C.load_model(self.file()), "file")
 
     def data(self, sizes):
         """Evenly spaced numbers, so that a small step changes no maximum."""

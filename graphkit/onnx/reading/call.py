@@ -14,6 +14,7 @@ from graphkit import ir
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.tensor import common_size
 from graphkit.ir import Node, ShapeError, Size
+from graphkit.ir.comparisons import Comparisons
 from graphkit.onnx.reading.known import Known
 
 
@@ -33,6 +34,8 @@ class Rule(NamedTuple):
     sees_float16: bool
 
 
+#: When dropout and batch normalisation act as in training: see `graphkit.onnx.with_mode`.
+MODES = ("follow", "frozen", "file")
 RULES: dict[str, Rule] = {}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -66,8 +69,18 @@ class Scope(Protocol):
     known: Known
     #: Whether the nodes being built are wanted: not in an untaken branch, or after a loop's end.
     is_wanted: Node | None
+    #: One of `MODES`.
+    mode: str
+    #: The arrays of the operands that are constants of the graph.
+    stored: dict[Node, np.ndarray]
+    #: What batch normalisation has learnt that no such constant holds.
+    statistics: dict[str, np.ndarray]
 
     def only_if(self, condition: Node) -> AbstractContextManager[None]: ...
+
+    def is_fixed(self, root: Node) -> bool: ...
+
+    def run_if(self, condition: Node, graph: onnx.GraphProto) -> list[Node]: ...
 
     def constant(self, array: np.ndarray) -> Node: ...
 
@@ -83,6 +96,7 @@ class Call(NamedTuple):
     opset: int
     output_count: int
     scope: Scope
+    node: onnx.NodeProto
 
     def constant(self, value: Any, dtype: np.dtype | None = None) -> Node:
         """An array as a node."""
@@ -108,9 +122,14 @@ class Call(NamedTuple):
         is_wanted = self.scope.is_wanted
         return ir.ToIndex(bound)(indices if is_wanted is None else ir.select(is_wanted, indices, 0))
 
-    def is_at_least(self, size: Size, bound: Size) -> bool:
-        """`size >= bound`, also for symbols: it is a guess that is checked when they are known."""
-        return self.scope.known.is_at_least_zero(size - bound)
+    @property
+    def compare(self) -> Comparisons:
+        """What orders sizes, symbolic ones too."""
+        return self.scope.known.comparisons
+
+    def allows(self, size: Size, bound: Size) -> bool:
+        """False if `size >= bound` never holds. If symbols leave it open, it is checked later."""
+        return self.compare.allows(size - bound)
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -138,12 +157,12 @@ def same_size(*sizes: Size) -> Size:
 def aligned(*nodes: Node) -> list[Node]:
     """The nodes, with the symbolic sizes that meet in broadcasting restated as equal."""
     common = {
-        axis: same_size(*sizes)
+        axis: ir.broadcast_size(sizes, same_size(*sizes))
         for axis in range(-max(x.rank for x in nodes), 0)
         if (sizes := [x.shape[axis] for x in nodes if x.rank >= -axis and x.shape[axis] != 1])
     }
     shapes = [[1 if n == 1 else common[k] for k, n in enumerate(x.shape, -x.rank)] for x in nodes]
-    return [ir.assume_shape(x, tuple(shape)) for x, shape in zip(nodes, shapes, strict=True)]
+    return [ir.stretch(x, tuple(shape)) for x, shape in zip(nodes, shapes, strict=True)]
 
 
 def dtype_of(element_type: int) -> np.dtype:

@@ -8,7 +8,7 @@ import weakref
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -20,17 +20,32 @@ from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT16, FLOAT32, Node, ShapeError
 from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
 from graphkit.onnx.reading.call import RULES, Call, Unsupported, array_of, dtype_of
+from graphkit.onnx.reading.gate import Gate
 from graphkit.onnx.reading.known import Known
 
 _KINDS = {"(float": "f", "(double": "f", "(int": "i", "(uint": "u", "(bool": "b"}
 _known: weakref.WeakKeyDictionary[Lowering, Known] = weakref.WeakKeyDictionary()
 
 
-class Interpreter:
-    """One scope of names. `arrays` keeps constants and random states between lowerings."""
+class State(NamedTuple):
+    """What a node keeps between lowerings."""
 
-    def __init__(self, lowering: Lowering, opset: int, arrays: dict[Any, np.ndarray]) -> None:
-        self.lowering, self._opset, self._arrays = lowering, opset, arrays
+    #: Its constants, by their content.
+    constants: dict[Any, np.ndarray]
+    #: Its random states, by their seeds.
+    streams: dict[str, np.ndarray]
+    statistics: dict[str, np.ndarray]
+
+
+class Interpreter:
+    """One scope of names."""
+
+    def __init__(self, lowering: Lowering, opset: int, mode: str, state: State) -> None:
+        self.lowering, self._opset, self.mode, self._state = lowering, opset, mode, state
+        self.statistics = state.statistics
+        self.stored: dict[Node, np.ndarray] = {}
+        #: For each of the node's operands, whether it is the same for all data.
+        self.operands: dict[Node, bool] = {}
         self.known = _known.setdefault(lowering, Known(lowering))
         self.is_wanted: Node | None = None
         self._values: ChainMap[str, Node] = ChainMap()
@@ -55,17 +70,37 @@ class Interpreter:
         if array.size == 1:
             return ir.full(array.shape, array.item(), array.dtype)
         key = array.shape, array.dtype, array.tobytes()
-        array = self._arrays.setdefault(key, np.ascontiguousarray(array))
+        array = self._state.constants.setdefault(key, np.ascontiguousarray(array))
         node = ir.cast(self.lowering.read(array), array.dtype)
         self.known.define(node, array)
         return node
 
     def random_uniform(self, shape: ir.Shape, dtype: np.dtype, seed: float | None) -> Node:
         """Fresh numbers in (0, 1) on every run."""
-        if ("stream", seed) not in self._arrays:
+        streams, key = self._state.streams, f"seed {seed}"
+        if key not in streams:
             bits = None if seed is None else int(np.float32(seed).view(np.uint32))
-            self._arrays["stream", seed] = new_random_stream(resolve_seed(bits))
-        return self.lowering.random_uniform(self._arrays["stream", seed], shape, dtype)
+            streams[key] = new_random_stream(resolve_seed(bits))
+        return self.lowering.random_uniform(streams[key], shape, dtype)
+
+    def is_fixed(self, root: Node) -> bool:
+        """Whether a value follows from parameters and constants alone."""
+
+        def sources(node: Node) -> Sequence[Node]:
+            return () if node in self.operands else node.inputs[: 1 if node.op == Gate() else None]
+
+        leaves = [node for node in ir.postorder([root], sources) if not sources(node)]
+        return all(self.operands.get(x, isinstance(x.op, (ir.Input, ir.Literal))) for x in leaves)
+
+    def run_if(self, condition: Node, graph: onnx.GraphProto) -> list[Node]:
+        """A branch's outputs. Unless `condition` holds, it raises nothing and adds no gradient."""
+        floats = {name: x for name, x in self._values.items() if x.dtype.kind == "f"}
+        gated = {name: Gate()(x, condition) for name, x in floats.items()}
+        self.stored.update(
+            {x: self.stored[x.inputs[0]] for x in gated.values() if x.inputs[0] in self.stored}
+        )
+        with self.only_if(condition):
+            return self._with(self._values.new_child(gated), self._opset).run(graph, [])
 
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Node]) -> list[Node]:
         """The outputs of a graph, which also sees the names of this scope."""
@@ -94,7 +129,7 @@ class Interpreter:
         floats = [x.dtype for x in inputs if x is not None and x.dtype.kind == "f"]
         if not sees_float16:
             inputs = [x if x is None or x.dtype != FLOAT16 else ir.cast(x, FLOAT32) for x in inputs]
-        call = Call(node.op_type, self._opset, len(node.output), self)
+        call = Call(node.op_type, self._opset, len(node.output), self, node)
         found = function(call, *inputs, **{x.name: _attribute(x) for x in node.attribute})
         results = [found] if isinstance(found, Node) else found
         if floats[:1] == [FLOAT16] and not sees_float16:

@@ -16,7 +16,9 @@ import numpy as np
 from graphkit import ir
 from graphkit.graph.lowering import Lowering
 from graphkit.ir import Node, Size
-from graphkit.ir.sizes import Polynomial, evaluate, symbols_of
+from graphkit.ir.comparisons import Comparisons
+from graphkit.ir.sizes import Polynomial
+from graphkit.onnx.reading.gate import Gate
 
 #: Nothing larger decides a shape, and a file must not make loading compute much.
 _MAX_ELEMENTS = 2**16
@@ -27,10 +29,13 @@ class Known:
 
     def __init__(self, lowering: Lowering) -> None:
         self._lowering = weakref.proxy(lowering)
+        self.comparisons: Comparisons = ir.exact_comparisons() or Comparisons(lowering.assumed)
         self._values: dict[Node, np.ndarray | None] = {}
 
     def define(self, node: Node, value: np.ndarray) -> None:
-        """Say what an input holds."""
+        """Say what an input holds. A truth value may be a size that is 0 or 1."""
+        if node.dtype == ir.BOOL and value.dtype.hasobject:
+            value = np.vectorize(lambda x: self.comparisons.holds(x - 1), [bool])(value)
         self._values[node] = value
 
     def value(self, root: Node) -> np.ndarray | None:
@@ -50,22 +55,12 @@ class Known:
                 self._values[node] = self._compute(node)
         return self._values[root]
 
-    def is_at_least_zero(self, size: Size) -> bool:
-        """The answer for typical sizes. For the others, the program is built again with numbers."""
-        if isinstance(size, int):
-            return size >= 0
-        for answer, bound in ((True, size), (False, -size - 1)):
-            if _is_surely_at_least_zero(bound):
-                return answer
-        # Unequal symbols are most often meant to be equal, and this makes them so.
-        answer = evaluate(size, dict.fromkeys(symbols_of(size), 128)) >= 0
-        self._lowering.assumed.add(size if answer else -size - 1)
-        return bool(answer)
-
     def _compute(self, node: Node) -> np.ndarray | None:
         op, operands = node.op, [self._values[operand] for operand in node.inputs]
         if isinstance(op, ir.SizeValue):
             return _plain(np.array(op.size, object), node.dtype)
+        if isinstance(op, Gate):
+            return operands[0]
         if self._is_length_from_data(node, operands):
             size = np.full((1,) * node.rank, self._lowering.longest(node), object)
             return _plain(size, node.dtype)
@@ -100,7 +95,7 @@ class Known:
             return op.reference(*objects)
         if isinstance(op, ir.Cast):
             return (
-                np.frompyfunc(lambda x: not self._equal(x, 0), 1, 1)(*objects)
+                np.frompyfunc(lambda x: not self.comparisons.equal(x, 0), 1, 1)(*objects)
                 if op.dtype == ir.BOOL
                 else objects[0]
             )
@@ -115,43 +110,33 @@ class Known:
         return objects[0]
 
     def _function(self, name: str | None) -> Callable[..., Any] | None:
-        holds = self.is_at_least_zero
+        compare, holds = self.comparisons, self.comparisons.holds
         functions: dict[str | None, Callable[..., Any]] = {
             "copy": lambda x: x,
             "negative": operator.neg,
-            "abs": lambda x: x if holds(x) else -x,
+            "abs": lambda x: compare.maximum(x, -x),
             "add": operator.add,
             "subtract": operator.sub,
             "multiply": operator.mul,
-            "quotient": lambda x, y: (
-                x // y if holds(x) and holds(y - 1) else _truncated(x, y, holds)
-            ),
-            "maximum": lambda x, y: x if holds(x - y) else y,
-            "minimum": lambda x, y: y if holds(x - y) else x,
+            "quotient": self._truncated,
+            "maximum": compare.maximum,
+            "minimum": compare.minimum,
             "select": lambda flag, x, y: x if flag else y,
-            "equal": self._equal,
-            "not_equal": lambda x, y: not self._equal(x, y),
+            "equal": compare.equal,
+            "not_equal": lambda x, y: not compare.equal(x, y),
             "less": lambda x, y: holds(y - x - 1),
             "less_equal": lambda x, y: holds(y - x),
         }
         return functions.get(name)
 
-    def _equal(self, x: Size, y: Size) -> bool:
-        return self.is_at_least_zero(x - y) and self.is_at_least_zero(y - x)
-
-
-def _truncated(x: Size, y: Size, holds: Callable[[Size], bool]) -> Size:
-    signs = [1 if holds(size) else -1 for size in (x, y)]
-    return 0 if y == 0 else (x * signs[0]) // (y * signs[1]) * signs[0] * signs[1]
-
-
-def _is_surely_at_least_zero(size: Size) -> bool:
-    """Symbols are at least 1, and their quotients at least 0."""
-    if isinstance(size, int):
-        return size >= 0
-    terms = size.terms.items()
-    least = sum(count for factors, count in terms if all(isinstance(x, str) for x in factors))
-    return least >= 0 and all(count > 0 for factors, count in terms if factors)
+    def _truncated(self, x: Size, y: Size) -> Size:
+        """The quotient, rounded towards 0."""
+        if y == 0:
+            return 0
+        if not self.comparisons.holds(y):
+            x, y = -x, -y
+        above, below = [self.comparisons.maximum(side, 0) for side in (x, -x)]
+        return sum(sign * (part // y) for sign, part in ((1, above), (-1, below)) if part != 0)
 
 
 def _is_symbolic(op: ir.Op) -> bool:

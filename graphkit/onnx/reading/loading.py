@@ -38,7 +38,7 @@ def load(source: FileName | bytes) -> Function:
             onnx.load_external_data_for_model(model, str(path.absolute().parent))
         model = with_functions_inlined(model)
         _require_well_formed(model)
-        return to_function(model)
+        return to_function(model, "follow")
     except (Unsupported, ShapeError):
         raise
     except (

@@ -19,6 +19,7 @@ from graphkit.onnx.metadata import Metadata
 from graphkit.onnx.reading.call import NotKnown, Unsupported, array_of, dtype_of
 from graphkit.onnx.reading.interpreter import nodes_in, obstacle
 from graphkit.onnx.reading.node import OnnxNode
+from graphkit.onnx.training import Averaging
 from graphkit.ops import sequence
 
 #: The float inputs, by position, that are statistics or settings and not weights.
@@ -31,9 +32,11 @@ _NOT_TRAINED = {
 _MAX_EMBEDDED = 16
 
 
-def to_function(model: onnx.ModelProto, fixed: Mapping[str, np.ndarray] | None = None) -> Function:
-    """The model's graph. The inputs in `fixed` become constants."""
-    builder = _Builder(model, fixed or {})
+def to_function(
+    model: onnx.ModelProto, mode: str, fixed: Mapping[str, np.ndarray] | None = None
+) -> Function:
+    """The model's graph, in one of the `MODES`. The inputs in `fixed` become constants."""
+    builder = _Builder(model, mode, fixed or {})
     for node in _needed(model.graph):
         builder.add(node)
     builder.raise_problems()
@@ -44,7 +47,8 @@ def to_function(model: onnx.ModelProto, fixed: Mapping[str, np.ndarray] | None =
 
 
 class _Builder:
-    def __init__(self, model: onnx.ModelProto, fixed: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, model: onnx.ModelProto, mode: str, fixed: Mapping[str, np.ndarray]) -> None:
+        self._mode = mode
         graph, self._metadata = model.graph, Metadata.read(model)
         versions = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
         self._opset = max(versions, default=onnx.defs.onnx_opset_version())
@@ -71,6 +75,13 @@ class _Builder:
             for node in nodes_in(graph.node)
             for position in _NOT_TRAINED.get(node.op_type, ())
             if position < len(node.input)
+        }
+        #: Those of graphkit's own layers stay constants however small, as layers may share them.
+        self._statistics = {
+            name
+            for node in nodes_in(graph.node)
+            if node.op_type == "BatchNormalization" and Averaging.read(node.doc_string)
+            for name in node.input[3:]
         }
         for tensor in graph.initializer:
             trained = self._metadata.parameters
@@ -102,7 +113,7 @@ class _Builder:
         if array.dtype.kind == "f" and is_trained:
             own_name = (self._metadata.parameters or {}).get(name, name)
             self._variables[name] = Parameter(init=array, dtype=array.dtype, name=own_name)
-        elif array.dtype.kind == "f" and array.size > _MAX_EMBEDDED:
+        elif array.dtype.kind == "f" and (array.size > _MAX_EMBEDDED or name in self._statistics):
             self._variables[name] = Constant(array, dtype=array.dtype, name=name)
         else:
             self._embedded[name] = numpy_helper.from_array(array, name)
@@ -175,7 +186,7 @@ class _Builder:
         constants = [self._embedded[name] for name in _names_used(node) if name not in operands]
         takes, gives = [[onnx.ValueInfoProto(name=x) for x in side] for side in (operands, outputs)]
         graph = helper.make_graph([node], "", takes, gives, constants)
-        applied = OnnxNode(graph, self._opset, list(operands.values()), outputs[0])
+        applied = OnnxNode(graph, self._opset, list(operands.values()), outputs[0], self._mode)
         applied.refresh()
         return applied
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,19 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkit import ir
+from graphkit.backends.residence import on_host
 from graphkit.graph.apply import Apply
-from graphkit.graph.cloning import Cloner
+from graphkit.graph.cloning import CloneMethod, Cloner
 from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.feeding import Feed
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.tensor import BATCH, BATCH_AXIS, Tensor
-from graphkit.graph.variables import UNKNOWN, Type, Variable
+from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable
 from graphkit.ir import Node, ShapeError
-from graphkit.onnx.reading.call import Unsupported
-from graphkit.onnx.reading.interpreter import Interpreter
+from graphkit.ir.comparisons import guessed
+from graphkit.onnx.reading.call import MODES, Unsupported
+from graphkit.onnx.reading.inference import Outline, infer
+from graphkit.onnx.reading.interpreter import Interpreter, State, nodes_in
 
 
 class OnnxNode(Apply):
@@ -29,26 +32,72 @@ class OnnxNode(Apply):
     """
 
     def __init__(
-        self, graph: onnx.GraphProto, opset: int, inputs: Sequence[Variable], name: str
+        self, graph: onnx.GraphProto, opset: int, inputs: Sequence[Variable], name: str, mode: str
     ) -> None:
         super().__init__(inputs, name, len(graph.output))
         self.graph, self.opset, self.op_name = graph, opset, graph.node[0].op_type
         self.origin = f"ONNX node {graph.node[0].name or name!r}"
-        self._arrays: dict[Any, np.ndarray] = {}
-        self._known: list[np.ndarray | None] = []
+        #: One of `MODES`.
+        self.mode = mode
+        self._state = State({}, {}, {})
+        self._normalizes = any(x.op_type == "BatchNormalization" for x in nodes_in(graph.node))
+        self._outlines: list[Outline] = []
+        #: Whether its results are the same for all data.
+        self._is_fixed = False
         for output, declared in zip(self.outputs, graph.output, strict=True):
             output._name = declared.name
 
     @staticmethod
-    def from_bytes(graph: bytes, opset: int, inputs: Sequence[Variable], name: str) -> OnnxNode:
-        """The node of a saved model."""
+    def from_entry(entry: Mapping[str, Any], inputs: Sequence[Variable]) -> OnnxNode:
+        """The node of a saved model. One that was saved without a mode had that of its file."""
         try:
-            return OnnxNode(onnx.GraphProto.FromString(graph), opset, inputs, name)
+            graph = onnx.GraphProto.FromString(entry["graph"])
         except DecodeError as error:
             raise ValueError(f"an ONNX node is damaged: {error}") from None
+        if (mode := entry.get("mode", "file")) not in MODES:
+            raise ValueError(f"an ONNX node has the mode {mode!r}")
+        node = OnnxNode(graph, entry["opset"], inputs, entry["name"], mode)
+        node.refresh()
+        node.restorer(entry)()
+        return node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        for array in (*self._state.streams.values(), *self._state.statistics.values()):
+            on_host(array)
+        return super().__reduce__()
+
+    def entry(self) -> dict[str, Any]:
+        """What a saved model holds of it."""
+        entry = {"graph": self.graph.SerializeToString(), "opset": self.opset, "mode": self.mode}
+        arrays = {"streams": self._state.streams, "statistics": self._state.statistics}
+        return entry | {key: _copies(found) for key, found in arrays.items() if found}
+
+    def restorer(self, entry: Mapping[str, Any]) -> Callable[[], None]:
+        """Check a saved entry, and return the action that copies its arrays into the node's."""
+        streams = {k: np.array(x, np.int64).reshape(2) for k, x in entry.get("streams", {}).items()}
+        # Zeros say that training has not yet written a statistic.
+        saved = {k: np.zeros_like(x) for k, x in self._state.statistics.items()}
+        saved |= {k: np.array(x) for k, x in entry.get("statistics", {}).items()}
+        if any(x.shape != saved[key].shape for key, x in self._state.statistics.items()):
+            raise ValueError(f"{self.origin} has statistics of another shape")
+
+        def restore() -> None:
+            for own, arrays in ((self._state.streams, streams), (self._state.statistics, saved)):
+                for key, array in arrays.items():
+                    on_host(own.setdefault(key, array))[...] = array  # programs hold this array
+
+        return restore
 
     def copy(self, cloner: Cloner) -> Apply:
-        return OnnxNode(self.graph, self.opset, cloner.all(self.inputs), self.name)
+        mode = (
+            "frozen" if (cloner.purpose, self.mode) == (CloneMethod.freeze, "follow") else self.mode
+        )
+        twin = OnnxNode(self.graph, self.opset, cloner.all(self.inputs), self.name, mode)
+        statistics = self._state.statistics
+        if cloner.purpose is not CloneMethod.share:
+            statistics = _copies(statistics)
+        twin._state = State({}, {}, statistics)
+        return twin
 
     def output_types(self) -> Sequence[Type]:
         operands = [variable._resolved() for variable in self.inputs]
@@ -56,41 +105,56 @@ class OnnxNode(Apply):
             return [UNKNOWN] * len(self.outputs)
         if any(operand.has_sequence_axis() for operand in operands):
             raise ShapeError("cannot take a sequence.\nPad it first, with C.sequence.unpack.")
-        interpreter = Interpreter(Lowering(Feed([])), self.opset, self._arrays)
-        stand_ins = []
-        for slot, operand in enumerate(operands):
-            shape = (
-                *[ir.symbol(BATCH) for _ in operand.dynamic_axes],
-                *(operand._type.shape or ()),
-            )
-            stand_ins.append(ir.Input(-1 - slot, shape, np.dtype(operand.dtype))())
-            owner = operand._owner
-            if (
-                isinstance(owner, OnnxNode)
-                and (value := owner._known[owner.outputs.index(operand)]) is not None
-            ):
-                interpreter.known.define(stand_ins[-1], value)
-        results = self._run(interpreter, stand_ins)
-        self._known = [interpreter.known.value(result) for result in results]
-        has_batch = [result.shape[:1] == (ir.symbol(BATCH),) for result in results]
+        self._is_fixed = all(map(_is_fixed, operands))
+        self._outlines = infer(self._outline_results, [*map(_outline, operands)])
+        has_batch = [[*map(guessed, x.shape[:1])] == [ir.symbol(BATCH)] for x in self._outlines]
         return [
             Type(x.shape[n:], x.dtype, (BATCH_AXIS,) * n)
-            for x, n in zip(results, has_batch, strict=True)
+            for x, n in zip(self._outlines, has_batch, strict=True)
         ]
+
+    def _outline_results(self, operands: Sequence[Outline]) -> list[Outline]:
+        interpreter = Interpreter(Lowering(Feed([])), self.opset, self.mode, self._state)
+        stand_ins = [ir.Input(-1 - k, x.shape, x.dtype)() for k, x in enumerate(operands)]
+        for stand_in, operand in zip(stand_ins, operands, strict=True):
+            if operand.value is not None:
+                interpreter.known.define(stand_in, operand.value)
+        results = self._run(interpreter, stand_ins)
+        return [Outline(x.shape, x.dtype, interpreter.known.value(x)) for x in results]
 
     def lower(self, lowering: Lowering, output: Variable) -> None:
         operands = [lowering.result(variable) for variable in self.inputs]
         with self.explaining_errors(operands):
-            interpreter = Interpreter(lowering, self.opset, self._arrays)
+            interpreter = Interpreter(lowering, self.opset, self.mode, self._state)
             results = self._run(interpreter, [operand.node for operand in operands])
         for variable, node in zip(self.outputs, results, strict=True):
             node = ir.cast(node, working_dtype(node.dtype))
             lowering.tensors[variable] = Tensor(node, variable.dynamic_axes)
 
     def _run(self, interpreter: Interpreter, operands: list[Node]) -> list[Node]:
+        for variable, node in zip(map(Variable._resolved, self.inputs), operands, strict=True):
+            interpreter.operands[node] = _is_fixed(variable)
+            if self._normalizes and isinstance(variable, Stored) and variable.is_constant:
+                interpreter.stored[ir.cast(node, working_dtype(node.dtype))] = variable._storage()
         try:
             return interpreter.run(self.graph, operands)
         except (ShapeError, Unsupported):
             raise
         except Exception as error:  # rules trust a node to be what its operator's schema allows
             raise ShapeError(f"is not a valid node: {type(error).__name__}: {error}") from error
+
+
+def _copies(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {key: on_host(array).copy() for key, array in arrays.items()}
+
+
+def _outline(operand: Variable) -> Outline:
+    shape = (*[ir.symbol(BATCH) for _ in operand.dynamic_axes], *(operand._type.shape or ()))
+    if isinstance(owner := operand._owner, OnnxNode):
+        return owner._outlines[owner.outputs.index(operand)]._replace(shape=shape)
+    return Outline(shape, np.dtype(operand.dtype), None)
+
+
+def _is_fixed(operand: Variable) -> bool:
+    owner = operand._owner
+    return owner._is_fixed if isinstance(owner, OnnxNode) else isinstance(operand, Stored)

@@ -1,11 +1,11 @@
-"""Internal: an ONNX graph under construction. It owns the names and computes symbolic sizes."""
+"""Internal: an ONNX graph under construction. It owns the names."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import onnx
 from onnx import helper
 
 from graphkit.ir import INT64, Input, Node, Shape, Size
-from graphkit.ir.sizes import evaluate
+from graphkit.onnx.writing.lengths import Lengths
 
 #: The inputs or outputs of a graph: each name, with a node of its type.
 Interface = Sequence[tuple[str, Node]]
@@ -32,12 +32,11 @@ class Builder:
         #: The value of each IR node that has been written.
         self.values: dict[Node, str] = {}
         self._nodes: list[onnx.NodeProto] = []
-        self._outermost = self
+        self._lengths = Lengths(self.op, self.constant)
         self._tensors: dict[str, np.ndarray] = {}
         self._trained: set[str] = set()
         self._constants: dict[tuple[Any, ...], str] = {}
-        self._symbols: dict[str, _Length] = {}
-        self._sizes: dict[Size, str] = {}
+        self._by_array: dict[int, str] = {}
         self._taken: set[str] = set()
         self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
@@ -46,6 +45,23 @@ class Builder:
         body = copy.copy(self)
         body.values, body._nodes = {}, []
         return body
+
+    def branch(self) -> Builder:
+        """A builder for a branch of an `If`, in which symbols may stand for other things."""
+        branch = self.nested()
+        branch._lengths = Lengths(branch.op, branch.constant)
+        return branch
+
+    def alarm(self, is_wrong: Node | str, problem: str) -> str:
+        """Int64 zeros if nothing `is_wrong`. Otherwise the run fails.
+
+        ONNX has no operator for that, but a `Gather` must refuse an index that is out of range.
+        The node is named after the problem, and a runtime's message names the node.
+        """
+        index = self.op("Cast", is_wrong, to=element_type(INT64))
+        zeros = self.op("Gather", self.constant([0]), index)
+        self._nodes[-1].name = self.name(problem)
+        return self.op("Add", zeros, index)  # 1 in a runtime that clamps indices
 
     def name(self, wish: str) -> str:
         """Reserve `wish`, or if it is taken, `wish` with a number after it."""
@@ -70,9 +86,11 @@ class Builder:
 
     def tensor(self, array: np.ndarray, wish: str, is_trained: bool = False) -> str:
         """A stored value of its own, such as a parameter."""
-        self._tensors[name := self.name(wish)] = array
-        self._trained.update([name] if is_trained else [])
-        return name
+        if id(array) not in self._by_array:
+            self._tensors[name := self.name(wish)] = array
+            self._trained.update([name] if is_trained else [])
+            self._by_array[id(array)] = name
+        return self._by_array[id(array)]
 
     def fixed_value(self, node: Node) -> np.ndarray | None:
         """What a node holds, if it is a constant."""
@@ -93,18 +111,15 @@ class Builder:
             self._constants[key] = self.tensor(array, "constant")
         return self._constants[key]
 
-    def define_symbol(self, symbol: str, vector: str) -> None:
-        """Say that a size symbol is the one element of a vector."""
-        self._symbols.setdefault(symbol, _Length(self, vector))
+    def define_symbol(self, symbol: str, write: Callable[[], str]) -> None:
+        """Say how to write a vector whose one element a size symbol is, when that is needed."""
+        self._lengths.symbols.setdefault(symbol, write)
 
     def sizes(self, sizes: Sequence[Size]) -> str:
         """Sizes as a vector."""
         if all(isinstance(size, int) for size in sizes):
             return self.constant(sizes)
-        for size in sizes:
-            if size not in self._sizes:
-                self._sizes[size] = _Length(self._outermost, "").of(evaluate(size, self._symbols))
-        parts = [self._sizes[size] for size in sizes]
+        parts = [self._lengths.vector(size) for size in sizes]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
     def size(self, size: Size) -> str:
@@ -161,30 +176,3 @@ def _with_bodies(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
 def _declared(name: str, node: Node) -> onnx.ValueInfoProto:
     shape = [size if isinstance(size, int) else str(size) for size in node.shape]
     return helper.make_tensor_value_info(name, element_type(node.dtype), shape)
-
-
-class _Length:
-    """A one-element int64 vector, with the arithmetic that evaluating a size needs."""
-
-    def __init__(self, builder: Builder, value: str) -> None:
-        self._builder, self._value = builder, value
-
-    def of(self, operand: _Length | int) -> str:
-        return self._builder.constant([operand]) if isinstance(operand, int) else operand._value
-
-    def _apply(self, operator: str, left: _Length | int, right: _Length | int) -> _Length:
-        return _Length(self._builder, self._builder.op(operator, self.of(left), self.of(right)))
-
-    def __add__(self, other: _Length | int) -> _Length:
-        return self._apply("Add", self, other)
-
-    def __mul__(self, other: _Length | int) -> _Length:
-        return self._apply("Mul", self, other)
-
-    def __floordiv__(self, other: _Length | int) -> _Length:
-        return self._apply("Div", self, other)
-
-    def __rfloordiv__(self, other: int) -> _Length:
-        return self._apply("Div", other, self)
-
-    __radd__, __rmul__ = __add__, __mul__

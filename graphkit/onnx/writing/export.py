@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,15 +16,16 @@ from graphkit.axis import Axis
 from graphkit.files import FileName, drafting, user_path
 from graphkit.graph.apply import leaves_under, sources_of
 from graphkit.graph.callers import warn
-from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import Lowering, needed_inputs
+from graphkit.graph.lowering import needed_inputs
 from graphkit.graph.pausing import Pause
 from graphkit.graph.variables import Stored, Variable
-from graphkit.onnx import verification
+from graphkit.ir import Size
+from graphkit.onnx import thresholds, verification
 from graphkit.onnx.metadata import Metadata
-from graphkit.onnx.writing import windows  # noqa: F401 (it adds its operators)
+from graphkit.onnx.writing import checks, windows  # noqa: F401 (windows adds its operators)
 from graphkit.onnx.writing.builder import Builder, Interface, element_type
+from graphkit.onnx.writing.cases import Case, cases_of
 from graphkit.onnx.writing.loops import in_onnx_ops, write_graph
 from graphkit.onnx.writing.storing import move_in, weights_of
 from graphkit.version import __version__
@@ -34,6 +36,8 @@ _DEFAULT_OPSET, _OLDEST_OPSET = 21, 17
 _MAX_INLINE_BYTES = 2**31 - 2**24
 #: Smaller tensors stay in the model in any case: shape inference cannot read the second file.
 _MIN_EXTERNAL_BYTES = 1024
+#: Verifying tries no lengths that give a value more elements than this.
+_MAX_TRIED = 2**28
 _REFUSED = {
     "UserFunction": "it runs Python code. Write it with graphkit's ops",
     "NumbaOp": "it runs a numba function. Write it with graphkit's ops",
@@ -75,7 +79,9 @@ def _write(
         model = export.model()
     path.write_bytes(model.SerializeToString())
     if verify is not False:
-        verification.verify(function, export.fed, path, verify, export.is_random)
+        verification.verify(
+            function, export.fed, path, verify, export.is_random, export.sizes_to_try
+        )
 
 
 class Export:
@@ -90,32 +96,26 @@ class Export:
         _refuse_side_effects(self._variables)
         #: The variables for the model's first inputs. The lengths of sequences follow them.
         self.fed = list(dict.fromkeys([*[x for x in function.signature if x in needed], *needed]))
-        self._lowering = lowering = Lowering(Feed(self.fed, keeps_sparse=False))
-        for variable in self.fed:
-            if variable.has_sequence_axis():  # the caller may pad with anything
-                lowering.tensors[variable] = lowering.tensors[variable].repadded()
-        self._program = lowering.program([lowering.result(x).masked(0) for x in self._outputs])
-        nodes = self._program.nodes()
+        self._cases = cases_of(self._outputs, self.fed)
+        nodes = [node for case in self._cases for node in case.program.nodes()]
         self.is_random = any(isinstance(node.op, ir.RandomUniform) for node in nodes)
         _warn_of_missing_kernels(nodes)
 
         self._builder = graph = Builder(opset)
         self._metadata = Metadata({}, [], [], [], {})
-        inputs, outputs = self._interface()
-        self._write_sources(inputs)
-        values = write_graph(graph, [node for _, node in outputs])
-        self._graph = graph.finish(
-            function.name or "model", inputs, outputs, values, self._inner_names()
-        )
+        self._owners = {id(x._array): x for x in self._variables if isinstance(x, Stored)}
+        self._inputs, self._names = self._interface()
+        self._graph = self._write(graph, function.name or "model", self._names, self._cases, set())
         self.tensors = graph.tensors_used_by(self._graph)
 
-    def _interface(self) -> tuple[Interface, Interface]:
+    def _interface(self) -> tuple[Interface, list[str]]:
+        """The inputs, and the names of the outputs."""
         graph, metadata, count = self._builder, self._metadata, len(self.fed)
-        variables = [*self.fed, *self._outputs]
+        variables, (_, lowering, program) = [*self.fed, *self._outputs], self._cases[0]
         names = _interface_names(graph, variables, count)
         # Each sequence axis has its lengths once, named after the first input or output on it.
         lengths: dict[Axis, tuple[str, ir.Node]] = {}
-        for name, tensor in zip(names, map(self._lowering.tensor, variables), strict=True):
+        for name, tensor in zip(names, map(lowering.tensor, variables), strict=True):
             if tensor.is_sequence:
                 if tensor.steps not in lengths:
                     lengths[tensor.steps] = graph.name(f"{name}_lengths"), tensor.steps.lengths
@@ -125,26 +125,74 @@ class Export:
             metadata.sparse.extend([name] if variable.is_sparse else [])
             metadata.differentiable.extend([name] if variable.needs_gradient else [])
         fed_axes = dict.fromkeys(x.dynamic_axes[1] for x in self.fed if x.has_sequence_axis())
-        inputs = [
-            *zip(names[:count], self._program.inputs, strict=False),
-            *map(lengths.pop, fed_axes),
-        ]
-        return inputs, [*zip(names[count:], self._program.outputs, strict=True), *lengths.values()]
+        inputs = [*zip(names[:count], program.inputs, strict=False), *map(lengths.pop, fed_axes)]
+        self._new_axes = list(lengths)
+        return inputs, [*names[count:], *[name for name, _ in lengths.values()]]
 
-    def _write_sources(self, inputs: Interface) -> None:
-        graph, lowering = self._builder, self._lowering
-        for name, node in inputs:
+    def _write(
+        self, graph: Builder, title: str, names: list[str], cases: list[Case], settled: set[Size]
+    ) -> onnx.GraphProto:
+        """One case, or an `If` on the first comparison that the cases answer differently."""
+        first, inputs = cases[0], self._inputs if graph is self._builder else []
+        self._write_sources(graph, first)
+        outputs = list(zip(names, self._results(first), strict=True))
+        if len(cases) == 1:
+            results = checks.checked([node for _, node in outputs], self._problems(first, settled))
+            values = write_graph(graph, results)
+            return graph.finish(title, inputs, outputs, values, self._inner_names(graph, first))
+        answers = zip(*[case.comparisons.decisions for case in cases], strict=False)
+        size = next(given[0][0] for given in answers if len(set(given)) > 1)
+        branches = {}
+        for side, answer, bound in (("then", True, size), ("else", False, -size - 1)):
+            own = [case for case in cases if (size, answer) in case.comparisons.decisions]
+            inner = [graph.name("result") for _ in names]
+            branches[side] = self._write(graph.branch(), side, inner, own, settled | {bound})
+        (flag,) = write_graph(graph, [ir.size_value(size, ir.INT64) >= 0])
+        values = graph.op_with_outputs(
+            "If", len(names), flag, then_branch=branches["then"], else_branch=branches["else"]
+        )
+        proto = graph.finish(title, inputs, outputs, values)
+        for declared, *nodes in zip(proto.output, *map(self._results, cases), strict=True):
+            for axis, dim in enumerate(declared.type.tensor_type.shape.dim):
+                if len({(x.rank, x.shape[axis : axis + 1]) for x in nodes}) > 1:
+                    dim.Clear()
+        return proto
+
+    def _results(self, case: Case) -> list[ir.Node]:
+        tensors = [case.lowering.tensors[x] for x in self._outputs]
+        lengths = {x.axes[1]: x.steps.lengths for x in reversed(tensors) if x.is_sequence}
+        return [*case.program.outputs, *map(lengths.__getitem__, self._new_axes)]
+
+    def _problems(self, case: Case, settled: set[Size]) -> dict[str, ir.Node]:
+        """For each check that graphkit makes of the data, whether it fails."""
+        problems: dict[str, ir.Node] = {}
+
+        def add(problem: str, is_wrong: ir.Node) -> None:
+            count = ir.reduce_sum(ir.cast(is_wrong, ir.INT64), range(is_wrong.rank))
+            found = ir.reshape(count, ()) > 0 if is_wrong.rank else is_wrong
+            problems[problem] = problems[problem] | found if problem in problems else found
+
+        for x in [case.lowering.tensors[x] for x in self.fed if x.has_sequence_axis()]:
+            lengths, room = x.steps.lengths, ir.size_value(x.node.shape[1], ir.INT64)
+            add("a sequence is empty or longer than its array", (lengths < 1) | (lengths > room))
+        for value, _, complaint in case.lowering.questions:
+            if complaint is not None:
+                add(complaint, value > 0)
+        if bounds := [bound for bound in case.bounds() if bound not in settled]:
+            add("the inputs have lengths that do not fit the model", checks.is_negative(bounds))
+        return problems
+
+    def _write_sources(self, graph: Builder, case: Case) -> None:
+        _, lowering, program = case
+        for name, node in self._inputs:
             graph.values[node] = name
             for axis, size in enumerate(node.shape):
                 if not isinstance(size, int):
-                    graph.define_symbol(
-                        str(size), graph.op("Shape", name, start=axis, end=axis + 1)
-                    )
-        owners = {id(x._array): x for x in self._variables if isinstance(x, Stored)}
-        for node, array in zip(
-            self._program.inputs[len(inputs) :], lowering.residents, strict=True
-        ):
-            owner = owners.get(id(array))
+                    length = functools.partial(graph.op, "Shape", name, start=axis, end=axis + 1)
+                    graph.define_symbol(str(size), length)
+        residents = zip(program.inputs[len(self._inputs) :], lowering.residents, strict=True)
+        for node, array in residents:
+            owner = self._owners.get(id(array))
             is_trained = owner is not None and owner.is_parameter
             wish = (owner and owner.name) or ("parameter" if is_trained else "constant")
             graph.values[node] = name = graph.tensor(array, wish, is_trained)
@@ -152,16 +200,26 @@ class Export:
                 self._metadata.parameters[name] = owner.name
         for value, symbol, _ in lowering.questions:
             if symbol is not None:
-                graph.define_symbol(symbol, *write_graph(graph, [ir.reshape(value, (1,))]))
+                graph.define_symbol(symbol, functools.partial(_write_length, graph, value))
 
-    def _inner_names(self) -> dict[str, str]:
+    def _inner_names(self, graph: Builder, case: Case) -> dict[str, str]:
         """The user's names for values inside the graph."""
-        named = [x for x in self._variables if x.name and x._owner and x in self._lowering.tensors]
-        nodes = in_onnx_ops([self._lowering.tensors[x].node for x in named])
-        values = self._builder.values
+        tensors, values = case.lowering.tensors, graph.values
+        named = [x for x in self._variables if x.name and x._owner and x in tensors]
+        nodes = in_onnx_ops([tensors[x].node for x in named])
         return {
             values[node]: x.name for x, node in zip(named, nodes, strict=True) if node in values
         }
+
+    def sizes_to_try(self, base: Mapping[str, int]) -> list[dict[str, int]]:
+        """Lengths on both sides of each threshold, as far as the model's values stay small."""
+        sizes = {x.size for case in self._cases for x in case.program.nodes()}
+        limits = {x for case in self._cases for x in case.comparisons.thresholds}
+
+        def is_small(lengths: dict[str, int]) -> bool:
+            return all(thresholds.sign_of(_MAX_TRIED - x, lengths) is not False for x in sizes)
+
+        return [x for x in thresholds.around(limits, base) if is_small(dict(x))]
 
     def model(self, weights: BinaryIO | None = None) -> onnx.ModelProto:
         """The model, with its larger tensors in the file `weights` if there is one."""
@@ -180,6 +238,10 @@ class Export:
             else:
                 model.graph.initializer.append(_external(name, array, weights))
         return model
+
+
+def _write_length(graph: Builder, value: ir.Node) -> str:
+    return write_graph(graph, [ir.reshape(value, (1,))])[0]
 
 
 def _external(name: str, array: np.ndarray, file: BinaryIO) -> onnx.TensorProto:

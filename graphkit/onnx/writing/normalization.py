@@ -1,13 +1,14 @@
-"""Internal: the formulas of normalisation layers as ONNX's operators for them."""
+"""Internal: normalisation layers and dropout as ONNX's operators for them."""
 
 from __future__ import annotations
 
 from graphkit import ir
 from graphkit.ir import FLOAT32, Node, Op, TensorType
 from graphkit.ir.rewrite import Rules
+from graphkit.onnx.training import IdleDropout, RunningNormalization
 from graphkit.onnx.writing.builder import Builder
-from graphkit.onnx.writing.operators import write
-from graphkit.onnx.writing.patterns import bare, matches
+from graphkit.onnx.writing.operators import keep, write
+from graphkit.onnx.writing.patterns import matches
 from graphkit.ops import composites
 
 #: Applied first, while the formulas are as the ops wrote them.
@@ -18,8 +19,6 @@ _STANDARDISED = (
     "centred",
     ("add", ("divide", "length", "root"), "epsilon"),
 )
-_FACTOR = ("divide", "scale", ("sqrt", ("add", "variance", "epsilon")))
-_BATCH_NORMALISED = ("add", ("multiply", ("subtract", "x", "mean"), _FACTOR), "bias")
 
 
 class _LayerNormalization(Op):
@@ -29,15 +28,6 @@ class _LayerNormalization(Op):
     epsilon: float
 
     def infer(self, x: Node) -> TensorType:
-        return x.type
-
-
-class _BatchNormalization(Op):
-    """Of an array and four vectors along its axis 1."""
-
-    epsilon: float
-
-    def infer(self, x: Node, *vectors: Node) -> TensorType:
         return x.type
 
 
@@ -73,20 +63,15 @@ def _layer_normalization(op: _LayerNormalization, graph: Builder, node: Node) ->
     return graph.op("Div", standard, graph.op("Add", excess, graph.constant(1, FLOAT32)))
 
 
-@RECOGNISE.on(ir.Elementwise)
-def _find_batch_normalization(node: Node) -> Node | None:
-    if node.rank < 2 or node.dtype != FLOAT32:
-        return None
-    per_channel = (node.shape[1], *[1] * (node.rank - 2))
-    for found in matches(_BATCH_NORMALISED, node):
-        vectors = [found[name] for name in ("scale", "bias", "mean", "variance")]
-        is_plain = found["x"].shape == node.shape and all(x.shape == per_channel for x in vectors)
-        if is_plain and isinstance(found["epsilon"].op, ir.Literal):
-            flat = [ir.reshape(bare(x), per_channel[:1]) for x in vectors]
-            return _BatchNormalization(found["epsilon"].op.value)(found["x"], *flat)
-    return None
+keep(RunningNormalization, IdleDropout)(lambda node: True)
 
 
 @write.register
-def _batch_normalization(op: _BatchNormalization, graph: Builder, node: Node) -> str:
-    return graph.op("BatchNormalization", *node.inputs, epsilon=op.epsilon)
+def _batch_normalization(op: RunningNormalization, graph: Builder, node: Node) -> str:
+    settings = {"epsilon": op.epsilon, "momentum": op.momentum, "doc_string": op.note}
+    return graph.op("BatchNormalization", *node.inputs, **settings)
+
+
+@write.register
+def _dropout(op: IdleDropout, graph: Builder, node: Node) -> str:
+    return graph.op("Dropout", *node.inputs)

@@ -15,6 +15,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.ir import FLOAT32, INT64, Node
 from graphkit.ir.rewrite import Rules
+from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.writing.builder import Builder, element_type
 from graphkit.ops import composites
 from graphkit.ops.error_function import Erf
@@ -78,14 +79,6 @@ def _spell_out_missing_functions(node: Node) -> Node | None:
 @TO_ONNX_OPS.on(ir.Distinct)
 def _drop_labels(node: Node) -> Node:
     return node.inputs[0]
-
-
-@TO_ONNX_OPS.on(ir.Elementwise)
-def _a_file_cannot_fail(node: Node) -> Node | None:
-    is_check = node.op.name == "select" and any(
-        isinstance(x.op, ir.Fail) for x in node.inputs[0].inputs
-    )
-    return node.inputs[1] if is_check else None
 
 
 @TO_ONNX_OPS.on(ir.Gather)
@@ -176,9 +169,16 @@ def _cast(op: ir.Cast, graph: Builder, node: Node) -> str:
 
 @write.register
 def _reduce(op: ir.Reduce, graph: Builder, node: Node) -> str:
+    (x,), axes = node.inputs, graph.constant(op.axes)
     if graph.opset < 18 and op.combine != "add":
-        return graph.op(_REDUCTIONS[op.combine], *node.inputs, axes=op.axes, keepdims=1)
-    return graph.op(_REDUCTIONS[op.combine], *node.inputs, graph.constant(op.axes), keepdims=1)
+        result = graph.op(_REDUCTIONS[op.combine], x, axes=op.axes, keepdims=1)
+    else:
+        result = graph.op(_REDUCTIONS[op.combine], x, axes, keepdims=1)
+    if op.combine in ("add", "multiply") or node.dtype.kind != "f":
+        return result
+    # A runtime's maximum may skip a NaN. A sum of magnitudes is NaN exactly if there is one.
+    total = graph.op("ReduceSum", graph.op("Abs", x), axes, keepdims=1)
+    return graph.op("Where", graph.op("Equal", total, total), result, total, doc_string=MENDING)
 
 
 @write.register
@@ -187,7 +187,7 @@ def _matmul(op: ir.MatMul, graph: Builder, node: Node) -> str:
 
 
 @write.register
-def _broadcast(op: ir.Broadcast, graph: Builder, node: Node) -> str:
+def _broadcast(op: ir.Broadcast | ir.Stretch, graph: Builder, node: Node) -> str:
     return graph.op("Expand", *node.inputs, graph.sizes(op.shape))
 
 
@@ -197,7 +197,8 @@ def _reshape(op: ir.Reshape, graph: Builder, node: Node) -> str:
     while isinstance(x.op, ir.Reshape):
         (x,) = x.inputs
     lengths = [size if isinstance(size, int) else -1 for size in op.shape]
-    if lengths.count(-1) <= 1 and 0 not in lengths:
+    # A -1 would hide data that does not fit, by changing the batch size.
+    if lengths.count(-1) <= 1 and 0 not in lengths and node.size == x.size:
         return graph.op("Reshape", x, graph.constant(lengths))
     return graph.op("Reshape", x, graph.sizes(op.shape), allowzero=1)
 
@@ -216,7 +217,7 @@ def _transpose(op: ir.Transpose, graph: Builder, node: Node) -> str:
 def _slice(op: ir.Slice, graph: Builder, node: Node) -> str:
     (x,) = node.inputs
     # Going backwards, the end counts from the far end, because -1 would mean the last element.
-    start, end = op.start, op.last + 1 if op.step > 0 else op.last - 1 - x.shape[op.axis]
+    start, end = op.start, op.start + op.length * op.step - (x.shape[op.axis] if op.step < 0 else 0)
     bounds = (0, 0, op.axis, 1) if op.length == 0 else (start, end, op.axis, op.step)
     return graph.op("Slice", x, *[graph.sizes([bound]) for bound in bounds])
 
@@ -234,10 +235,16 @@ def _concatenate(op: ir.Concatenate, graph: Builder, node: Node) -> str:
 
 @write.register
 def _to_index(op: ir.ToIndex, graph: Builder, node: Node) -> str:
-    whole, bound = _indices(graph, node), graph.size(op.bound)
-    is_negative = graph.op("Less", whole, graph.constant(0))
-    position = graph.op("Where", is_negative, graph.op("Add", whole, bound), whole)
-    return graph.op("Cast", position, to=element_type(node.dtype))
+    """For an index that is computed with, so that no gather would notice it being out of range."""
+    whole, bound, zero = _indices(graph, node), graph.size(op.bound), graph.constant(0)
+    position = graph.op(
+        "Where", graph.op("Less", whole, zero), graph.op("Add", whole, bound), whole
+    )
+    is_outside = graph.op(
+        "Or", graph.op("Less", position, zero), graph.op("GreaterOrEqual", position, bound)
+    )
+    checked = graph.op("Add", position, graph.alarm(is_outside, "an index is out of range"))
+    return graph.op("Cast", checked, to=element_type(node.dtype))
 
 
 def _indices(graph: Builder, node: Node) -> str:
@@ -259,7 +266,10 @@ def _gather(op: ir.Gather, graph: Builder, node: Node) -> str:
 
 @write.register
 def _top_indices(op: ir.TopIndices, graph: Builder, node: Node) -> str:
-    return graph.op_with_outputs("TopK", 2, *node.inputs, graph.sizes([op.count]))[1]
+    keys = graph.values[x := node.inputs[0]]
+    if x.dtype.kind == "f":  # ONNX does not say where a NaN ranks
+        keys = graph.op("Where", graph.op("Equal", x, x), x, graph.constant(np.inf, x.dtype))
+    return graph.op_with_outputs("TopK", 2, keys, graph.sizes([op.count]))[1]
 
 
 @write.register

@@ -140,6 +140,19 @@ def _cell(
             yield _Cell(operator, x, for_x, for_h, sum(flat[1:], flat[0]), olds, states[0]["new"])
 
 
+def _after_a_nan(cell: _Cell, firsts: Sequence[Node], is_reversed: bool) -> Node:
+    """Which steps a NaN has reached. onnxruntime's cells would turn it into a number."""
+    batch, length, _ = cell.x.shape
+    total = ir.reduce_sum(ir.absolute(cell.x), [2])
+    for first in firsts:
+        total = total + ir.reshape(ir.reduce_sum(ir.absolute(first), [2]), (batch, 1, 1))
+    for weights in (cell.for_x, cell.for_h, cell.bias):
+        total = total + ir.reduce_sum(ir.absolute(weights), range(weights.rank))
+    turn = ir.positions(total.shape, 1, INT64) * (-1 if is_reversed else 1)
+    never = ir.size_value(length, INT64)
+    return turn >= ir.reduce("minimum", ir.select(ir.equal(total, total), never, turn), [1])
+
+
 def write_cell(
     graph: Builder, scan: Node, parts: list[Node], write: Callable[[Builder, list[Node]], list[str]]
 ) -> bool:
@@ -183,7 +196,8 @@ def write_cell(
     # The operator pads with zeros, and what follows expects the last step repeated.
     positions = ir.minimum(ir.Iota(op.length, INT64)(), ir.expand_dims(lengths - 1, 1))
     steps = ir.move_axis(ir.reshape(result, (op.length, batch, hidden)), 0, 1)
-    steps = ir.move_axis(ir.Gather(1, 1)(steps, positions), 0, 1)
+    is_lost = _after_a_nan(cell, inputs[5:], op.is_reversed)
+    steps = ir.move_axis(ir.select(is_lost, np.nan, ir.Gather(1, 1)(steps, positions)), 0, 1)
     graph.values.update(
         zip(parts, write(graph, [ir.reshape(steps, x.shape) for x in parts]), strict=True)
     )

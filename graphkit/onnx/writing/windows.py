@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphkit import ir
 from graphkit.ir import Node, Size, Window
+from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.writing.builder import Builder
 from graphkit.onnx.writing.operators import TO_ONNX_OPS, keep, write
 
@@ -24,6 +28,7 @@ def _is_plain_pooling(node: Node) -> bool:
     return (
         node.dtype == ir.FLOAT32
         and node.rank == len(windows) + 2 <= 5
+        and all(window.gap == 1 for window in windows)  # as AveragePool needs before opset 19
         and all(
             _fits_attributes(window, length) and max(window.before, window.after) < window.taps
             for window, length in zip(windows, node.inputs[0].shape[2:], strict=True)
@@ -53,9 +58,24 @@ def _fits_attributes(window: Window, length: Size) -> bool:
     before, after = window.before, window.after
     if not (isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0):
         return False
+    if (
+        window.places
+        == (before + length + after - _reach(window._replace(places=1))) // window.stride + 1
+    ):
+        return True
     spare = before + length + after - _reach(window)
-    samples = [dict.fromkeys(ir.sizes.symbols_of(spare), 1000 + k) for k in range(window.stride)]
-    return all(0 <= ir.sizes.evaluate(spare, sizes) < window.stride for sizes in samples)
+    names, period = ir.sizes.symbols_of(spare), _period(spare)
+    samples = [
+        dict.fromkeys(names, 1000) | {name: 1000 + k} for name in names for k in range(period)
+    ]
+    return all(0 <= ir.sizes.evaluate(spare, sizes) < window.stride for sizes in samples or [{}])
+
+
+def _period(size: Size) -> int:
+    """After this many steps of a symbol, the remainders of all of a size's divisions repeat."""
+    factors = [] if isinstance(size, int) else [x for term in size.terms for x in term]
+    quotients = [x for x in factors if isinstance(x, ir.sizes.Quotient)]
+    return math.lcm(*[_period(n) * (d if isinstance(d, int) else 1) for n, d in quotients])
 
 
 def _attributes(windows: Sequence[Window], pads: Sequence[Size]) -> dict[str, Any]:
@@ -103,8 +123,17 @@ def _transposed(op: ir.TransposedConvolution, graph: Builder, node: Node) -> str
 
 
 @write.register
-def _pool(op: ir.MaxPool | ir.AveragePool, graph: Builder, node: Node) -> str:
+def _average_pool(op: ir.AveragePool, graph: Builder, node: Node) -> str:
     attributes = _attributes(op.windows, _own_pads(op.windows))
-    if isinstance(op, ir.AveragePool):
-        attributes["count_include_pad"] = int(op.counts_padding)
-    return graph.op(type(op).__name__, *node.inputs, **attributes)
+    attributes["count_include_pad"] = int(op.counts_padding)
+    return graph.op("AveragePool", *node.inputs, **attributes)
+
+
+@write.register
+def _max_pool(op: ir.MaxPool, graph: Builder, node: Node) -> str:
+    """onnxruntime's maximum skips a NaN and is never -inf. In such a window, the mean is right."""
+    attributes = _attributes(op.windows, _own_pads(op.windows))
+    largest, mean = [graph.op(x, *node.inputs, **attributes) for x in ("MaxPool", "AveragePool")]
+    lowest = graph.constant(np.finfo(node.dtype).min, node.dtype)
+    is_right = graph.op("And", graph.op("Equal", mean, mean), graph.op("Greater", largest, lowest))
+    return graph.op("Where", is_right, largest, mean, doc_string=MENDING)

@@ -19,4 +19,5 @@ from graphkit.onnx.reading.rules import (
     sampling,
     scattering,
     shapes,
+    training,
 )

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.ir import BOOL, FLOAT16, FLOAT32, FLOAT64, Node, ShapeError
+from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.reading.call import Call, aligned, dtype_of, rule, same_size
 from graphkit.ops import composites
 from graphkit.ops.error_function import Erf
@@ -46,6 +47,8 @@ _PRIMITIVES = {
 
 @rule(*_PRIMITIVES)
 def _primitive(call: Call, *inputs: Node) -> Node:
+    if call.operator == "Where" and call.node.doc_string == MENDING:
+        return inputs[1]
     return ir.Elementwise(_PRIMITIVES[call.operator])(*aligned(*inputs))
 
 
@@ -212,7 +215,8 @@ def matrix_product(a: Node, b: Node) -> Node:
     a, b = ir.expand_dims(a, 0) if a.rank == 1 else a, ir.expand_dims(b, 1) if b.rank == 1 else b
     (m, _), (_, n), k = a.shape[-2:], b.shape[-2:], same_size(a.shape[-1], b.shape[-2])
     stacks = [x.shape for x in aligned(*[ir.full(x.shape[:-2], 0, x.dtype) for x in (a, b)])]
-    a, b = ir.assume_shape(a, (*stacks[0], m, k)), ir.assume_shape(b, (*stacks[1], k, n))
+    a, b = ir.assume_shape(a, (*a.shape[:-1], k)), ir.assume_shape(b, (*b.shape[:-2], k, n))
+    a, b = ir.stretch(a, (*stacks[0], m, k)), ir.stretch(b, (*stacks[1], k, n))
     stack = ir.broadcast_shapes(*stacks)
     if a.dtype.kind != "f":
         product = ir.reduce_sum(

@@ -39,10 +39,7 @@ def _if(
     if (known := call.scope.known.value(condition)) is not None:
         return call.scope.run(then_branch if known.item() else else_branch, [])
     flag = _flag(condition)
-    with call.scope.only_if(flag):
-        if_true = call.scope.run(then_branch, [])
-    with call.scope.only_if(~flag):
-        if_false = call.scope.run(else_branch, [])
+    if_true, if_false = call.scope.run_if(flag, then_branch), call.scope.run_if(~flag, else_branch)
     return [ir.select(flag, a, _like(b, a)) for a, b in zip(if_true, if_false, strict=True)]
 
 
@@ -154,7 +151,7 @@ def _rolled(
         lowering.require(limit < _MAX_TURNS, complaint)
         length = lowering.longest(ir.maximum(ir.minimum(limit, _MAX_TURNS), 0) + 1) - 1
     if is_bounded := not isinstance(length, int) or length < _MAX_TURNS:
-        length = length if call.is_at_least(length, 0) else 0
+        length = call.compare.maximum(length, 0)
         turns, finals, stacks, runs_through = turning(1 if length == 0 else length)
         if runs_through or not stacks:
             return [*finals, *[ir.narrow(stack, 0, 0, length) for stack in stacks]]

@@ -57,11 +57,12 @@ def _placed(window: Window, length: Size, rounds_up: bool) -> Window:
     room = window.before + length + window.after - _span(window)
     if isinstance(room, int) and room < 0:
         raise ShapeError(f"has a window of {_span(window)} on an axis of only {length}.")
+    ir.require_in_file(room)
     return window._replace(places=room // window.stride + 1)
 
 
 def _auto_padded(call: Call, window: Window, total: Size, auto_pad: str) -> Window:
-    total = total if call.is_at_least(total, 0) else 0
+    total = call.compare.maximum(total, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return window._replace(before=before, after=total - before)
 

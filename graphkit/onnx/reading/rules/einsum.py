@@ -46,7 +46,8 @@ def _einsum(call: Call, *operands: Node, equation: str) -> Node:
     for x, labels in zip(operands, inputs, strict=True):
         for label, size in zip(labels, x.shape, strict=True):
             if size != 1:
-                sizes[label] = size if sizes[label] == 1 else same_size(sizes[label], size)
+                both = [size] if sizes[label] == 1 else [sizes[label], size]
+                sizes[label] = ir.broadcast_size(both, same_size(*both))
     terms = [_plain_term(x, labels, sizes) for x, labels in zip(operands, inputs, strict=True)]
     total = terms.pop(0)
     while terms:
@@ -83,7 +84,7 @@ def _plain_term(x: Node, labels: list[_Label], sizes: dict[_Label, Size]) -> _Te
     """Without axes of length 1, which broadcast, and with the diagonal for a repeated label."""
     shape = [1 if n == 1 else sizes[label] for label, n in zip(labels, x.shape, strict=True)]
     labels = [label for label, n in zip(labels, shape, strict=True) if n != 1]
-    x = ir.reshape(ir.assume_shape(x, tuple(shape)), tuple(sizes[label] for label in labels))
+    x = ir.reshape(ir.stretch(x, tuple(shape)), tuple(sizes[label] for label in labels))
     while repeated := [label for label in labels if labels.count(label) > 1]:
         label, size = repeated[0], sizes[repeated[0]]
         for _ in range(2):

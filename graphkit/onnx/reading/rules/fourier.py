@@ -34,10 +34,10 @@ def _dft(
     to_half = onesided and not inverse
     size = x.shape[axis]
     (length,) = [2 * (size - 1) if inverse else size] if given is None else call.sizes(given)
-    if not (call.is_at_least(length, 1) and call.is_at_least(_MAX_LENGTH, length)):
+    if not (call.allows(length, 1) and call.allows(_MAX_LENGTH, length)):
         raise Unsupported(f"has a length outside 1 to {_MAX_LENGTH}")
     read, written = [length // 2 + 1 if is_half else length for is_half in (inverse, to_half)]
-    read = read if call.is_at_least(size, read) else size
+    read = call.compare.minimum(read, size)
 
     signal = ir.cast(ir.move_axis(ir.narrow(x, axis, 0, read), axis, last), FLOAT64)
     now = ir.positions((read, written), 0, INT64)

@@ -51,7 +51,7 @@ def tuple_offsets(call: Call, tuples: Node, shape: ir.Shape) -> tuple[Node, int]
 def require_within(call: Call, indices: Node, data: Node, axis: int) -> None:
     """Off the `axis`, each index stands for its own position, which the data must have."""
     if indices.rank != data.rank or not all(
-        call.is_at_least(data.shape[k], indices.shape[k]) for k in range(data.rank) if k != axis
+        call.allows(data.shape[k], indices.shape[k]) for k in range(data.rank) if k != axis
     ):
         raise ShapeError(f"has indices {indices.shape} that do not fit the data {data.shape}.")
 
@@ -107,7 +107,7 @@ def _top_k(
 ) -> list[Node]:
     axis, last = axis_of(axis, x.rank), x.rank - 1
     (count,) = call.sizes([k] if given is None else given)  # type: ignore[list-item]
-    if not (call.is_at_least(count, 0) and call.is_at_least(x.shape[axis], count)):
+    if not (call.allows(count, 0) and call.allows(x.shape[axis], count)):
         raise ShapeError(f"cannot take {count} of {x.shape[axis]} elements.")
     keys = x if largest else -x if x.dtype.kind == "f" else ~x
     found = ir.move_axis(_largest(ir.move_axis(keys, axis, last), count), last, axis)

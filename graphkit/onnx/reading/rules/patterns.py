@@ -31,7 +31,7 @@ def _pad(
         raise ShapeError(f"needs two widths for each of {len(along)} axes, not {widths}.")
     fill = ir.literal(value, x.dtype) if fill is None or fill.size == 0 else ir.reshape(fill, ())
     for axis, *sides in zip(along, widths, widths[len(along) :], strict=False):
-        added = [width if call.is_at_least(width, 0) else 0 for width in sides]
+        added = [call.compare.maximum(width, 0) for width in sides]
         cropped = [more - width for more, width in zip(added, sides, strict=True)]
         if mode == "constant":
             x = _cropped(call, _between(x, axis, added, fill), axis, *cropped)
@@ -42,7 +42,7 @@ def _pad(
 
 def _cropped(call: Call, x: Node, axis: int, before: Size, after: Size) -> Node:
     kept = x.shape[axis] - before - after
-    if not call.is_at_least(kept, 0):
+    if not call.allows(kept, 0):
         raise ShapeError(f"cannot crop {before + after} from an axis of length {x.shape[axis]}.")
     return ir.narrow(x, axis, before, kept)
 
@@ -59,13 +59,14 @@ def _continued(call: Call, x: Node, axis: int, widths: Sequence[Size], mode: str
     size, (before, after) = x.shape[axis], widths
     if before == after == 0:
         return x
-    if not call.is_at_least(size, 1):
+    if not call.allows(size, 1):
         raise ShapeError(f"cannot pad an empty axis in the mode {mode!r}.")
     source, last = ir.Iota(before + size + after, INT64)() - length_of(before), length_of(size - 1)
     if mode == "wrap":
         source = wrapped(source, size)
-    elif mode == "reflect" and call.is_at_least(size, 2):
-        source = last - ir.absolute(wrapped(source, 2 * (size - 1)) - last)
+    elif mode == "reflect":
+        period = call.compare.maximum(2 * (size - 1), 1)
+        source = last - ir.absolute(wrapped(source, period) - last)
     else:
         source = ir.minimum(ir.maximum(source, 0), last)
     return ir.Gather(axis, 0)(x, source)
@@ -94,7 +95,7 @@ def _eye_like(call: Call, x: Node, *, dtype: int | None = None, k: int = 0) -> N
 def _one_hot(call: Call, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
     axis = axis_of(axis, indices.rank + 1)
     (count,) = [int(x) if isinstance(x, float) else x for x in call.sizes(depth)]
-    if not call.is_at_least(count, 0):
+    if not call.allows(count, 0):
         raise ShapeError(f"is given the negative depth {count}.")
     wanted = ir.expand_dims(converted(indices, INT64), axis)
     wanted = ir.select(wanted < 0, wanted + length_of(count), wanted)

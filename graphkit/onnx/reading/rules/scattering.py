@@ -107,7 +107,7 @@ def _tensor_scatter(
         raise Unsupported(f"has the mode {mode!r}")
     batch, size, count = cache.shape[0], cache.shape[axis], update.shape[axis]
     update = with_shape(update, ir.with_axis(cache.shape, axis, count))
-    if axis == 0 or not call.is_at_least(size, count):
+    if axis == 0 or not call.allows(size, count):
         raise ShapeError(f"cannot write {update.shape} into {cache.shape} along axis {axis}.")
     if update.size == 0:
         return cache

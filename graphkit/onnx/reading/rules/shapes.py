@@ -65,7 +65,7 @@ def _range(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int
     else:
         span = last - first if step > 0 else first - last
         count = (span + abs(step) - 1) // abs(step)
-    count = count if call.is_at_least(count, 0) else 0
+    count = call.compare.maximum(count, 0)
     return ir.reshape(start, ()) + ir.cast(ir.Iota(count, INT64)(), start.dtype) * ir.reshape(
         delta, ()
     )
@@ -74,6 +74,8 @@ def _range(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int
 @rule("Shape")
 def _shape(call: Call, x: Node, *, start: int = 0, end: int | None = None) -> Node:
     sizes = x.shape[start:end]
+    for size in sizes:
+        call.compare.learn(size)
     if all(isinstance(size, int) for size in sizes):
         return call.constant(sizes, INT64)
     return ir.concatenate([ir.reshape(ir.size_value(size, INT64), (1,)) for size in sizes], 0)
@@ -105,8 +107,7 @@ def _squeeze(
 ) -> Node:
     named = axes if given is None else call.numbers(given)
     if named is None:
-        is_one = [call.is_at_least(size, 1) and not call.is_at_least(size, 2) for size in x.shape]
-        named = [axis for axis in range(x.rank) if is_one[axis]]
+        named = [axis for axis, size in enumerate(x.shape) if call.compare.equal(size, 1)]
     dropped = axes_of(named, x.rank)
     shape = [same_size(1, size) if axis in dropped else size for axis, size in enumerate(x.shape)]
     kept = tuple(size for axis, size in enumerate(shape) if axis not in dropped)
@@ -224,27 +225,18 @@ def _slice(
         raise ShapeError("has a step of 0.")
     for axis, first, last, step in zip(along, firsts, lasts, steps, strict=True):
         size = x.shape[axis]
-        if step > 0:
-            start, end = [_place(call, bound, size, 0, size) for bound in (first, last)]
-        else:
-            start, end = (
-                _place(call, first, size, 0, size - 1),
-                _place(call, last, size, -1, size - 1),
-            )
-        span = end - start if step > 0 else start - end
-        count = (
-            (span + abs(step) - 1) // abs(step) if call.is_at_least(span, 1) and size != 0 else 0
-        )
-        x = ir.narrow(x, axis, start if count != 0 else 0, count, step)
+        start, stop = [_position(call, bound, size) for bound in (first, last)]
+        if step < 0:  # unlike Python, ONNX moves a start that is before the axis onto it
+            start = call.compare.maximum(start, 0)
+        x = call.compare.narrow(x, axis, start, stop, step)
     return x
 
 
-def _place(call: Call, bound: Size, size: Size, lowest: Size, highest: Size) -> Size:
+def _position(call: Call, bound: Size, size: Size) -> Size:
+    """A slice's bound, which may count from the end."""
     if isinstance(bound, int) and abs(bound) >= _FAR and not isinstance(size, int):
-        return highest if bound > 0 else lowest
-    bound = bound if call.is_at_least(bound, 0) else bound + size
-    bound = bound if call.is_at_least(highest, bound) else highest
-    return bound if call.is_at_least(bound, lowest) else lowest
+        return size if bound > 0 else -1
+    return bound if call.compare.holds(bound) else bound + size
 
 
 @rule("Gather")
