@@ -77,8 +77,8 @@ def agreed_dtype(operands: Sequence[Variable], are_promoted: bool = True) -> np.
     integers = [x._integers for x in resolved if x._integers is not None]
     others = [x._type.dtype or FLOAT32 for x in resolved if x._integers is None]
     if are_promoted and others and all(dtype.kind != "f" for dtype in others):
-        dtype = promoted(*others)
-        return promoted(dtype, *[dtype if _fit(x, dtype) else x.dtype for x in integers])
+        common = promoted(*others)
+        return promoted(common, *[x.dtype for x in integers if not _fit(x, common)])
     typed = [x for x in resolved if not x._awaits_dtype] or resolved
     dtypes = [dtype for x in typed if (dtype := x._type.dtype)]
     if floats := {dtype for dtype in dtypes if dtype.kind == "f"}:

@@ -290,12 +290,12 @@ class Index(Operators):
     def __neg__(self) -> Any:
         return 0 - self
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: int) -> Index:  # type: ignore[override]
         if not isinstance(divisor, Integral) or divisor == 0:
             raise TypeError("an index takes // and % only by an integer that is not 0.")
         return Index(("//", self._expression, int(divisor)), self._scopes)
 
-    def __mod__(self, divisor: int) -> Index:
+    def __mod__(self, divisor: int) -> Index:  # type: ignore[override]
         return self - self // divisor * divisor
 
     def __eq__(self, other: Any) -> Any:

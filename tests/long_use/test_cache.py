@@ -2,9 +2,14 @@
 
 import os
 import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import graphkit
 from graphkit.backends.store import Store
 
 
@@ -73,3 +78,29 @@ def test_the_cache_of_a_parser_heals_or_is_done_without(tmp_path, monkeypatch):
     index.unlink()
     index.mkdir()  # it can be neither read nor replaced
     assert compiled(successor)(1) == 2
+
+
+ENTRY = "from graphkit.backends.store import Store; store = Store('cpu', ['numpy'])"
+
+
+@pytest.mark.parametrize("changed", ["ir/node.py", "compiler/fusion.py", "backends/cpu/code.py"])
+def test_a_release_that_changes_the_compiler_finds_no_old_kernel(folder, changed):
+    shutil.copytree(Path(graphkit.__file__).parent, folder / "release" / "graphkit")
+
+    def run(code):
+        command = [sys.executable, "-c", f"{ENTRY}; print({code})"]
+        return subprocess.check_output(command, cwd=folder / "release", text=True).strip()
+
+    run("store.write('kernel', b'old')")
+    assert run("store.read('kernel')") == "b'old'"
+    with (folder / "release" / "graphkit" / changed).open("a") as source:
+        source.write("# a new release\n")
+    assert run("store.read('kernel')") == "None"
+
+
+def test_other_tools_or_settings_find_no_old_kernel(folder, monkeypatch):
+    Store("cpu", ["numpy"]).write("kernel", b"old")
+    assert Store("cpu", ["numpy"]).read("kernel") == b"old"
+    assert Store("cpu", ["scipy"]).read("kernel") is None
+    monkeypatch.setenv("NUMBA_OPT", "1")
+    assert Store("cpu", ["numpy"]).read("kernel") is None
