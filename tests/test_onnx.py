@@ -181,7 +181,7 @@ def test_integer_inputs_stay_exact_and_refuse_fractions(tmp_path, backend):
     with pytest.raises(ValueError, match=r"has 1\.5, which int64 cannot hold"):
         model.eval([1.5])
     with pytest.raises(ValueError, match=r"C\.cast"):
-        C.tanh(model)
+        C.times(model, [1.0])
     assert (C.cast(model, np.float32) / 4).eval([3]).tolist() == [1.5]
 
 

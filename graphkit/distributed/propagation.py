@@ -51,7 +51,8 @@ class _Application(NamedTuple):
 
 def _on_parts(node: Primitive, operands: list[Tensor], lowering: Lowering) -> Tensor | None:
     operation, given = node.operation, _Application(node, operands, lowering)
-    if operation.takes_context or lowering.step is not None:
+    is_reduction = operation.definition.__module__ == reduced_axes.__module__
+    if (operation.takes_context and not is_reduction) or lowering.step is not None:
         return None
     if node.label in _LINEAR and all(layout_now(x) == Partial() for x in operands):
         return given.on_parts([Partial()] * len(operands), Partial())
@@ -61,7 +62,6 @@ def _on_parts(node: Primitive, operands: list[Tensor], lowering: Lowering) -> Te
         return _side_by_side(given)
     if node.op_name == "Times":
         return _product(given, node.attributes["output_rank"])
-    is_reduction = operation.definition.__module__ == reduced_axes.__module__
     return _reduction(given, **node.attributes) if is_reduction else None
 
 

@@ -132,7 +132,8 @@ class Context(NamedTuple):
         if dtype.kind != "f" or (
             length > exact_up_to(dtype) if isinstance(length, int) else dtype == ir.FLOAT16
         ):
-            if np.dtype(self.node.outputs[0]._type.dtype or ir.INT64).kind == "f" and self.is_final:
+            declared = self.node.outputs[-1]._type.dtype or ir.INT64
+            if declared.kind == "f" and self.is_final:
                 raise ShapeError(
                     f"has {length} positions, which {dtype} cannot tell apart.\n"
                     "Convert the operand to np.float64, or declare the length."

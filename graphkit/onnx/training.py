@@ -10,6 +10,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphkit import ir
 from graphkit.graph.lowering import Lowering
 from graphkit.graph.primitive import OPERATIONS, Primitive
@@ -112,5 +114,8 @@ class KeepingTraining(Lowering):
             float(count._storage().item()) if isinstance(count, Stored) else 0.0,
         )
         flat = [ir.reshape(ir.cast(vector.node, dtype), (channels,)) for vector in vectors]
-        whole = RunningNormalization(float(options["epsilon"]), 0.9, averaging.text())(rows, *flat)
+        epsilon = float(np.float32(options["epsilon"]))  # all that an attribute holds
+        if dtype == ir.FLOAT64 and epsilon != options["epsilon"]:
+            flat[3] = flat[3] + (options["epsilon"] - epsilon)
+        whole = RunningNormalization(epsilon, 0.9, averaging.text())(rows, *flat)
         return result.holding(ir.reshape(whole, result.node.shape))

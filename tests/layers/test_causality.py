@@ -53,7 +53,8 @@ def test_statistics_of_each_position_leak_nothing(rng, model, norm):
     data = rng.normal(size=(2, 6, 8))
     data[1, :4] = data[0, :4]
     with C.debugging.use_backend("reference"):
-        first, second = model(norm(), C.input_variable((6, 8))).eval(data)
+        function = model(norm(), C.input_variable((6, 8)))
+        (first,), (second,) = map(function.eval, data)
     assert_array_equal(first[:4], second[:4])
     assert (first[4:] != second[4:]).any()
 

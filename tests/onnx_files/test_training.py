@@ -196,3 +196,10 @@ def test_an_untaken_branch_adds_nothing_to_a_gradient(unsafe, backend):
     assert model.grad({"x": np.float32([0])}, model.parameters) == 0
     slope = {"a = Sqrt(h)": 1, "a = Log(h)": 1}.get(unsafe, 3)
     assert_allclose(model.grad({"x": np.float32([4])}, model.parameters), [slope])
+
+
+def test_a_float64_normalization_keeps_every_digit_of_its_epsilon(tmp_path):
+    with C.default_options(dtype=np.float64):
+        model = L.BatchNormalization(epsilon=0.1)(C.input_variable(2))
+    model.save(tmp_path / "m.onnx")
+    assert_allclose(C.load_model(tmp_path / "m.onnx").eval(DATA), model.eval(DATA), rtol=1e-14)

@@ -198,7 +198,8 @@ def case_set_value(C, rng):
     p, k = weight(C, rng, "p", 2), C.constant(draw(rng, 2))
     y, feed = x * p + k, {x: draw(rng, 1, 2)}
     report = [y.eval(feed)]
-    p.value[0] = 100  # edits a copy
+    copy = p.value
+    copy[0] = 100
     report.append(y.eval(feed))
     p.value = rng.randn(2)
     k.value = draw(rng, 2)
