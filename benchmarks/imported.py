@@ -143,7 +143,7 @@ def difference(model: Any, path: Path, feeds: list[Feed]) -> float:
 def compare(name: str, options: argparse.Namespace) -> bool:
     """Print a model's row, and return whether all is well."""
     import graphkit as C
-    from graphkit.graph.plan import Plan
+    from graphkit.graph.run.plan import Plan
 
     path, feeds = model_file(name, options), [sample(name, *sizes) for sizes in SIZES]
     with mock.patch.object(Plan, "_lower", autospec=True, side_effect=Plan._lower) as lower:

@@ -72,10 +72,14 @@ def contents() -> dict[str, list[Entry]]:
     return found
 
 
+def _is_internal(value: Any) -> bool:
+    return (value.__doc__ or "").startswith("Internal")
+
+
 def _is_listed_elsewhere(base: type) -> bool:
     """Whether its members are left out of its subclasses: it is public, or wholly internal."""
     is_public = any(base is x for module in MODULES.values() for x in vars(module).values())
-    return is_public or not _is_ours(base) or inspect.isabstract(base)
+    return is_public or not _is_ours(base) or inspect.isabstract(base) or _is_internal(base)
 
 
 def members(entry: Entry) -> list[Entry]:
@@ -87,7 +91,8 @@ def members(entry: Entry) -> list[Entry]:
     names -= {name for base in filter(_is_listed_elsewhere, bases) for name in dir(base)}
     if "__call__" in vars(own):
         names.add("__call__")
-    return [Entry(f"{entry.name}.{name}", getattr(own, name)) for name in sorted(names)]
+    found = [Entry(f"{entry.name}.{name}", getattr(own, name)) for name in sorted(names)]
+    return [x for x in found if not _is_internal(x.value)]
 
 
 def _default(value: Any) -> str:

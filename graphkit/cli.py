@@ -1,7 +1,5 @@
 """Internal: the `graphkit` command. See docs/command-line.md."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.abc
 import importlib.machinery
@@ -18,10 +16,9 @@ import numpy as np
 
 from graphkit.files import replacing, user_path
 from graphkit.formats.models import load_any
-from graphkit.graph.formats import ModelFormat
-from graphkit.graph.function import Function
-from graphkit.graph.lowering import needed_inputs
-from graphkit.graph.variables import Variable
+from graphkit.graph.function import Function, traced_function
+from graphkit.graph.nodes import Variable, needed_inputs
+from graphkit.graph.saving import ModelFormat
 from graphkit.logging.graph import depth_first_search, get_node_outputs
 from graphkit.onnx.verification import difference, working_feeds
 from graphkit.version import __version__
@@ -99,7 +96,7 @@ def _convert(options: argparse.Namespace) -> None:
     if options.output:
         outputs = tuple(_output_called(name, model) for name in options.output)
         needed = needed_inputs(outputs)
-        model = Function._of(outputs, [x for x in model.signature if x in needed])
+        model = traced_function(outputs, [x for x in model.signature if x in needed])
     if format == "onnx":
         model.save(target, ModelFormat.ONNX, opset=options.opset, verify=options.verify)
         return
@@ -154,7 +151,7 @@ def _summary(path: Path) -> Iterator[str]:
 
 def _row(variable: Variable) -> str:
     name = variable.name or variable.uid
-    if not variable._known().is_settled:
+    if not variable.known_now().is_settled:
         return f"  {name}: unknown"
     axes = ["batch", "sequence"][: len(variable.dynamic_axes)]
     lengths = ", ".join([*axes, *[str(n) if n >= 0 else "?" for n in variable.shape]])

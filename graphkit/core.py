@@ -1,15 +1,12 @@
 """Data outside the graph, and its conversion to and from NumPy."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import NDArrayView, as_array, as_dtype, holding_dtype
+from graphkit.graph.data import NDArrayView, Value, as_array, as_dtype, holding_dtype
+from graphkit.graph.nodes import Variable
 from graphkit.graph.user_function import user_function
-from graphkit.graph.values import Value
-from graphkit.graph.variables import Variable
 
 __all__ = ["NDArrayView", "Value", "asarray", "asvalue", "user_function"]
 

@@ -1,7 +1,5 @@
 """The devices that graphs run on: the CPU, which is the default, and NVIDIA GPUs."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import operator
@@ -10,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphkit import backends
-from graphkit.backends import cuda
-from graphkit.backends.cpu import threads
-from graphkit.backends.cuda import GPUProperties
+from graphkit.backends.cpu.runtime import threads
+from graphkit.backends.cuda import devices
+from graphkit.backends.cuda.devices import GPUProperties
 
 __all__ = [
     "DeviceDescriptor",
@@ -59,7 +57,7 @@ class DeviceDescriptor:
         return False
 
     def _backend(self) -> backends.Backend | None:
-        return None if self._kind == DeviceKind.CPU else cuda.backend(self._id)
+        return None if self._kind == DeviceKind.CPU else devices.backend(self._id)
 
 
 _default = DeviceDescriptor()
@@ -73,7 +71,7 @@ def cpu() -> DeviceDescriptor:
 
 def gpu(device_id: int) -> DeviceDescriptor:
     """An NVIDIA GPU. If it cannot be used, a ValueError says what is missing."""
-    cuda.require_gpu(operator.index(device_id))
+    devices.require_gpu(operator.index(device_id))
     return DeviceDescriptor(DeviceKind.GPU, operator.index(device_id))
 
 
@@ -82,12 +80,12 @@ def get_gpu_properties(device: DeviceDescriptor) -> GPUProperties:
     require_device(device)
     if device.type() != DeviceKind.GPU:
         raise ValueError(f"{device!r} is not a GPU.")
-    return cuda.properties(device.id())
+    return devices.properties(device.id())
 
 
 def all_devices() -> tuple[DeviceDescriptor, ...]:
     """Every device that can be used: the GPUs, then the CPU."""
-    return (*map(gpu, range(cuda.gpu_count())), cpu())
+    return (*map(gpu, range(devices.gpu_count())), cpu())
 
 
 def use_default_device() -> DeviceDescriptor:

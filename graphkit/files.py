@@ -3,8 +3,6 @@
 A file is drafted in a private folder and then `put` in its place.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil

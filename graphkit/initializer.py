@@ -1,7 +1,5 @@
 """Rules for the first values of a parameter, applied once its shape is known."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from typing import NamedTuple

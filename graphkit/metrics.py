@@ -1,19 +1,16 @@
 """Measures of a model's quality that are not differentiated."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 
 from graphkit import ir
-from graphkit.graph.operation import operation, settle_by_broadcasting
-from graphkit.graph.tensor import Tensor
+from graphkit.graph.lower import Tensor, settle_by_broadcasting
+from graphkit.graph.operation import operation
 from graphkit.ir import ShapeError
 from graphkit.ops import composites
-from graphkit.ops.activations import one_at_maximum
-from graphkit.ops.edit_distance import edit_distance_error
-from graphkit.ops.reductions import reduced_axes
-from graphkit.ops.scoring import (
+from graphkit.ops.math.activations import one_at_maximum
+from graphkit.ops.math.reductions import reduced_axes
+from graphkit.ops.nn.scoring import (
     LAST_AXIS,
     Queries,
     count,
@@ -21,11 +18,12 @@ from graphkit.ops.scoring import (
     scores_and_targets,
     without_axes,
 )
+from graphkit.ops.sequence.edit_distance import edit_distance_error
 
 __all__ = ["classification_error", "edit_distance_error", "ndcg_at_1"]
 
 
-@operation("ClassificationError", settle=settle_by_broadcasting)
+@operation("ClassificationError/classification_error", settle=settle_by_broadcasting)
 def classification_error(
     output_vector: Tensor, target_vector: Tensor, axis: Any = -1, topN: int = 1
 ) -> Tensor:
@@ -79,7 +77,7 @@ def _misses_among_top(scores: Tensor, target: Tensor, top: int) -> Tensor:
     return Tensor(ir.reshape(ir.reduce_sum(scores.holding(misses).masked(0), range(along)), ()))
 
 
-@operation("NDCG")
+@operation("NDCG/ndcg_at_1")
 def ndcg_at_1(output: Tensor, gain: Tensor, group: Tensor) -> Tensor:
     """The gain of each query's top-scored sample as a share of its largest gain.
 

@@ -4,8 +4,6 @@ A node with a `seed` draws the same series in every process, on every backend an
 The `_like` forms take the shape, dtype and dynamic axes of `x`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +11,15 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.graph.arrays import float_dtype
-from graphkit.graph.dtypes import Takes
+from graphkit.graph.data import float_dtype
 from graphkit.graph.function import Function
+from graphkit.graph.lower import Context, Tensor
+from graphkit.graph.nodes import DEFAULT_DTYPE, Takes, as_shape, default_dtype
 from graphkit.graph.operation import operation
-from graphkit.graph.primitive import Context
-from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import DEFAULT_DTYPE, as_shape, default_dtype
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
-from graphkit.ops.noise import draws_like
+from graphkit.ops.nn.noise import draws_like
 
 __all__ = [
     "bernoulli",
@@ -58,7 +54,7 @@ def _transformed(distribution: str, draw: Callable[[], Node], first: float, seco
     return first + second * standard
 
 
-@operation("RandomDistribution")
+@operation("RandomDistribution/random")
 def _random(
     distribution: str, shape: Any, dtype: np.dtype, numbers: Any, seed: int, *, context: Context
 ) -> Tensor:
@@ -69,7 +65,7 @@ def _random(
     )
 
 
-@operation("RandomDistribution")
+@operation("RandomDistribution/random_like")
 def _random_like(
     distribution: str, x: Tensor, numbers: Any, seed: int, *, context: Context
 ) -> Tensor:
@@ -157,7 +153,7 @@ def bernoulli_like(x: Any, mean: float = 0.5, seed: int = _AUTOMATIC, name: str 
     return _random_like("bernoulli", x, (mean, 0), seed, name)
 
 
-@operation("Categorical", takes=Takes.A_MIX)
+@operation("Categorical/categorical", takes=Takes.A_MIX)
 def categorical(
     logits: Tensor,
     num_samples: int = 1,

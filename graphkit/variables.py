@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from graphkit.graph.variables import Constant, Parameter, Variable
+from graphkit.graph.nodes import Constant, Parameter, Variable
 
 __all__ = ["Constant", "Parameter", "Record", "Variable"]
 

@@ -1,7 +1,5 @@
 """The manual is true: its examples run, its links lead somewhere, and its reference is whole."""
 
-import __future__
-
 import doctest
 import re
 import runpy
@@ -55,16 +53,14 @@ def test_docstring_example(doc, namespace):
 
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_code_in_page(page, namespace, monkeypatch):
-    flags = 0
     if page.name == "cntk-files.md":
         shutil.copy(ROOT / "tests/cntk_files/models/convnet_bn.cntkmodel", "resnet.cntkmodel")
     if page.name == "architecture.md":  # it quotes the source
         monkeypatch.setattr(operation, "OPERATIONS", {})
-        namespace |= {"operation": operation.operation, "ir": ir}
-        flags = __future__.annotations.compiler_flag
+        namespace |= {"operation": operation.operation, "ir": ir, "Node": ir.Node}
     for block in python_blocks(page):
         in_place = "\n" * (block.map[0] + 1) + block.content  # so a traceback has the page's lines
-        exec(compile(in_place, page, "exec", flags), namespace)
+        exec(compile(in_place, page, "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -82,6 +78,13 @@ def test_links_and_names_in_page(page):
     for code in (x.content for x in parts if x.type == "code_inline"):
         for name in re.findall(r"\bC(?:\.\w+)+", code):
             eval(name, {"C": C})
+
+
+def test_the_architecture_names_files_that_exist():
+    sources = [x.as_posix() for x in ROOT.glob("graphkit/**/*.py")]
+    named = re.findall(r"`((?!tests/)[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 30
+    assert [x for x in named if not any(path.endswith(f"/{x}") for path in sources)] == []
 
 
 def test_everything_public_has_a_docstring():

@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 from contextvars import ContextVar
 
-from graphkit.backends import cuda, reference
-from graphkit.backends.cpu import executable
-from graphkit.backends.interface import Backend, Callback, Run, RunFactory, aligned_empty
-from graphkit.backends.residence import all_on_host, on_host
+from graphkit.backends.buffer import Buffer
+from graphkit.backends.cpu.backend import CpuBackend
+from graphkit.backends.cuda import devices
+from graphkit.backends.interface import Backend, Callback, Executable, Run
+from graphkit.backends.reference import ReferenceBackend
 
-_ON_HOST: dict[str, Backend] = {"cpu": executable.load, "reference": reference.load}
+_ON_HOST: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}
 
 
 def named(name: str) -> Backend:
     """The backend called `name`."""
     if name not in (names := [*_ON_HOST, "cuda"]):
         raise ValueError(f"there is no backend called {name!r}: choose from {names}.")
-    return _ON_HOST.get(name) or cuda.backend(0)
+    return _ON_HOST.get(name) or devices.backend(0)
 
 
 #: The backend that the user has chosen for everything, or None to leave the choice to graphkit.

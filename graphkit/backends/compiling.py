@@ -1,7 +1,5 @@
 """Keeping numba whole. Stopped halfway, by Ctrl-C or in a forked child, it never works again."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

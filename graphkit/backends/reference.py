@@ -1,35 +1,42 @@
 """The oracle: each primitive's NumPy meaning, one node after another."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends.interface import Callback, Run, RunFactory
-from graphkit.backends.residence import all_on_host
+from graphkit.backends.buffer import Buffer
+from graphkit.backends.interface import Backend, Callback, Executable, Run
 from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.ir.rewrite import EXPAND_COMPOSITES
 from graphkit.ir.sizes import Polynomial, evaluate
 
 
-def load(program: ir.Program, residents: Sequence[np.ndarray]) -> RunFactory:
-    """The reference backend."""
-    roots = EXPAND_COMPOSITES.apply(program.roots)
-    order = ir.toposort(roots)
-    parts = parts_by_owner(order)
-    last_reader = {operand: node for node in order for operand in node.inputs}
-    for root in roots:
-        last_reader.pop(root, None)
+class ReferenceBackend(Backend):
+    """It compiles nothing."""
 
-    def for_sizes(sizes: Mapping[str, int]) -> Run:
+    def load(self, program: ir.Program, residents: Sequence[Buffer]) -> Executable:
+        return _Interpreted(program, residents)
+
+
+class _Interpreted(Executable):
+    def __init__(self, program: ir.Program, residents: Sequence[Buffer]) -> None:
+        super().__init__(program, residents)
+        self._roots = EXPAND_COMPOSITES.apply(program.roots)
+        self._order = ir.toposort(self._roots)
+
+    def for_sizes(self, sizes: Mapping[str, int]) -> Run:
+        program, roots, order = self.program, self._roots, self._order
+        parts = parts_by_owner(order)
+        last_reader = {operand: node for node in order for operand in node.inputs}
+        for root in roots:
+            last_reader.pop(root, None)
         ops = [node.op.map_attributes(lambda item: _with_sizes(item, sizes)) for node in order]
         loops = {x: _loop(x, parts[x], sizes) for x in parts if isinstance(x.op, ir.Scan)}
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
-            arrays = [*map(np.asarray, fed), *all_on_host(residents)]
+            arrays = [*map(np.asarray, fed), *map(Buffer.read, self.residents)]
             values: dict[ir.Node, Any] = {}
             for node, op in zip(order, ops, strict=True):
                 operands = [values[operand] for operand in node.inputs]
@@ -42,13 +49,13 @@ def load(program: ir.Program, residents: Sequence[np.ndarray]) -> RunFactory:
                         values.pop(operand, None)
             results = [np.array(values[root], order="C") for root in roots]
             count = len(program.outputs)
+            for buffer in self.updated:
+                buffer.edit()
             for (target, _), value in zip(program.updates, results[count:], strict=True):
                 arrays[target.op.slot][...] = value
             return results[:count]
 
         return run
-
-    return for_sizes
 
 
 def _apply(
@@ -87,7 +94,7 @@ def call_native(call: ir.NativeCall, inputs: list[np.ndarray], results: list[np.
 def _loop(
     scan: ir.Node, parts: list[ir.Node], sizes: Mapping[str, int]
 ) -> Callable[[list[np.ndarray]], dict[ir.Op, np.ndarray]]:
-    turn = load(body_of(scan, parts), [])(sizes)
+    turn = _Interpreted(body_of(scan, parts), []).for_sizes(sizes)
     steps = range(evaluate(scan.op.length, sizes))[:: -1 if scan.op.is_reversed else 1]
     first, last = len(scan.op.updates), len(scan.op.updates) + scan.op.sliced
 

@@ -5,8 +5,6 @@ folders, and the limits of a group hold for all groups below it. Version 1 has a
 controller, such as `cpu` or `memory`, and version 2 has one for all.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Compiled code on disk. Whatever is missing, damaged or cannot be written only costs time."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

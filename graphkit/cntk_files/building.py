@@ -1,7 +1,5 @@
 """A graph from a stored model. The public operations build it, and so they check it."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 
@@ -12,9 +10,8 @@ from graphkit.cntk_files.decoding import DTYPES, Refused, UnreadArray
 from graphkit.cntk_files.idioms import recognised
 from graphkit.cntk_files.model import Builder, Leaf, Model, Node, Unsupported
 from graphkit.cntk_files.operators import builder_for
-from graphkit.graph.apply import Apply
 from graphkit.graph.function import Function
-from graphkit.graph.variables import Variable, as_dynamic_axes, serial_numbers
+from graphkit.graph.nodes import GraphNode, Variable, as_dynamic_axes, serial_numbers
 
 #: How deep blocks may lie in blocks. Copying one recurses into its body.
 MAX_NESTING = 50
@@ -58,8 +55,8 @@ class _Building:
         elif part.body is None:
             self._builders[part] = builder_for(part)
 
-    def _keep_uid(self, item: Variable | Apply, uid: str) -> None:
-        item._serial = self._serials.get(uid, item._serial)
+    def _keep_uid(self, item: Variable | GraphNode, uid: str) -> None:
+        item.serial = self._serials.get(uid, item.serial)
 
     def function(self) -> Function:
         """Build the bodies of the blocks, innermost first, and then the graph around them."""
@@ -91,7 +88,7 @@ class _Building:
 
         for node in nodes:
             function = self._builders[node](*map(operand, node.inputs), name=node.name)
-            self._keep_uid(function._root, node.uid)
+            self._keep_uid(function.root_node, node.uid)
             function.custom_attributes.update(node.attributes.get("customAttributes", {}))
             variables |= {f"{node.uid}_Output_{k}": x for k, x in enumerate(function.outputs)}
         if missing := [uid for uid, gap in gaps.items() if variables[uid] is gap]:

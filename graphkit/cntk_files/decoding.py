@@ -1,7 +1,5 @@
 """From a file's bytes to plain Python values, with shapes and axes in Python's order."""
 
-from __future__ import annotations
-
 import io
 import math
 from typing import Any, NamedTuple

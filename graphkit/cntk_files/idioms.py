@@ -4,8 +4,6 @@ What they compute is told by their structure, never by a block's name, which use
 Each rule returns a node to take the place of the group's last one, or None.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The protobuf messages of a CNTK file. Only the fields that a reader needs are declared."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory

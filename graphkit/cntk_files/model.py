@@ -1,7 +1,5 @@
 """A file's graph as it is stored: nodes and leaves that refer to each other by uid."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias

@@ -4,8 +4,6 @@ A reader takes a node's attributes, and returns a function of its operands and a
 nothing, so a whole file can be checked first. Attributes that early releases lack have defaults.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias

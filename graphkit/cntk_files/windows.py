@@ -1,7 +1,5 @@
 """The readers of convolutions and poolings. `operators` says what a reader is."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 from graphkit import ops
 from graphkit.cntk_files.model import Attributes, Builder, Unsupported
 from graphkit.graph.function import Function
-from graphkit.ops.windows import per_axis
+from graphkit.ops.nn.windows import per_axis
 
 
 def convolution(stored: Attributes) -> Builder:

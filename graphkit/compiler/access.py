@@ -1,6 +1,4 @@
-"""How one node reads another: the facts that storage, fusion and lowering share."""
-
-from __future__ import annotations
+"""How one node reads another: the facts that storage, fusion and nest building share."""
 
 from collections.abc import Container
 
@@ -10,7 +8,7 @@ from graphkit.ir.sizes import estimate
 
 PRODUCTS = (ir.MatMul, ir.TensorProduct)
 #: Ops that run as a step of their own, on operands that are in memory.
-OPAQUE = (*PRODUCTS, ir.TopIndices, ir.HostCall, ir.NativeCall, ir.Scan, ir.Part)
+OPAQUE = (*PRODUCTS, ir.TopIndices, ir.HostCall, ir.NativeCall, ir.Scan, ir.Part, ir.Composite)
 #: Ops that a loop nest can write, but whose elements are not ready until the nest has ended.
 COLLECTING = (ir.Reduce, ir.ScatterAdd, ir.Concatenate)
 

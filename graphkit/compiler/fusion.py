@@ -4,21 +4,15 @@ Each value gets a stage: the number of times that memory must be complete before
 Values of one stage that loop over the same space and have something in common share a nest.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from typing import NamedTuple
 
 from graphkit import ir
 from graphkit.compiler.access import COLLECTING, OPAQUE, inlined, is_aligned, is_cheap, squeezed
-from graphkit.compiler.storage import MAX_EXPRESSION
+from graphkit.compiler.target import Target
 from graphkit.ir import Node, Program, Shape
 from graphkit.ir.sizes import estimate
 
-#: What a later nest may spend to compute a value again instead of loading it. Storing a large
-#: array costs more, because it leaves the cache.
-_RECOMPUTE_SMALL, _RECOMPUTE_LARGE, _LARGE = 6, 36, 2**18
-_MAX_NEST = 2 * MAX_EXPRESSION
 _UPDATE_STAGE = 2**62
 #: More updates than this share a nest only where they must.
 _MAX_UPDATES = 32
@@ -48,21 +42,23 @@ class Sink(NamedTuple):
         return self.sources[0] is self.node and not self.is_update
 
 
-def fuse(program: Program, order: list[Node], stored: set[Node]) -> list[list[Sink]]:
+def fuse(
+    program: Program, order: list[Node], stored: set[Node], target: Target
+) -> list[list[Sink]]:
     """The sinks of each nest, in an order in which they can run. This may add to `stored`."""
     buckets: dict[tuple[int, Shape], list[Sink]] = defaultdict(list)
     for node, stage in _stages(order, stored).items():
         for sink in _sinks_of(node):
             buckets[stage, sink.space].append(sink)
-    for target, value in program.updates:
-        buckets[_UPDATE_STAGE, squeezed(target.shape)].append(Sink(target, (value,)))
+    for old, new in program.updates:
+        buckets[_UPDATE_STAGE, squeezed(old.shape)].append(Sink(old, (new,)))
     nests = [
         nest
         for (_, space), sinks in sorted(buckets.items(), key=lambda item: item[0][0])
         if 0 not in space
-        for nest in _group(sinks, stored)
+        for nest in _group(sinks, stored, 2 * target.max_expression)
     ]
-    _share_between_nests(nests, order, stored)
+    _share_between_nests(nests, order, stored, target)
     return nests
 
 
@@ -100,7 +96,7 @@ def _visited(sink: Sink, stored: set[Node]) -> set[Node]:
     return nodes
 
 
-def _group(sinks: list[Sink], stored: set[Node]) -> list[list[Sink]]:
+def _group(sinks: list[Sink], stored: set[Node], limit: int) -> list[list[Sink]]:
     """Split sinks of one stage and space into nests, keeping their order."""
     visits = [_visited(sink, stored) for sink in sinks]
     leader = list(range(len(sinks)))
@@ -124,7 +120,7 @@ def _group(sinks: list[Sink], stored: set[Node]) -> list[list[Sink]]:
     for index, sink in enumerate(sinks):
         nest, nodes = open_nests.get(find(index), ([], set()))
         # Updates that read each other's old values are only right in one nest.
-        if not nest or (not sink.is_update and len(nodes | visits[index]) > _MAX_NEST):
+        if not nest or (not sink.is_update and len(nodes | visits[index]) > limit):
             nest, nodes = open_nests[find(index)] = [], set()
             nests.append(nest)
         nest.append(sink)
@@ -132,8 +128,15 @@ def _group(sinks: list[Sink], stored: set[Node]) -> list[list[Sink]]:
     return nests
 
 
-def _share_between_nests(nests: list[list[Sink]], order: list[Node], stored: set[Node]) -> None:
+def _share_between_nests(
+    nests: list[list[Sink]], order: list[Node], stored: set[Node], target: Target
+) -> None:
     """Have the first nest that computes a costly value store it for the later ones."""
+
+    def is_worth_storing(node: Node) -> bool:
+        budget = target.recompute_budgets[estimate(node.size) >= target.cached_elements]
+        return node.size != 1 and not is_cheap(node, stored, budget)
+
     users: dict[Node, set[int]] = defaultdict(set)
     homes: dict[Node, set[int]] = defaultdict(set)
     out_of_step: set[Node] = set()
@@ -148,7 +151,7 @@ def _share_between_nests(nests: list[list[Sink]], order: list[Node], stored: set
         if node in stored:
             computed_by = homes[node]
             out_of_step.discard(node)
-        elif len(computed_by) > 1 and node not in out_of_step and _is_worth_storing(node, stored):
+        elif len(computed_by) > 1 and node not in out_of_step and is_worth_storing(node):
             stored.add(node)
             nests[min(computed_by)].append(Sink(node, (node,)))
             computed_by = {min(computed_by)}
@@ -156,8 +159,3 @@ def _share_between_nests(nests: list[list[Sink]], order: list[Node], stored: set
             users[operand] |= computed_by
             if node in out_of_step or not is_aligned(node, position):
                 out_of_step.add(operand)
-
-
-def _is_worth_storing(node: Node, stored: set[Node]) -> bool:
-    budget = _RECOMPUTE_LARGE if estimate(node.size) >= _LARGE else _RECOMPUTE_SMALL
-    return node.size != 1 and not is_cheap(node, stored, budget)

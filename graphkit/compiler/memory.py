@@ -1,7 +1,5 @@
 """Placing buffers in one arena, so that those whose lives do not overlap share memory."""
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence

@@ -4,8 +4,6 @@ A nest is a box of loops around straight-line code. It fixes no loop order, vect
 threading. It names buffers and values by position, so equal computations give equal nests.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 

@@ -1,7 +1,5 @@
 """A schedule as text that reads like the loops it stands for."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from graphkit import ir

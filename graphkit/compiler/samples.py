@@ -1,7 +1,5 @@
 """Whether the samples of a loop are independent, so that each thread can run it for its own."""
 
-from __future__ import annotations
-
 from graphkit import ir
 from graphkit.compiler.access import PRODUCTS
 from graphkit.ir import Node, Program

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from graphkit import ir
 from graphkit.compiler.access import PRODUCTS
 from graphkit.compiler.fusion import fuse
-from graphkit.compiler.lowering import lower
 from graphkit.compiler.nest import Nest, copy_nest, zeros_nest
+from graphkit.compiler.nest_building import build_nest
 from graphkit.compiler.samples import sample_symbol
 from graphkit.compiler.simplify import simplify
 from graphkit.compiler.storage import choose_stored
 from graphkit.compiler.strides import Strides
+from graphkit.compiler.target import Target
 from graphkit.ir import Node, Program, Shape, Size
 from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.ir.sizes import coefficient, evaluate
@@ -61,7 +62,7 @@ class Repeat(NamedTuple):
 class Step(NamedTuple):
     """One piece of work. A buffer is named by the node whose value it holds."""
 
-    work: Nest | Product | Repeat | ir.TopIndices | ir.HostCall | ir.NativeCall
+    work: Nest | Product | Repeat | ir.Composite | ir.TopIndices | ir.HostCall | ir.NativeCall
     reads: tuple[Node, ...]
     writes: tuple[Node, ...]
 
@@ -75,24 +76,24 @@ class Schedule(NamedTuple):
     outputs: tuple[tuple[Node, Shape], ...]
 
 
-def build_schedule(program: Program) -> Schedule:
+def build_schedule(program: Program, target: Target) -> Schedule:
     """Run every pass of the compiler."""
     shapes = [output.shape for output in program.outputs]
-    program = _separate_outputs(simplify(program))
+    program = _separate_outputs(simplify(program, target))
     order = ir.toposort(program.roots)
-    stored = choose_stored(program, order)
-    nests = fuse(program, order, stored)
+    stored = choose_stored(program, order, target)
+    nests = fuse(program, order, stored, target)
     strides, parts = Strides(program, order, stored), parts_by_owner(order)
     steps = []
     for sinks in nests:
-        nest, reads, writes = lower(sinks, strides)
+        nest, reads, writes = build_nest(sinks, strides)
         steps.append(Step(nest, tuple(reads), tuple(writes)))
     for node in order:
         if isinstance(node.op, PRODUCTS):
             steps.append(_product_step(node, strides))
         elif isinstance(node.op, ir.Scan):
-            steps += _loop_steps(node, parts[node])
-        elif isinstance(node.op, ir.TopIndices):
+            steps += _loop_steps(node, parts[node], target)
+        elif isinstance(node.op, (ir.TopIndices, ir.Composite)):
             steps.append(Step(node.op, node.inputs, (node,)))
         elif isinstance(node.op, ir.NativeCall):
             results = ir.results_of(node)
@@ -153,11 +154,11 @@ def _levels(axes: list[tuple[Size, Size]]) -> tuple[tuple[Size, Size], ...]:
     return tuple(levels) or ((1, 0),)
 
 
-def _loop_steps(scan: Node, parts: list[Node]) -> list[Step]:
+def _loop_steps(scan: Node, parts: list[Node], target: Target) -> list[Step]:
     """A copy of each state's first value, and the loop, which updates the copies in place."""
     op, program = scan.op, body_of(scan, parts)
-    body = build_schedule(program)
-    states = {target: ir.Final(target.op.slot)(scan) for target, _ in program.updates}
+    body = build_schedule(program, target)
+    states = {state: ir.Final(state.op.slot)(scan) for state, _ in program.updates}
     steps = [
         Step(copy_nest(state.size, state.dtype), (scan.inputs[state.op.state],), (state,))
         for state in states.values()
@@ -170,7 +171,8 @@ def _loop_steps(scan: Node, parts: list[Node]) -> list[Step]:
     reads = (*sliced.values(), *fixed.values())
     stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]
     sliced |= {buffer: stack for (buffer, _), stack in zip(body.outputs, stacks, strict=True)}
-    stop, samples = ir.Final(0)(scan) if op.can_stop else None, sample_symbol(simplify(program))
+    stop = ir.Final(0)(scan) if op.can_stop else None
+    samples = sample_symbol(simplify(program, target))
     repeat = Repeat(op.length, op.is_reversed, body, fixed, sliced, stop, samples)
     if op.can_stop:
         steps, reads = steps + _clearing(stacks), (*reads, *stacks)

@@ -1,44 +1,57 @@
-"""Rewrites that leave only primitives, in forms that fuse well. Each rule states one fact."""
+"""Rewrites that leave what the target runs, in forms that fuse well. Each states one fact."""
 
-from __future__ import annotations
-
+import functools
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.compiler.access import merges_axes, squeezed
+from graphkit.compiler.access import PRODUCTS, merges_axes, squeezed
+from graphkit.compiler.convolutions import as_thin_sum
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
+from graphkit.compiler.target import Target
 from graphkit.ir import Node, Program
-from graphkit.ir.rewrite import Rules, expand_composite
+from graphkit.ir.rewrite import Rules
 
 _rules = Rules()
-_rules.on(ir.Composite)(expand_composite)
 
-#: A stack of matrix products this small is faster as a fused loop than on register tiles.
-_TINY_PRODUCT = 512
 #: Keeps a merged scatter within the size of one kernel.
 _MAX_SCATTER_INPUTS = 32
 #: Joining pieces one by one takes time quadratic in their number.
 _MAX_PIECES = 256
 
 
-def simplify(program: Program) -> Program:
+def simplify(program: Program, target: Target) -> Program:
     """An equivalent program to which no rule applies."""
-    return program.with_roots(_rules.apply(program.roots))
+    return program.with_roots(_rules_for(target).apply(program.roots))
+
+
+@functools.cache
+def _rules_for(target: Target) -> Rules:
+    rules = Rules()
+    rules.on(ir.Op)(_empty_result_is_constant)
+    rules.on(ir.Composite)(functools.partial(_expand_composite, target))
+    rules.on(*PRODUCTS, ir.Reduce, ir.ScatterAdd, ir.Pad)(_nothing_combines_to_the_identity)
+    rules.on(ir.MatMul)(functools.partial(_thin_product_is_a_sum, target))
+    return rules.followed_by(_rules)
+
+
+def _expand_composite(target: Target, node: Node) -> Node | None:
+    if isinstance(node.op, target.whole):
+        return None
+    thin = as_thin_sum(node, target.thin_channels)
+    return node.op.expand(*node.inputs) if thin is None else thin
 
 
 # ---- Empty arrays: after these rules, no loop that computes anything has zero turns
 
 
-@_rules.on(ir.Op)
 def _empty_result_is_constant(node: Node) -> Node | None:
     if 0 in node.shape and node.inputs:
         return ir.full(node.shape, 0, node.dtype)
     return None
 
 
-@_rules.on(ir.Reduce, ir.MatMul, ir.TensorProduct, ir.ScatterAdd, ir.Pad)
 def _nothing_combines_to_the_identity(node: Node) -> Node | None:
     if not any(0 in operand.shape for operand in node.inputs):
         return None
@@ -208,11 +221,10 @@ def _can_share(first: Node, second: Node) -> bool:
 # ---- Matrix products
 
 
-@_rules.on(ir.MatMul)
-def _thin_product_is_a_sum(node: Node) -> Node | None:
+def _thin_product_is_a_sum(target: Target, node: Node) -> Node | None:
     left, right = node.inputs
     volume = left.shape[-2] * left.shape[-1] * right.shape[-1]
-    is_tiny_stack = node.rank > 2 and isinstance(volume, int) and volume <= _TINY_PRODUCT
+    is_tiny_stack = node.rank > 2 and isinstance(volume, int) and volume <= target.tiny_product
     if not (is_tiny_stack or 1 in right.shape[-2:]):
         return None
     terms = ir.expand_dims(left, node.rank) * ir.expand_dims(right, node.rank - 2)

@@ -5,8 +5,6 @@ rows of a product may come in either order, so the copy between the two is made 
 Between two recurrent layers, the copies then cancel.
 """
 
-from __future__ import annotations
-
 from graphkit import ir
 from graphkit.ir import Node, Size
 from graphkit.ir.sizes import estimate

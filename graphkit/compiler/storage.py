@@ -1,7 +1,5 @@
 """Which values live in memory. Every other value is computed inside the loops that use it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from graphkit import ir
@@ -16,24 +14,20 @@ from graphkit.compiler.access import (
     is_strided_view,
     merges_axes,
 )
+from graphkit.compiler.target import Target
 from graphkit.ir import Node, Program
-
-#: Compile time grows faster than a kernel does, and past this size registers spill anyway.
-MAX_EXPRESSION = 160
-#: What may be spent on an element each time it is read again, rather than store it.
-_REREAD_BUDGET = 3
 
 #: A route is a number that stands for the views between a loop and a value that it reads.
 _DIRECT, _REPEATED = 0, 1
 
 
-def choose_stored(program: Program, order: list[Node]) -> set[Node]:
+def choose_stored(program: Program, order: list[Node], target: Target) -> set[Node]:
     """The nodes of `order`, the program's nodes from the inputs up, that get a buffer."""
     stored = {*program.inputs, *program.outputs}
     for node in order:
         stored.update(_needed_in_memory(node))
-    _store_what_is_reread(program, order, stored)
-    _cut_long_expressions(order, stored)
+    _store_what_is_reread(program, order, stored, target.reread_budget)
+    _cut_long_expressions(order, stored, target.max_expression)
     _store_unsafe_updates(program, stored)
     return stored
 
@@ -59,7 +53,9 @@ def _under_views(node: Node) -> Node:
     return node
 
 
-def _store_what_is_reread(program: Program, order: list[Node], stored: set[Node]) -> None:
+def _store_what_is_reread(
+    program: Program, order: list[Node], stored: set[Node], budget: int
+) -> None:
     """Store costly values that are broadcast, or read through several views as in a stencil."""
     routes: dict[Node, set[int]] = defaultdict(set)
     numbers: dict[tuple[ir.Op, int], int] = {}
@@ -72,7 +68,7 @@ def _store_what_is_reread(program: Program, order: list[Node], stored: set[Node]
     for node in reversed(order):
         arriving = routes.pop(node, set())
         is_reread = len(arriving) > 1 or _REPEATED in arriving
-        if is_reread and _computes(node) and not is_cheap(node, stored, _REREAD_BUDGET):
+        if is_reread and _computes(node) and not is_cheap(node, stored, budget):
             stored.add(node)
         if node in stored or node.size == 1:
             arriving = {_DIRECT}
@@ -94,16 +90,16 @@ def _computes(node: Node) -> bool:
     return node.size != 1 and bool(node.inputs) and not is_strided_view(node)
 
 
-def _cut_long_expressions(order: list[Node], stored: set[Node]) -> None:
+def _cut_long_expressions(order: list[Node], stored: set[Node], limit: int) -> None:
     at_most: dict[Node, int] = {}
     for node in order:
         # Summing counts shared operands twice, so count exactly before acting on it.
         count = 1 + sum([1 if x in stored else at_most[x] for x in node.inputs])
-        if count > MAX_EXPRESSION:
-            count = len(inlined(node, stored, MAX_EXPRESSION))
-        if count > MAX_EXPRESSION:
-            stored.update([x for x in node.inputs if at_most[x] > MAX_EXPRESSION // 8] or [node])
-            count = len(inlined(node, stored, MAX_EXPRESSION))
+        if count > limit:
+            count = len(inlined(node, stored, limit))
+        if count > limit:
+            stored.update([x for x in node.inputs if at_most[x] > limit // 8] or [node])
+            count = len(inlined(node, stored, limit))
         at_most[node] = count
 
 

@@ -5,8 +5,6 @@ what it is computed from. So the channels of a convolution's result stay neighbo
 everything that follows, and no loop has to transpose them.
 """
 
-from __future__ import annotations
-
 from graphkit import ir
 from graphkit.compiler.access import OPAQUE, PRODUCTS, is_repacked, merges_axes
 from graphkit.ir import Node, Program, Shape, Size

@@ -1,7 +1,5 @@
 """Unrolling: a short loop becomes a copy of the body for each of its turns."""
 
-from __future__ import annotations
-
 from graphkit.compiler.nest import (
     Address,
     Check,

@@ -1,11 +1,9 @@
 """Choosing what runs the graphs."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 
 from graphkit import backends
-from graphkit.backends.cpu import cache
+from graphkit.backends.cpu.codegen import cache
 from graphkit.debugging.instruments import switched
 from graphkit.debugging.non_finite import NanLowering, NonFiniteLowering
 

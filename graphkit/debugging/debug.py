@@ -1,15 +1,10 @@
 """Switches for the whole process, and graphs as text."""
 
-from __future__ import annotations
-
 from graphkit import initializer
 from graphkit.debugging.instruments import switch
 from graphkit.debugging.stepping import debug_model
-from graphkit.graph.apply import Apply
 from graphkit.graph.function import Function
-from graphkit.graph.search import walk
-from graphkit.graph.signatures import VariableType
-from graphkit.graph.variables import Variable
+from graphkit.graph.nodes import GraphNode, Variable, VariableType, walk
 
 __all__ = [
     "debug_model",
@@ -53,14 +48,14 @@ def dump_signature(root: Function, tag: str | None = None) -> None:
 def dump_function(root: Function, tag: str | None = None) -> None:
     """Print the signature, then a line for every node and leaf, inside blocks too."""
     dump_signature(root, tag)
-    for item in walk(root._root, -1):
-        if isinstance(item, Apply):
+    for item in walk(root.root_node, -1):
+        if isinstance(item, GraphNode):
             inputs, outputs = (", ".join(map(_typed, x)) for x in (item.inputs, item.outputs))
             print(f"  {item.op_name:20} {item.name or item.uid:30} ({inputs}) -> ({outputs})")
         else:
-            print(f"  {item._kind:20} {item.name or item.uid:30} {VariableType.of(item)}")
+            print(f"  {item.kind:20} {item.name or item.uid:30} {VariableType.of(item)}")
 
 
 def _typed(variable: Variable) -> str:
-    actual = variable._resolved()
+    actual = variable.resolved()
     return f"{actual.name or actual.uid}: {VariableType.of(actual)}"

@@ -1,7 +1,5 @@
 """Checking a function's gradients against finite differences."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -10,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit.graph.function import Function
-from graphkit.graph.running import as_variables
-from graphkit.graph.variables import Stored, Variable
+from graphkit.graph.nodes import Stored, Variable, as_variables
 
 __all__ = ["check_gradients"]
 

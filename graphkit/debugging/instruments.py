@@ -1,7 +1,5 @@
 """Internal: a backend that times, checks or lists the programs that another runs."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import sys
@@ -12,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from graphkit import backends
-from graphkit.backends import Backend, Callback, Run, RunFactory
-from graphkit.backends.cpu import executable
+from graphkit.backends import Backend, Callback, Run
+from graphkit.backends.buffer import Buffer
+from graphkit.backends.cpu.backend import CpuBackend
+from graphkit.backends.interface import Executable
+from graphkit.backends.runtime import schedule_for
 from graphkit.compiler import printing
-from graphkit.compiler.schedule import Schedule, build_schedule
+from graphkit.compiler.schedule import Schedule
 from graphkit.debugging.times import Profile
-from graphkit.graph.lowering import Lowering
+from graphkit.graph.lower import Lowering
 from graphkit.ir import Program
 
 #: The profiles that get the time of every kernel.
@@ -25,7 +26,7 @@ _recording: list[Profile] = []
 
 
 @dataclasses.dataclass(frozen=True)
-class Instruments:
+class Instruments(Backend):
     """The switches that are on. Equal ones are one backend, so a program is loaded once."""
 
     backend: Backend | None = None
@@ -36,7 +37,7 @@ class Instruments:
     #: Builds programs that watch their own values, which only the reference backend can run.
     lowering: type[Lowering] | None = None
 
-    def __call__(self, program: Program, residents: Sequence[np.ndarray]) -> RunFactory:
+    def load(self, program: Program, residents: Sequence[Buffer]) -> Executable:
         return Instrumented(self, program, residents)
 
 
@@ -69,45 +70,44 @@ def set_recording(report: Profile, is_on: bool) -> None:
     switch(is_profiled=bool(_recording))
 
 
-class Instrumented:
+class Instrumented(Executable):
     """A loaded program. Only the CPU kernels can be timed, so timing overrules the backend."""
 
-    def __init__(
-        self, switches: Instruments, program: Program, residents: Sequence[np.ndarray]
-    ) -> None:
-        self._switches = switches
+    def __init__(self, switches: Instruments, program: Program, residents: Sequence[Buffer]):
+        super().__init__(program, residents)
         #: The times of this program alone, with `times_nodes`.
-        self.times = Profile()
+        self._switches, self._times, cpu = switches, Profile(), CpuBackend()
         if switches.lists_programs and not switches.lowering:
-            print(printing.listing(build_schedule(program)), file=sys.stderr)
+            print(printing.listing(schedule_for(program, cpu.target)), file=sys.stderr)
         if switches.lowering:
-            self._for_sizes = backends.named("reference")(program, residents)
+            self._inner = backends.named("reference").load(program, residents)
         elif switches.is_profiled or switches.times_nodes:
-            self._for_sizes = executable.load(program, residents, self._observe)
+            self._inner = cpu.load(program, residents, self._observe)
         else:
-            self._for_sizes = (switches.backend or executable.load)(program, residents)
-        arrays = dict(zip(reversed(program.inputs), reversed(residents), strict=False))
-        self._updated = [arrays[target] for target, _ in program.updates]
+            self._inner = (switches.backend or cpu).load(program, residents)
 
-    def __call__(self, sizes: Mapping[str, int]) -> Run:
-        run = self._for_sizes(sizes)
+    def for_sizes(self, sizes: Mapping[str, int]) -> Run:
+        run = self._inner.for_sizes(sizes)
         return functools.partial(self._checked, run) if self._switches.is_checked else run
+
+    def times(self) -> str:
+        return str(self._times) if self._times.kernels else ""
 
     def _observe(self, schedule: Schedule, step: int, seconds: float) -> None:
         for report in _recording:
             report._record(schedule, step, seconds)
         if self._switches.times_nodes:
-            self.times._record(schedule, step, seconds)
+            self._times._record(schedule, step, seconds)
 
     def _checked(
         self, run: Run, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]
     ) -> list[np.ndarray]:
-        before = [array.copy() for array in backends.all_on_host(self._updated)]
+        before = [buffer.read().copy() for buffer in self.updated]
         results = run(fed, callbacks)
-        for what, arrays in (("a result", results), ("an update", self._updated)):
+        for what, arrays in (("a result", results), ("an update", map(Buffer.read, self.updated))):
             if (found := next((x for x in arrays if np.isnan(x).any()), None)) is not None:
-                for array, old in zip(self._updated, before, strict=True):
-                    array[...] = old
+                for buffer, old in zip(self.updated, before, strict=True):
+                    buffer.edit()[...] = old
                 raise RuntimeError(
                     f"checked mode found NaN in {what} of shape {found.shape}, and changed "
                     "nothing. With stop_at_nan you can see where it arises."

@@ -4,8 +4,6 @@ The graph is lowered again, with a `Watch` behind each op and before it. They ar
 so they go wherever their op goes: into loops, and into derivatives of any order.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.graph.apply import Apply, subject_of
-from graphkit.graph.cloning import Block
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.variables import Stored, Variable
+from graphkit.backends.buffer import Buffer
+from graphkit.graph.lower import Lowering, OperationNode, Role
+from graphkit.graph.nodes import Block, GraphNode, Stored, Variable, subject_of
 from graphkit.ir import Node
 from graphkit.ir.primitives.external import InParts, Watch
 
@@ -31,14 +27,14 @@ class NanLowering(Lowering):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._fixed: dict[Node, bool] = {}
-        self._holders: dict[int, Variable] = {}
+        self._holders: dict[Buffer, Variable] = {}
         self._depth = 0
 
     def lower_one(self, variable: Variable) -> None:
         """Record the tensor of a variable, with its node watched."""
-        node = variable._owner
+        node = variable.producer
         if isinstance(variable, Stored):
-            self._holders[id(variable._storage())] = variable
+            self._holders[variable.storage()] = variable
         if variable in self.tensors or node is None or not _computes_itself(node):
             return super().lower_one(variable)
         operands = {x: self.tensors[x] for x in node.inputs}
@@ -56,13 +52,13 @@ class NanLowering(Lowering):
                 check = functools.partial(self._check_result, node, list(operands))
                 self.tensors[output] = tensor.holding(Watch(check, None)(tensor.node, *shown))
 
-    def write(self, array: np.ndarray, value: Node) -> None:
-        """Have the run end by overwriting a resident array. A learner's value is watched here."""
+    def write(self, buffer: Buffer, value: Node) -> None:
+        """Have the run end by overwriting a buffer. A learner's value is watched here."""
         if not self._depth and self._can_watch(value):
-            holder = self._holders.get(id(array))
+            holder = self._holders.get(buffer)
             subject = "its running averages" if holder is None else subject_of(holder)
             value = Watch(functools.partial(self._check_update, subject), None)(value)
-        super().write(array, value)
+        super().write(buffer, value)
 
     def _can_watch(self, node: Node) -> bool:
         """Not what other ops have to recognise: sparse rows, parts, and arithmetic on shapes."""
@@ -74,7 +70,11 @@ class NanLowering(Lowering):
         return node.dtype.kind == "f" and not is_special
 
     def _check_result(
-        self, node: Apply, variables: Sequence[Variable], result: np.ndarray, *operands: np.ndarray
+        self,
+        node: GraphNode,
+        variables: Sequence[Variable],
+        result: np.ndarray,
+        *operands: np.ndarray,
     ) -> None:
         if not (found := self._find(result)):
             return
@@ -87,7 +87,7 @@ class NanLowering(Lowering):
             ]
             raise FloatingPointError("\n  ".join(lines))
 
-    def _check_gradient(self, node: Apply, operand: Variable, gradient: np.ndarray) -> None:
+    def _check_gradient(self, node: GraphNode, operand: Variable, gradient: np.ndarray) -> None:
         if found := self._find(gradient):
             raise FloatingPointError(
                 f"the derivative of {_named(node)} produced {found}, in the gradient for "
@@ -112,9 +112,9 @@ class NonFiniteLowering(NanLowering):
     stops_at_infinity = True
 
 
-def _computes_itself(node: Apply) -> bool:
+def _computes_itself(node: GraphNode) -> bool:
     """Blocks, loops and derivatives are made of other nodes, which are watched."""
-    differentiates = isinstance(node, Primitive) and node.operation.differentiates
+    differentiates = isinstance(node, OperationNode) and node.operation.role is Role.DIFFERENTIATES
     return not (isinstance(node, Block) or node.body_results or differentiates)
 
 
@@ -122,7 +122,7 @@ def _numbers(node: Node) -> Node:
     return node.inputs[1] if isinstance(node.op, ir.Sparse) else node
 
 
-def _named(node: Apply) -> str:
+def _named(node: GraphNode) -> str:
     return f"{node.label}{f' named {node.name!r}' if node.name else ''} ({node.origin})"
 
 

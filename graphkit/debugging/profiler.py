@@ -1,18 +1,14 @@
 """Timing kernels: in a `with` block, into files, or for each function and trainer."""
 
-from __future__ import annotations
-
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from graphkit.debugging.instruments import Instrumented, set_recording
+from graphkit.debugging.instruments import set_recording
 from graphkit.debugging.times import Profile
 from graphkit.files import FileName, user_path
-from graphkit.graph.fitting import IMPLEMENTATIONS
-from graphkit.graph.plan import Plan
 
 __all__ = ["disable_profiler", "enable_profiler", "profile", "start_profiler", "stop_profiler"]
 
@@ -71,14 +67,3 @@ def stop_profiler() -> None:
         (folder / f"{now}_detail_.json").write_text(
             json.dumps([kernel._asdict() for kernel in report.kernels], indent=1)
         )
-
-
-def _print_node_timing(plans: Iterable[Plan]) -> None:
-    twins = dict.fromkeys(twin for plan in plans for twin in (plan, plan._resuming))
-    stages = [stage for twin in twins if twin for x in twin._general.values() for stage in x.stages]
-    for program in [program for stage in stages for program in stage._loaded.values()]:
-        if isinstance(program, Instrumented) and program.times.kernels:
-            print(program.times)
-
-
-IMPLEMENTATIONS["print_node_timing"] = _print_node_timing

@@ -9,13 +9,18 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from graphkit.graph.apply import Apply, applies_under, leaves_under
-from graphkit.graph.cloning import CloneMethod, Cloner
-from graphkit.graph.cycles import components
-from graphkit.graph.function import Function
-from graphkit.graph.search import walk
+from graphkit.graph.function import Function, as_function
+from graphkit.graph.nodes import (
+    CloneMethod,
+    Cloner,
+    GraphNode,
+    Variable,
+    components,
+    leaves_under,
+    nodes_under,
+    walk,
+)
 from graphkit.graph.user_function import UserFunction
-from graphkit.graph.variables import Variable
 from graphkit.ops import output_variable
 
 _HELP = """\
@@ -47,34 +52,33 @@ def debug_model(
     prompt = _Prompt(in_stream or sys.stdin, out_stream or sys.stdout, exit_func)
     leaves = leaves_under(model.outputs)
     cloner = Cloner(CloneMethod.share, {leaf: leaf for leaf in leaves})
-    overwritten = _overwritten(model._root)
+    overwritten = _overwritten(model.root_node)
 
     def add_stop(variable: Variable) -> None:
-        node = variable._owner.handle if variable._owner else variable
+        node = variable.producer.handle if variable.producer else variable
         cloner.clones[variable] = _Stop(cloner.clones[variable], node, prompt).output
 
     for leaf in leaves:
         if not (leaf.is_constant or leaf.is_sparse or leaf in overwritten):
             add_stop(leaf)
-    for group in components(applies_under(model.outputs), _owners_of_inputs):
+    for group in components(nodes_under(model.outputs), _owners_of_inputs):
         outputs = [output for node in group for output in node.outputs]
         cloner.all(outputs)  # a cycle is copied whole, so only what follows it sees the stops
         for output in outputs:
             add_stop(output)
-    twin = Function._around(cloner.root(model._root))
-    twin._set_signature(list(model.signature))
+    twin = as_function(cloner.root(model.root_node), model.signature)
     return twin
 
 
-def _owners_of_inputs(node: Apply) -> list[Apply]:
-    return [variable._owner for variable in node.inputs if variable._owner is not None]
+def _owners_of_inputs(node: GraphNode) -> list[GraphNode]:
+    return [variable.producer for variable in node.inputs if variable.producer is not None]
 
 
-def _overwritten(root: Apply) -> set[Variable]:
+def _overwritten(root: GraphNode) -> set[Variable]:
     """Parameters that an op writes to, and so must get itself."""
-    nodes = [x for x in walk(root, -1) if isinstance(x, Apply)]
+    nodes = [x for x in walk(root, -1) if isinstance(x, GraphNode)]
     writers = [node for node in nodes if node.op_name in ("Assign", "BatchNormalization")]
-    return {x._resolved() for node in writers for x in node.inputs if x._resolved().is_parameter}
+    return {x.resolved() for node in writers for x in node.inputs if x.resolved().is_parameter}
 
 
 class _Stop(UserFunction):

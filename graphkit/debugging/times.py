@@ -1,7 +1,5 @@
 """How long the kernels of some programs have taken."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from graphkit.compiler import printing

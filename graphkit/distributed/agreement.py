@@ -1,7 +1,5 @@
 """Internal: making the ranks' copies of a model agree, and checking that their data does."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable, Sequence
 
@@ -9,9 +7,8 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.distributed import job, transfers
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.variables import Stored, Variable
+from graphkit.graph.lower import Lowering, OperationNode
+from graphkit.graph.nodes import Stored, Variable
 
 #: Spreads the ranks' seeds far apart.
 SEED_STEP = 0x1E3779B97F4A7C15
@@ -19,8 +16,8 @@ SEED_STEP = 0x1E3779B97F4A7C15
 
 def follow_values(variables: Sequence[Stored]) -> list[Stored]:
     """Give parameters and constants rank 0's values. Returns those that had others."""
-    known = [x for x in variables if x._array is not None]
-    arrays = [x._storage() for x in known]
+    known = [x for x in variables if x.buffer is not None]
+    arrays = [x.storage().edit() for x in known]
     job.meet(f"the copying of a model with {job.described(arrays)}")
     return [
         variable
@@ -29,11 +26,11 @@ def follow_values(variables: Sequence[Stored]) -> list[Stored]:
     ]
 
 
-def follow_seeds(nodes: Sequence[Primitive], apart: bool) -> None:
+def follow_seeds(nodes: Sequence[OperationNode], apart: bool) -> None:
     """Have nodes draw the random numbers of rank 0, or if `apart`, those of no other rank."""
     for node in nodes:
         node.choose_seed()
-    streams = [node.random_stream for node in nodes if node.random_stream is not None]
+    streams = [node.random_stream.edit() for node in nodes if node.random_stream is not None]
     job.meet(f"the copying of {len(streams)} random seeds")
     for stream in streams:
         job.sent_from(0, stream)

@@ -4,17 +4,14 @@ All ranks must run them together, on values of one shape. The gradient that a ra
 the sum of all ranks' results.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 from graphkit.distributed import job, transfers
-from graphkit.graph.dtypes import Takes
-from graphkit.graph.lowering import Lowering
+from graphkit.graph import upward
+from graphkit.graph.lower import Context, Lowering, Tensor
+from graphkit.graph.nodes import Takes
 from graphkit.graph.operation import operation
-from graphkit.graph.primitive import ACROSS_RANKS, Context
-from graphkit.graph.tensor import Tensor
 from graphkit.ir import Node, ShapeError
 
 
@@ -27,25 +24,25 @@ def _through(transfer: transfers.Transfer, x: Tensor, context: Context) -> Tenso
     return x.holding(transfers.transferred(context.lowering, transfer, [x.node])[0])
 
 
-@operation("AllReduce", takes=Takes.WIDE_NUMBERS)
+@operation("AllReduce/all_reduce", takes=Takes.WIDE_NUMBERS)
 def all_reduce(x: Tensor, *, context: Context) -> Tensor:
     """The sum of all ranks' values."""
     return _through(transfers.all_reducing(), x, context)
 
 
-@operation("AllGather", takes=Takes.NUMBERS)
+@operation("AllGather/all_gather", takes=Takes.NUMBERS)
 def all_gather(x: Tensor, axis: Any = 0, *, context: Context) -> Tensor:
     """All ranks' values, joined along a static axis in the order of the ranks."""
     return _through(transfers.gathering(x.node_axis(axis)), x, context)
 
 
-@operation("ReduceScatter", takes=Takes.WIDE_NUMBERS)
+@operation("ReduceScatter/reduce_scatter", takes=Takes.WIDE_NUMBERS)
 def reduce_scatter(x: Tensor, axis: Any = 0, *, context: Context) -> Tensor:
     """The sum of all ranks' values, of which each gets an equal part along a static axis."""
     return _through(transfers.scattering(x.node_axis(axis)), x, context)
 
 
-@operation("Broadcast", takes=Takes.NUMBERS)
+@operation("Broadcast/broadcast", takes=Takes.NUMBERS)
 def broadcast(x: Tensor, root: int = 0, *, context: Context) -> Tensor:
     """The value of the rank `root`."""
     if root not in range(job.size()):
@@ -57,4 +54,4 @@ def _sums(lowering: Lowering, nodes: Sequence[Node]) -> list[Node]:
     return transfers.transferred(lowering, transfers.all_reducing(), nodes)
 
 
-ACROSS_RANKS["sums"] = _sums
+upward.sum_over_ranks = _sums

@@ -1,7 +1,5 @@
 """The processes of a job, as CNTK's API shows them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from graphkit.distributed import job

@@ -4,8 +4,6 @@ Every exchange follows a `meet`, at which the ranks compare what they are about 
 have gone different ways get an error, where MPI would hang or add up unrelated numbers.
 """
 
-from __future__ import annotations
-
 import atexit
 import functools
 import os

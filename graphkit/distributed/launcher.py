@@ -1,7 +1,5 @@
 """Internal: what the program that started the ranks, such as `mpiexec`, says about the job."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -5,20 +5,15 @@ A variable has the shape of the whole value, whatever its layout. When it is low
 can. Anything else simply reads the whole, and a whole that nothing reads is never put together.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from graphkit import ir
 from graphkit.distributed import job, transfers
-from graphkit.graph.feeding import Feed
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import Lowering, needed_inputs
-from graphkit.graph.operands import as_variable
+from graphkit.graph.lower import Context, Feed, Lowering, Tensor
+from graphkit.graph.nodes import as_variable, needed_inputs
 from graphkit.graph.operation import operation
-from graphkit.graph.primitive import Context
-from graphkit.graph.tensor import Tensor
 from graphkit.ir import Node, ShapeError
 from graphkit.ir.primitives.external import InParts
 
@@ -94,7 +89,7 @@ def _restored(x: Tensor, kind: str, axis: Any) -> Layout:
     return Partial() if kind == "Partial" else Replicated()
 
 
-@operation("FromLocal")
+@operation("FromLocal/from_local")
 def _from_local(
     x: Tensor, kind: str, axis: Any, rank: int, ranks: int, *, context: Context
 ) -> Tensor:
@@ -111,7 +106,7 @@ def from_local(x: Any, layout: Layout, name: str = "") -> Function:
     return _from_local(x, *_saved(layout), job.rank(), job.size(), name)
 
 
-@operation("ToLayout")
+@operation("ToLayout/to_layout")
 def _to_layout(x: Tensor, kind: str, axis: Any, *, context: Context) -> Tensor:
     layout = _restored(x, kind, axis)
     if isinstance(layout, Replicated):
@@ -124,7 +119,7 @@ def to_layout(x: Any, layout: Layout, name: str = "") -> Function:
     return _to_layout(x, *_saved(layout), name)
 
 
-@operation("ToLocal")
+@operation("ToLocal/to_local")
 def _to_local(x: Tensor, kind: str, axis: Any, *, context: Context) -> Tensor:
     return part_of(context.lowering, x, _restored(x, kind, axis))
 

@@ -1,7 +1,5 @@
 """Learners that train one model on the samples of all ranks."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any
@@ -11,8 +9,7 @@ import numpy as np
 from graphkit.distributed import job
 from graphkit.distributed.communicator import Communicator
 from graphkit.distributed.quantization import quantized_sum
-from graphkit.graph.dtypes import working_dtype
-from graphkit.graph.variables import Parameter
+from graphkit.graph.nodes import Parameter, working_dtype
 from graphkit.io.minibatch import whole_number
 from graphkit.learners import Learner
 from graphkit.learners.standard import StandardLearner
@@ -63,7 +60,9 @@ class DistributedLearner:
     @functools.cached_property
     def _memory(self) -> np.ndarray:
         """A number for each element of the parameters, which it keeps from step to step."""
-        return np.zeros(sum(x._storage().size for x in self._learner._parameters), self._dtype)
+        return np.zeros(
+            sum(x.storage().read().size for x in self._learner._parameters), self._dtype
+        )
 
     def _combined(self, gradients: np.ndarray) -> np.ndarray:
         """The gradients to update with, given this rank's."""
@@ -148,7 +147,7 @@ class _BlockMomentum(DistributedLearner):
         self._samples = 0
 
     def _values(self) -> np.ndarray:
-        arrays = [x._storage().reshape(-1) for x in self._learner._parameters]
+        arrays = [x.storage().edit().reshape(-1) for x in self._learner._parameters]
         return np.concatenate(arrays, dtype=self._dtype)
 
     def _combined(self, gradients: np.ndarray) -> np.ndarray:
@@ -171,7 +170,7 @@ class _BlockMomentum(DistributedLearner):
         change = job.summed(self._values() - self._start)
         self._memory[...] = momentum * self._memory + (1 - momentum) * self._rate * change
         values = self._start + (1 + momentum * self._looks_ahead) * self._memory
-        for array in [x._storage() for x in self._learner._parameters]:
+        for array in [x.storage().edit() for x in self._learner._parameters]:
             array[...], values = values[: array.size].reshape(array.shape), values[array.size :]
         if self._resets and isinstance(self._learner, StandardLearner):
             self._learner.reset_smoothed_gradients()

@@ -5,19 +5,14 @@ a term of the whole mean, and a penalty added to it would count once for each ra
 over the batch is completed across the ranks, and gives each what one process would get.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from graphkit import ir
 from graphkit.distributed import job, transfers
-from graphkit.graph.apply import Apply, sources_of
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import Variable
+from graphkit.graph.lower import Lowering, OperationNode, Role, Tensor
+from graphkit.graph.nodes import GraphNode, Variable, sources_of
 from graphkit.ir import Node
-from graphkit.ops.reductions import reduced
+from graphkit.ops.math.reductions import reduced
 
 #: For these, the shares' results add up.
 _ADDING = {"reduce_sum", "reduce_l1", "reduce_sum_square", "gradients"}
@@ -35,14 +30,14 @@ def complete_reductions(lowering: Lowering, criterion: Variable) -> int:
     reached = ir.postorder([criterion], sources_of)
     # What a collective is given is this rank's own on purpose.
     by_hand = set(ir.postorder([x for x in reached if _label(x) in _COLLECTIVES], sources_of))
-    enclosed = {y for node in {x._owner for x in reached} for y in _enclosed_by(node)}
+    enclosed = {y for node in {x.producer for x in reached} for y in _enclosed_by(node)}
     pooled = [x for x in reached if _is_reduction(x) and x not in by_hand]
     for variable in pooled:
         if variable in enclosed:
             raise _refusal(variable, " within a loop, a branch or a derivative")
         if variable not in lowering.tensors:  # or else the metric has shared it with the loss
-            assert variable._owner is not None
-            for output in filter(_is_reduction, variable._owner.outputs):
+            assert variable.producer is not None
+            for output in filter(_is_reduction, variable.producer.outputs):
                 own = lowering.tensor(output)
                 lowering.tensors[output] = own.holding(_completed(lowering, output, own.node))
     terms = [x for x in ir.postorder([criterion], _sources_without_batch) if _drops_batch(x)]
@@ -52,8 +47,8 @@ def complete_reductions(lowering: Lowering, criterion: Variable) -> int:
 
 
 def _refusal(variable: Variable, where: str = "") -> ValueError:
-    node = variable._owner
-    assert isinstance(node, Primitive)
+    node = variable.producer
+    assert isinstance(node, OperationNode)
     return ValueError(
         f"each rank has only a share of the minibatch, so {node.label} ({node.origin}) cannot give "
         f"one value for all of it{where}.\nKeep the batch axis there."
@@ -61,12 +56,12 @@ def _refusal(variable: Variable, where: str = "") -> ValueError:
 
 
 def _label(variable: Variable) -> str | None:
-    return variable._owner.label if isinstance(variable._owner, Primitive) else None
+    return variable.producer.label if isinstance(variable.producer, OperationNode) else None
 
 
 def _drops_batch(variable: Variable) -> bool:
     return (
-        isinstance(variable._owner, Primitive)
+        isinstance(variable.producer, OperationNode)
         and not variable.dynamic_axes
         and any(x.dynamic_axes for x in sources_of(variable))
     )
@@ -76,14 +71,14 @@ def _is_reduction(variable: Variable) -> bool:
     return _label(variable) in _COMPLETABLE and _drops_batch(variable)
 
 
-def _enclosed_by(node: Apply | None) -> Collection[Variable]:
+def _enclosed_by(node: GraphNode | None) -> Collection[Variable]:
     """What a node runs as its body or differentiates. Ranks cannot complete a reduction there."""
-    if not isinstance(node, Primitive):
+    if not isinstance(node, OperationNode):
         return ()
     if node.body_results:  # values from outside enter through arguments
         results = node.inputs[-node.body_results :]
         return ir.postorder(results, lambda x: () if _label(x) == "argument" else sources_of(x))
-    if not node.operation.differentiates:
+    if node.operation.role is not Role.DIFFERENTIATES:
         return ()
     varied, moved = set(node.inputs[: node.attributes["variables"]]), set()
     for variable in ir.postorder(node.inputs, sources_of):
@@ -99,8 +94,8 @@ def _sources_without_batch(variable: Variable) -> Sequence[Variable]:
 
 def _completed(lowering: Lowering, variable: Variable, own: Node) -> Node:
     """A reduction's result for all shares, given that for this rank's."""
-    node = variable._owner
-    assert isinstance(node, Primitive)
+    node = variable.producer
+    assert isinstance(node, OperationNode)
 
     def summed(*terms: Node) -> list[Node]:
         return transfers.transferred(lowering, transfers.all_reducing(), terms)

@@ -5,8 +5,6 @@ the result, and the operation's own definition then runs on this rank's parts. W
 operation runs on the whole values, which is always right. Axes count from the end.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +18,9 @@ from graphkit.distributed.layouts import (
     layout_now,
     part_of,
 )
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.primitive import ACROSS_RANKS, Primitive
-from graphkit.graph.tensor import Tensor
-from graphkit.ops.reductions import reduced_axes
+from graphkit.graph import upward
+from graphkit.graph.lower import Lowering, OperationNode, Tensor
+from graphkit.ops.math.reductions import reduced_axes
 
 #: For these, the result for a sum of operands is the sum of the results.
 _LINEAR = {"plus", "minus", "negate", "alias", "sum", "mean", "splice", "reduce_sum", "reduce_mean"}
@@ -33,7 +30,7 @@ _REPEATABLE = {"reduce_max", "reduce_min", "reduce_prod", "reduce_l2", "reduce_l
 
 
 class _Application(NamedTuple):
-    node: Primitive
+    node: OperationNode
     operands: list[Tensor]
     lowering: Lowering
 
@@ -44,12 +41,14 @@ class _Application(NamedTuple):
 
     def on_parts(self, layouts: Sequence[Layout], result: Layout, divisor: int = 1) -> Tensor:
         pairs = zip(self.operands, layouts, strict=True)
-        (part,) = self.node._run([part_of(self.lowering, *pair) for pair in pairs], self.lowering)
+        (part,) = self.node.run_definition(
+            [part_of(self.lowering, *pair) for pair in pairs], self.lowering
+        )
         node = part.node if divisor == 1 else part.node / divisor
         return laid_out(self.lowering, part.holding(node), result)
 
 
-def _on_parts(node: Primitive, operands: list[Tensor], lowering: Lowering) -> Tensor | None:
+def _on_parts(node: OperationNode, operands: list[Tensor], lowering: Lowering) -> Tensor | None:
     operation, given = node.operation, _Application(node, operands, lowering)
     is_reduction = operation.definition.__module__ == reduced_axes.__module__
     if (operation.takes_context and not is_reduction) or lowering.step is not None:
@@ -69,7 +68,7 @@ def _side_by_side(given: _Application) -> Tensor | None:
     """The result is split as the first split operand is. Those that broadcast there stay whole."""
     axis = next(axis for axis in given.split_axes if axis is not None)
     lengths = [x.shape[axis] if x.rank >= -axis else 1 for x in given.operands]
-    (whole,) = given.node._run(given.operands, given.lowering)
+    (whole,) = given.node.run_definition(given.operands, given.lowering)
     if whole.shape[axis] not in lengths or not isinstance(whole.shape[axis], int):
         return None  # they are joined along that very axis
     return given.on_parts([Replicated() if n == 1 else Split(axis) for n in lengths], Split(axis))
@@ -105,8 +104,10 @@ def _reduction(given: _Application, axis: Any, keepdims: bool = True) -> Tensor 
         )
     if label in _REPEATABLE:
         own = given.node.operation.definition(part_of(given.lowering, x, Split(split)), split)
-        return given.node._run([laid_out(given.lowering, own, Split(split))], given.lowering)[0]
+        return given.node.run_definition(
+            [laid_out(given.lowering, own, Split(split))], given.lowering
+        )[0]
     return None
 
 
-ACROSS_RANKS["on_parts"] = _on_parts
+upward.compute_on_parts = _on_parts

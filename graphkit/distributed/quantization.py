@@ -3,8 +3,6 @@
 What the rounding loses is kept, and added to the next step's numbers. So it is only late.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from graphkit.distributed import job

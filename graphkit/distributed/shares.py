@@ -1,16 +1,13 @@
 """Internal: a minibatch of which each rank has a share, perhaps an empty one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkit.distributed import job
-from graphkit.graph.lowered import Call
-from graphkit.graph.plan import Plan
-from graphkit.graph.variables import Variable
+from graphkit.graph.nodes import Variable
+from graphkit.graph.run import Plan, ReadyProgram
 
 _NO_DATA = -1
 
@@ -19,7 +16,7 @@ class Share(NamedTuple):
     """This rank's data, ready to run, and what holds for the whole minibatch."""
 
     arguments: Any
-    call: Call
+    call: ReadyProgram
     arrays: list[np.ndarray]
     total_count: int
     ends_sweep: bool

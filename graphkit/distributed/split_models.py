@@ -1,7 +1,5 @@
 """Parameters and layers of which each rank holds only a part."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +9,10 @@ import numpy as np
 from graphkit import ir, ops
 from graphkit.distributed import agreement, job, transfers
 from graphkit.distributed.layouts import Split, from_local
-from graphkit.graph.apply import sources_of
+from graphkit.graph import upward
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.primitive import ACROSS_RANKS, Primitive
-from graphkit.graph.variables import DEFAULT_DTYPE, Parameter, Stored, Variable, as_shape
+from graphkit.graph.lower import Lowering, OperationNode
+from graphkit.graph.nodes import DEFAULT_DTYPE, Parameter, Stored, Variable, as_shape, sources_of
 from graphkit.initializer import Initializer, glorot_uniform, resolve_seed
 from graphkit.learners import Learner
 
@@ -105,8 +102,8 @@ def start_split_training(outputs: Sequence[Variable], learners: Sequence[Learner
             )
     shared = [x for x in reached if x not in parts]
     agreement.follow_values([x for x in shared if isinstance(x, Stored)])
-    nodes = dict.fromkeys(x._owner for x in shared)
-    agreement.follow_seeds([x for x in nodes if isinstance(x, Primitive)], apart=False)
+    nodes = dict.fromkeys(x.producer for x in shared)
+    agreement.follow_seeds([x for x in nodes if isinstance(x, OperationNode)], apart=False)
     return True
 
 
@@ -132,7 +129,7 @@ def _parts(variables: Sequence[Variable]) -> set[Variable]:
 
 
 def _op_name(variable: Variable) -> str | None:
-    return None if variable._owner is None else variable._owner.op_name
+    return None if variable.producer is None else variable.producer.op_name
 
 
-ACROSS_RANKS["same_data"] = _require_same_data
+upward.require_same_data = _require_same_data

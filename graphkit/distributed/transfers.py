@@ -7,8 +7,6 @@ would drop what only an empty array needs. So each call hands a number, the turn
 the program ends by storing the last. The gradient of the turn orders the backward pass likewise.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit import ir
+from graphkit.backends.buffer import Buffer
 from graphkit.distributed import job
-from graphkit.graph.lowering import Lowering
+from graphkit.graph.lower import Lowering
 from graphkit.ir import Node, Shape, ShapeError, TensorType
-from graphkit.ir.bodies import _Hole
+from graphkit.ir.bodies import Hole
 from graphkit.ir.primitives.external import Collective
 
-_TURN = np.zeros((), np.float32)
+_TURN = Buffer(np.zeros((), np.float32))
 
 Move = Callable[[np.ndarray], np.ndarray]
 
@@ -145,7 +144,7 @@ def called(
     if lowering.step is not None:
         raise ShapeError("cannot communicate with other ranks from inside a loop or a branch.")
     # What is built for the rule of a custom gradient is no part of the program yet.
-    in_turn = in_turn and not any(isinstance(x.op, _Hole) for x in ir.toposort(nodes))
+    in_turn = in_turn and not any(isinstance(x.op, Hole) for x in ir.toposort(nodes))
     turn = lowering.latest(_TURN) if in_turn else ir.literal(0, ir.FLOAT32)
     position = lowering.add_host_functions(*[partial(_passing_turn, f) for f in functions])
     call = Collective(position, (turn.type, *types), len(functions) > 1, position + 1)
@@ -161,7 +160,7 @@ def _passing_turn(function: Any, memory: Any, turn: np.ndarray, *arrays: np.ndar
 
 def gradients_in_turn(lowering: Lowering, loss: Node, wrt: Sequence[Node]) -> list[Node]:
     """`ir.gradients` of a scalar, whose communication follows that of the forward pass."""
-    if not any(array is _TURN for array in lowering.residents):
+    if _TURN not in lowering.residents:
         return ir.gradients([loss], wrt)
     first, last = lowering.read(_TURN), lowering.latest(_TURN)
     *found, turn = ir.gradients([loss, last], [*wrt, first], [ir.literal(1, loss.dtype), last])

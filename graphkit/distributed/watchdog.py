@@ -5,8 +5,6 @@ using MPI. Nor can a waiting rank look after itself: MPI's start blocks all its 
 this file runs as a process of its own, and imports nothing of graphkit in order to start at once.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

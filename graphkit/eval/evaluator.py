@@ -1,22 +1,15 @@
 """The average of a metric over a minibatch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from graphkit import ir
 from graphkit.device import running_on
 from graphkit.distributed import job, shares
 from graphkit.distributed.pooling import complete_reductions
-from graphkit.graph.apply import sources_of
-from graphkit.graph.fitting import IMPLEMENTATIONS
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import Lowering, needed_inputs
-from graphkit.graph.operands import as_variable
-from graphkit.graph.plan import Plan
-from graphkit.graph.running import inputs_under
-from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import Variable
+from graphkit.graph.lower import Lowering, Tensor
+from graphkit.graph.nodes import Variable, as_variable, inputs_under, needed_inputs, sources_of
+from graphkit.graph.run import Plan, Plans
 from graphkit.logging.writer import as_writers
 from graphkit.ops import combine
 
@@ -58,10 +51,7 @@ class Evaluator:
         self._function = criterion_function(eval_function)
         self._nameable = inputs_under(self._function.outputs)
         #: By whether the minibatch is distributed.
-        self._plans: dict[bool, Plan] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plans": {}}
+        self._plans = Plans()
 
     @property
     def evaluation_function(self) -> Function:
@@ -86,7 +76,7 @@ class Evaluator:
 
     def print_node_timing(self) -> None:
         """Print the times of the kernels that it has run under `debugging.set_node_timing`."""
-        IMPLEMENTATIONS["print_node_timing"](self._plans.values())
+        self._plans.print_times()
 
     def _measure(self, arguments: Any, distributed: bool = False) -> tuple[float, int]:
         if (plan := self._plans.get(distributed)) is None:

@@ -7,10 +7,8 @@ docs/files.md specifies the format. Every later release must read what this one 
 """
 
 from graphkit.formats import models
-from graphkit.graph.formats import READERS, RESTORERS, WRITERS, ModelFormat
+from graphkit.graph import upward
 
 __all__: list[str] = []
 
-WRITERS[ModelFormat.CNTKv2] = models.save
-READERS[ModelFormat.CNTKv2] = models.load
-RESTORERS[ModelFormat.CNTKv2] = models.restore
+upward.save, upward.load, upward.restore = models.save, models.load, models.restore

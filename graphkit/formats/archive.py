@@ -1,7 +1,5 @@
 """The container: a zip file with a header, one JSON document, and the document's arrays."""
 
-from __future__ import annotations
-
 import io
 import json
 import math

@@ -1,7 +1,5 @@
 """A new graph from the entries of a file. Types are inferred again, which checks the entries."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,27 +10,36 @@ from graphkit import ir
 from graphkit.axis import Axis, InferredDimension
 from graphkit.formats.archive import Unusable
 from graphkit.formats.describing import Entry, Item, uid_pattern
-from graphkit.graph.apply import Apply, Combine, leaves_under
-from graphkit.graph.arrays import as_dtype
-from graphkit.graph.cloning import Block, replace_placeholders
-from graphkit.graph.formats import DESERIALIZERS
-from graphkit.graph.function import Function
-from graphkit.graph.lowering import Lowering, new_random_stream
-from graphkit.graph.primitive import OPERATIONS, Operation, Primitive
-from graphkit.graph.tensor import Tensor
-from graphkit.graph.user_function import UserFunction, user_function
-from graphkit.graph.variables import (
+from graphkit.graph.data import as_dtype
+from graphkit.graph.function import Function, as_function
+from graphkit.graph.lower import (
+    OPERATIONS,
+    Lowering,
+    Operation,
+    OperationNode,
+    Tensor,
+    new_random_stream,
+)
+from graphkit.graph.nodes import (
     UNKNOWN,
+    Block,
+    Combine,
     Constant,
+    GraphNode,
     Parameter,
     Stored,
     Type,
     Variable,
     as_dynamic_axes,
     as_shape,
+    leaves_under,
     new_placeholder,
+    new_variable,
+    replace_placeholders,
     serial_numbers,
 )
+from graphkit.graph.saving import DESERIALIZERS
+from graphkit.graph.user_function import UserFunction, user_function
 from graphkit.initializer import Initializer
 from graphkit.ir.sizes import Polynomial
 
@@ -46,26 +53,26 @@ _FIELD_TYPES = {
     "is_sparse": bool,
 }
 #: What an option cannot be, by its annotation. Users may have given it anything else that works.
-_NEVER_OPTIONS = {"int": (float, str), "float": (str,)}
+_NEVER_OPTIONS: dict[Any, tuple[type, ...]] = {int: (float, str), float: (str,)}
 
 
 def build(document: dict[str, Any]) -> Function:
     """The function that `Listing.document` describes."""
     builder = _Builder(document["entries"])
-    function = Function._around(builder.nodes[document["root"]])
-    if document["signature"] is not None:
-        function._set_signature([builder.variables[k, n] for k, n in document["signature"]])
-    return function
+    signature = document["signature"] and [
+        builder.variables[k, n] for k, n in document["signature"]
+    ]
+    return as_function(builder.nodes[document["root"]], signature)
 
 
-class _Loaded(Primitive):
+class _Loaded(OperationNode):
     """No public function has checked its options, and shapes may be known only after loading."""
 
     is_loaded = True
 
-    def _run(self, operands: list[Tensor], lowering: Lowering | None) -> Sequence[Tensor]:
+    def run_definition(self, operands: list[Tensor], lowering: Lowering | None) -> Sequence[Tensor]:
         try:
-            results = super()._run(operands, lowering)
+            results = super().run_definition(operands, lowering)
             if all(isinstance(x.node.op, ir.Input) for x in operands):  # as when types are inferred
                 _require_whole_lengths(results)
             return results
@@ -84,7 +91,7 @@ def _require_whole_lengths(results: Sequence[Tensor]) -> None:
 
 class _Builder:
     def __init__(self, entries: list[Entry]) -> None:
-        self.nodes: dict[int, Apply] = {}
+        self.nodes: dict[int, GraphNode] = {}
         self.variables: dict[tuple[int, int], Variable] = {}
         #: On a cycle, an input that is not built yet has a placeholder until it is.
         self._gaps: dict[Variable, tuple[int, int]] = {}
@@ -108,7 +115,7 @@ class _Builder:
 
     def _add(self, position: int, entry: Entry) -> None:
         item = self._item(entry, [self._input(k, n) for k, n in entry.get("inputs", ())])
-        item._serial = entry["serial"]
+        item.serial = entry["serial"]
         if isinstance(item, Variable):
             self.variables[position, 0] = item
             return
@@ -117,7 +124,7 @@ class _Builder:
         if not isinstance(item, Combine):
             for place, name in zip(range(len(item.outputs)), entry["output_names"], strict=True):
                 self.variables[position, place] = item.outputs[place]
-                item.outputs[place]._name = name
+                item.outputs[place].given_name = name
 
     def _input(self, position: int, place: int) -> Variable:
         if (variable := self.variables.get((position, place))) is None:
@@ -133,7 +140,7 @@ class _Builder:
                 return _stored(entry)
             case "Argument":
                 argument = new_placeholder(entry["name"])
-                (argument._binding,) = inputs
+                (argument.binding,) = inputs
                 return argument
             case "Operation":
                 return self._operation(entry, inputs)
@@ -160,11 +167,11 @@ class _Builder:
         )
         if entry["kind"] == "Input" and any(part is None for part in type):
             raise ValueError(f"the input {entry['name']!r} lacks its shape, dtype or axes")
-        leaf = Variable._of_kind(entry["kind"], type, entry["name"])
-        leaf._needs_gradient, leaf._is_sparse = entry["needs_gradient"], entry["is_sparse"]
+        leaf = new_variable(entry["kind"], type, entry["name"])
+        leaf.carries_gradient, leaf.is_declared_sparse = entry["needs_gradient"], entry["is_sparse"]
         return leaf
 
-    def _operation(self, entry: Entry, inputs: list[Variable]) -> Apply:
+    def _operation(self, entry: Entry, inputs: list[Variable]) -> GraphNode:
         key, saved = entry["key"], entry["attributes"]
         operation = OPERATIONS.get(key)
         if operation is None or saved.keys() - operation.options.parameters.keys():
@@ -172,7 +179,7 @@ class _Builder:
                 f"uses the operation {key!r} with the options {list(saved)}, which this release "
                 "does not have; upgrade graphkit"
             )
-        if not operation.is_variadic and len(inputs) != len(operation.operand_names):
+        if not operation.is_variadic and len(inputs) != len(operation.operands):
             raise ValueError(f"{key} has {len(inputs)} operands")
         given = operation.options.bind(**{k: self._with_new_uids(v) for k, v in saved.items()})
         given.apply_defaults()  # for the options that are newer than the file
@@ -180,16 +187,16 @@ class _Builder:
         node = _Loaded(operation, inputs, dict(given.arguments), entry["name"])
         if "random_state" in entry:
             node.random_stream = new_random_stream(0)
-            node.random_stream[:] = entry["random_state"]
+            node.random_stream.edit()[:] = entry["random_state"]
         if "state_shape" in entry:
-            node.outputs[0]._type = UNKNOWN._replace(shape=as_shape(entry["state_shape"]))
+            node.outputs[0].known = UNKNOWN._replace(shape=as_shape(entry["state_shape"]))
         return node
 
-    def _block(self, entry: Entry, inputs: list[Variable]) -> Apply:
+    def _block(self, entry: Entry, inputs: list[Variable]) -> GraphNode:
         block = Block.__new__(Block)  # its constructor would copy the body, and lose the uids
         block.op_name, block.body = entry["op_name"], self.nodes[entry["body"]]
         block.placeholders = [self.variables[k, n] for k, n in entry["arguments"]]
-        Apply.__init__(block, inputs, entry["name"], len(block.body.outputs))
+        GraphNode.__init__(block, inputs, entry["name"], len(block.body.outputs))
         own = inputs[: len(inputs) - len(block.placeholders)]
         if set(leaves_under(block.body.outputs)).difference(own, block.placeholders, self._gaps):
             raise ValueError(f"the block {block.op_name} uses a variable that it is not given")
@@ -216,8 +223,9 @@ def _require_plain_fields(entry: Entry) -> None:
 def _check_options(operation: Operation, attributes: dict[str, Any], outputs: int) -> None:
     """Some become lengths, dtypes or numbers of outputs without passing through the definition."""
     for key, value in attributes.items():
-        declared = str(operation.options.parameters[key].annotation).removesuffix(" | None")
-        if declared == "int" and isinstance(value, float) and value.is_integer():
+        declared = operation.options.parameters[key].annotation
+        declared = next((x for x in _NEVER_OPTIONS if declared in (x, x | None)), None)
+        if declared is int and isinstance(value, float) and value.is_integer():
             attributes[key] = int(value)
         elif isinstance(value, _NEVER_OPTIONS.get(declared, ())):
             raise ValueError(f"{operation.key} has {value!r:.40} for its {key}")
@@ -236,20 +244,22 @@ def _stored(entry: Entry) -> Stored:
     if entry["kind"] == "Parameter":
         return Parameter(shape, init, entry["dtype"], name=entry["name"])
     constant = Constant(init, shape, entry["dtype"], name=entry["name"])
-    constant._awaits_dtype = entry.get("awaits_dtype", False)
+    constant.awaits_dtype = entry.get("awaits_dtype", False)
     if "integers" in entry:
-        constant._integers = np.reshape(entry["integers"], shape)
-        if constant._integers.dtype.kind not in "biu":
+        constant.integers = np.reshape(entry["integers"], shape)
+        if constant.integers.dtype.kind not in "biu":
             raise ValueError(f"the constant {entry['name']!r} has integers that are none")
     return constant
 
 
-def user_node(entry: Entry, inputs: Sequence[Variable]) -> Apply:
+def user_node(entry: Entry, inputs: Sequence[Variable]) -> GraphNode:
     """The node of a saved user function."""
     deserialize = DESERIALIZERS.get(entry["op_name"]) or _deserializer_of_class(entry)
     try:
         user = deserialize(inputs, entry["name"], entry["state"])
-        return user_function(user if isinstance(user, UserFunction) else user.root_function)._root
+        return user_function(
+            user if isinstance(user, UserFunction) else user.root_function
+        ).root_node
     except Exception as error:
         raise Unusable(f"has a {entry['class']} that failed to deserialize: {error!r}") from error
 

@@ -1,21 +1,26 @@
 """A graph as a flat list of entries: one for each leaf and each node, those in blocks included."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from graphkit import ir
-from graphkit.graph.apply import Apply, Combine, leaves_under
-from graphkit.graph.cloning import Block, CloneMethod, Cloner
 from graphkit.graph.function import Function
-from graphkit.graph.primitive import Primitive
+from graphkit.graph.lower import OperationNode
+from graphkit.graph.nodes import (
+    Block,
+    CloneMethod,
+    Cloner,
+    Combine,
+    GraphNode,
+    Stored,
+    Variable,
+    leaves_under,
+)
 from graphkit.graph.user_function import UserFunction
-from graphkit.graph.variables import Stored, Variable
 from graphkit.initializer import Initializer
 
-Item: TypeAlias = Apply | Variable
+Item: TypeAlias = GraphNode | Variable
 Entry: TypeAlias = dict[str, Any]
 
 
@@ -26,8 +31,8 @@ class Listing:
     """
 
     def __init__(self, function: Function) -> None:
-        root, self._signature = function._root, function._signature
-        if any(leaf._binding is not None for leaf in leaves_under(root.outputs)):
+        root, self._signature = function.root_node, function._signature
+        if any(leaf.binding is not None for leaf in leaves_under(root.outputs)):
             root = Cloner(CloneMethod.share, {}).node(root)  # a block's inside, cut loose
         root.refresh()
         self.items = ir.postorder([root, *(self._signature or ())], _needs)
@@ -40,18 +45,18 @@ class Listing:
     def references(self, variables: Sequence[Variable]) -> list[list[int]]:
         """For each variable, the position of its entry and its place among that one's outputs."""
         return [
-            [self.positions[_item(x)], x._owner.outputs.index(x) if x._owner else 0]
+            [self.positions[_item(x)], x.producer.outputs.index(x) if x.producer else 0]
             for x in variables
         ]
 
     def variable(self, reference: Sequence[int]) -> Variable:
         """The reverse of `references`."""
         item = self.items[reference[0]]
-        return item.outputs[reference[1]] if isinstance(item, Apply) else item
+        return item.outputs[reference[1]] if isinstance(item, GraphNode) else item
 
     def document(self) -> dict[str, Any]:
         """All that a model's file holds. Its arrays are those of the graph, not copies."""
-        nodes = [item for item in self.items if isinstance(item, Apply)]
+        nodes = [item for item in self.items if isinstance(item, GraphNode)]
         axes = " ".join({x.name for node in nodes for y in node.outputs for x in y.dynamic_axes})
         entries = list(map(self.entry, self.items))
         for entry in entries:
@@ -62,26 +67,26 @@ class Listing:
 
     def entry(self, item: Item) -> Entry:
         """The description of a leaf or a node."""
-        fields = self._node(item) if isinstance(item, Apply) else self._leaf(item)
-        return fields | {"uid": item.uid, "serial": item._serial, "name": item.name}
+        fields = self._node(item) if isinstance(item, GraphNode) else self._leaf(item)
+        return fields | {"uid": item.uid, "serial": item.serial, "name": item.name}
 
     def _leaf(self, leaf: Variable) -> Entry:
-        if leaf._binding is not None:
-            return {"kind": "Argument", "inputs": self.references([leaf._binding])}
-        shape, dtype, axes = leaf._type
-        entry: Entry = {"kind": leaf._kind, "shape": shape and leaf.shape, "dtype": dtype}
+        if leaf.binding is not None:
+            return {"kind": "Argument", "inputs": self.references([leaf.binding])}
+        shape, dtype, axes = leaf.known
+        entry: Entry = {"kind": leaf.kind, "shape": shape and leaf.shape, "dtype": dtype}
         if not isinstance(leaf, Stored):
-            flags = {"needs_gradient": leaf._needs_gradient, "is_sparse": leaf._is_sparse}
+            flags = {"needs_gradient": leaf.carries_gradient, "is_sparse": leaf.is_declared_sparse}
             return entry | {"dynamic_axes": axes} | flags
-        if leaf._awaits_dtype:
+        if leaf.awaits_dtype:
             entry["awaits_dtype"] = True
-            if leaf._integers is not None:
-                entry["integers"] = leaf._integers
-        if isinstance(leaf._init, Initializer):
-            return entry | {"initializer": leaf._init._asdict()}
-        return entry | {"value": leaf._init if leaf._array is None else leaf._storage()}
+            if leaf.integers is not None:
+                entry["integers"] = leaf.integers
+        if isinstance(leaf.initial, Initializer):
+            return entry | {"initializer": leaf.initial._asdict()}
+        return entry | {"value": leaf.initial if leaf.buffer is None else leaf.buffer.read()}
 
-    def _node(self, node: Apply) -> Entry:
+    def _node(self, node: GraphNode) -> Entry:
         entry = self._particulars(node) | {"inputs": self.references(node.inputs)}
         if not isinstance(node, Combine):
             entry["output_names"] = [output.name for output in node.outputs]
@@ -89,10 +94,10 @@ class Listing:
             entry["custom_attributes"] = node.custom_attributes
         return entry
 
-    def _particulars(self, node: Apply) -> Entry:
+    def _particulars(self, node: GraphNode) -> Entry:
         if isinstance(node, Combine):
             return {"kind": "Combine"}
-        if isinstance(node, Primitive):
+        if isinstance(node, OperationNode):
             return _operation(node)
         if isinstance(node, Block):
             return {
@@ -113,11 +118,11 @@ class Listing:
         }
 
 
-def _operation(node: Primitive) -> Entry:
+def _operation(node: OperationNode) -> Entry:
     entry: Entry = {"kind": "Operation", "key": node.operation.key, "attributes": node.attributes}
     if node.random_stream is not None:
-        entry["random_state"] = node.random_stream.tolist()
-    shape = node.outputs[0]._type.shape
+        entry["random_state"] = node.random_stream.read().tolist()
+    shape = node.outputs[0].known.shape
     if node.delay and shape is not None and all(isinstance(length, int) for length in shape):
         entry["state_shape"] = shape  # a cycle alone may not determine it
     return entry
@@ -129,11 +134,11 @@ def uid_pattern(uid: str) -> str:
 
 
 def _item(variable: Variable) -> Item:
-    return variable._owner or variable
+    return variable.producer or variable
 
 
 def _needs(item: Item) -> Sequence[Item]:
     if isinstance(item, Variable):
-        return [] if item._binding is None else [_item(item._binding)]
+        return [] if item.binding is None else [_item(item.binding)]
     inside: list[Item] = [*item.placeholders, item.body] if isinstance(item, Block) else []
     return [*map(_item, item.inputs), *inside]

@@ -1,7 +1,5 @@
 """Python values as JSON. What JSON lacks is written as `{"$tag": content}`."""
 
-from __future__ import annotations
-
 import base64
 import math
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """The form of what a checkpoint holds for a learner, which takes its numbers over as they are."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real

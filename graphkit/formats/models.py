@@ -1,7 +1,5 @@
 """Saving, loading and restoring a model."""
 
-from __future__ import annotations
-
 import re
 
 from graphkit import cntk_files
@@ -10,13 +8,13 @@ from graphkit.formats import archive
 from graphkit.formats.building import build
 from graphkit.formats.describing import Listing
 from graphkit.formats.restoring import restorer
-from graphkit.graph.formats import READERS, ModelFormat
+from graphkit.graph import upward
+from graphkit.graph.data import Pause, StepLock
 from graphkit.graph.function import Function
-from graphkit.graph.pausing import Pause, StepLock
 
 
-def save(function: Function, filename: FileName, use_external_files: bool = False) -> None:
-    """Write a model. External files get round ONNX's limit on size, and this format has none."""
+def save(function: Function, filename: FileName) -> None:
+    """Write a model."""
     listing = Listing(function)
     with replacing(filename) as path, Pause(listing.items):
         archive.write(path, "model", listing.document())
@@ -38,7 +36,7 @@ def load_any(source: archive.Source) -> tuple[str, Function]:
         if isinstance(source, (bytes, bytearray, memoryview)) or not user_path(source).is_file():
             source = file.read()  # a pipe can be read only once
     if re.match(archive.ONNX_START, start):
-        return "ONNX", READERS[ModelFormat.ONNX](source)
+        return "ONNX", upward.load_onnx(source)
     with archive.read(source, "model") as document:
         return "graphkit", build(document)
 

@@ -1,7 +1,5 @@
 """Copying a file's values into a graph that is built like the saved one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +9,8 @@ from graphkit.axis import Axis
 from graphkit.formats.archive import Unusable
 from graphkit.formats.describing import Entry, Item, Listing
 from graphkit.formats.user_states import changed_attributes
-from graphkit.graph.apply import Apply
-from graphkit.graph.lowering import new_random_stream
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.variables import Stored, fits
+from graphkit.graph.lower import OperationNode, new_random_stream
+from graphkit.graph.nodes import GraphNode, Stored, fits
 
 #: What makes two entries the same part of a graph, besides their shapes and attributes.
 _STRUCTURE = ("kind", "key", "op_name", "inputs", "body", "arguments", "graph")
@@ -28,7 +24,7 @@ def restorer(listing: Listing, document: dict[str, Any]) -> Callable[[], None]:
     pairs = list(zip(listing.items[: listing.root + 1], entries, strict=False))
     for item, saved in pairs:
         if difference := _difference(listing.entry(item), saved):
-            label = item.label if isinstance(item, Apply) else repr(item)
+            label = item.label if isinstance(item, GraphNode) else repr(item)
             raise Unusable(f"holds another graph: at {label}, {difference}")
     if listing.root != document["root"]:
         raise Unusable(
@@ -39,7 +35,7 @@ def restorer(listing: Listing, document: dict[str, Any]) -> Callable[[], None]:
     users = [
         (item.handle, changed_attributes(item, saved))
         for item, saved in pairs
-        if isinstance(item, Apply) and saved["kind"] == "UserFunction"
+        if isinstance(item, GraphNode) and saved["kind"] == "UserFunction"
     ]
 
     imported: list[Any] = [pair for pair in pairs if pair[1]["kind"] == "OnnxNode"]
@@ -53,10 +49,10 @@ def restorer(listing: Listing, document: dict[str, Any]) -> Callable[[], None]:
         for item, state in states:
             if isinstance(item, Stored) and state is not None:
                 item.value = state
-            elif isinstance(item, Primitive) and state is not None:
+            elif isinstance(item, OperationNode) and state is not None:
                 if item.random_stream is None:
                     item.random_stream = new_random_stream(0)
-                item.random_stream[:] = state  # compiled programs hold this very array
+                item.random_stream.edit()[:] = state  # compiled programs hold this very buffer
 
     return restore
 

@@ -4,8 +4,6 @@ Its class can only make a new object from a state. So one is made from each of t
 the attributes in which they differ are taken over.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 from typing import Any
@@ -14,11 +12,10 @@ from graphkit.formats.archive import Unusable
 from graphkit.formats.building import user_node
 from graphkit.formats.describing import Entry
 from graphkit.formats.encoding import encoded
-from graphkit.graph.apply import Apply
-from graphkit.graph.operands import is_symbolic
+from graphkit.graph.nodes import GraphNode, is_symbolic
 
 
-def changed_attributes(node: Apply, saved: Entry) -> dict[str, Any]:
+def changed_attributes(node: GraphNode, saved: Entry) -> dict[str, Any]:
     """The attributes that give the node's user function the saved state. Nothing is changed yet."""
     user: Any = node.handle
     if _as_text(state := user.serialize()) == (wanted := _as_text(saved["state"])):
@@ -28,7 +25,7 @@ def changed_attributes(node: Apply, saved: Entry) -> dict[str, Any]:
     own = {
         name: value
         for name, value in vars(then.handle).items()
-        if name not in ("_root", "_plans") and not is_symbolic(value)
+        if name not in ("root_node", "_plans") and not is_symbolic(value)
     }
     differing = {k: x for k, x in own.items() if k not in now or _as_text(x) != _as_text(now[k])}
     # Other objects, such as a generator of random numbers, are taken only if the state needs them.

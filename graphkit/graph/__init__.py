@@ -1,6 +1,13 @@
-"""Internal: the graph that users hold, with CNTK's habits, and its lowering to the IR.
+"""Internal: the graph that users hold, with CNTK's habits, and its way to a compiled program.
 
-A `Variable` is an edge, an `Apply` is a node, and a `Function` is the user's handle on a node.
-Shapes may be unknown at first. An operation is written once, as a function on `Tensor`s. Running it
-on stand-ins infers its shapes; running it in a `Lowering` builds the program that a `Plan` runs.
+Each part builds on those before it:
+
+    data        arrays and minibatches
+    nodes       a `Variable` is an edge, and a `GraphNode` a node; shapes may be unknown at first
+    lower       runs each operation's definition on `Tensor`s, which builds a program of the IR
+    run         takes the user's data to that program
+    function    `Function`, the user's handle on a node
+    operation   the decorator that makes a public function from a definition
+
+The few calls that go the other way are listed in `upward`.
 """

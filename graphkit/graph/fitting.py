@@ -1,14 +1,10 @@
 """The methods of `Function` that train, test and time it."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from graphkit.graph.plan import Plans
-
-#: What does the work of each method. The packages that build on this one add theirs.
-IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}
+from graphkit.graph import upward
+from graphkit.graph.run import Plans
 
 
 class Fitting:
@@ -40,7 +36,7 @@ class Fitting:
         The result has lists of `updates` and `epoch_summaries`, each with a `loss`, a `metric` and
         `samples`. With a `TestConfig`, it also has a `test_summary`.
         """
-        return IMPLEMENTATIONS["train"](
+        return upward.train(
             self,
             minibatch_source,
             minibatch_size,
@@ -66,10 +62,10 @@ class Fitting:
 
         The data is given as for `train`. `callbacks` are progress writers.
         """
-        return IMPLEMENTATIONS["test"](
+        return upward.test(
             self, minibatch_source, minibatch_size, streams, model_inputs_to_streams, callbacks
         )
 
     def print_node_timing(self) -> None:
         """Print the times of the kernels that it has run under `debugging.set_node_timing`."""
-        IMPLEMENTATIONS["print_node_timing"](self._plans.values())
+        self._plans.print_times()

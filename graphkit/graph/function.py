@@ -2,26 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from graphkit.device import running_on
-from graphkit.graph import running
-from graphkit.graph.apply import Apply, Combine, leaves_under
-from graphkit.graph.cloning import Block, CloneMethod, Cloner, clone_graph, replace_placeholders
+from graphkit.graph import upward
+from graphkit.graph.data import Pause, paused_state, wrap
 from graphkit.graph.fitting import Fitting
-from graphkit.graph.formats import Saving
-from graphkit.graph.operands import as_operands, as_variable, flatten_outputs, is_symbolic
+from graphkit.graph.nodes import (
+    Block,
+    CloneMethod,
+    Cloner,
+    Combine,
+    Constant,
+    GraphNode,
+    Parameter,
+    Signature,
+    Variable,
+    VariableType,
+    Wiring,
+    as_operands,
+    as_variable,
+    as_variables,
+    clone_graph,
+    declared_input,
+    flatten_outputs,
+    is_symbolic,
+    leaves_under,
+    match_arguments,
+    replace_placeholders,
+    rooted,
+    trace,
+    walk,
+)
 from graphkit.graph.operators import Operators
-from graphkit.graph.pausing import Pause, paused_state
-from graphkit.graph.pickling import Wiring
-from graphkit.graph.plan import Plans
-from graphkit.graph.running import as_variables
-from graphkit.graph.search import walk
-from graphkit.graph.signatures import Signature, VariableType
-from graphkit.graph.tracing import declared_input, match_arguments, rooted, trace
-from graphkit.graph.values import wrap
-from graphkit.graph.variables import Constant, Parameter, Variable
+from graphkit.graph.run import Plans, evaluation
+from graphkit.graph.saving import Saving
 
 
 class Function(Operators, Fitting, Saving):
@@ -38,7 +55,7 @@ class Function(Operators, Fitting, Saving):
     array(5., dtype=float32)
     """
 
-    _root: Apply
+    root_node: GraphNode
     _is_composite: bool
     #: The arguments of a traced Python function, which calls bind in this order.
     _signature: list[Variable] | None = None
@@ -66,27 +83,12 @@ class Function(Operators, Fitting, Saving):
         """A decorator that is `@Function` above `@Signature(...)`."""
         return lambda f: Function(Signature(*args, **kwargs)(f))
 
-    def _hold(self, root: Apply, is_composite: bool = True) -> None:
-        self._root, self._is_composite, self._plans = root, is_composite, Plans()
-
-    @staticmethod
-    def _around(root: Apply, is_composite: bool = True) -> Function:
-        function = Function.__new__(Function)
-        function._hold(root, is_composite)
-        return function
-
-    @staticmethod
-    def _of(
-        result: Any, arguments: list[Variable], block_names: tuple[str, str] | None = None
-    ) -> Function:
-        """What tracing would give for a Python function from these placeholders to `result`."""
-        function = Function._around(rooted(result, arguments, block_names))
-        function._signature = arguments
-        return function
+    def _hold(self, root: GraphNode, is_composite: bool = True) -> None:
+        self.root_node, self._is_composite, self._plans = root, is_composite, Plans()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = paused_state(leaves_under(self._root.outputs))
-        state.update(vars(self), _root=Wiring(self._root))
+        state = paused_state(leaves_under(self.root_node.outputs))
+        state.update(vars(self), root_node=Wiring(self.root_node))
         return state
 
     def __copy__(self) -> Self:
@@ -99,16 +101,16 @@ class Function(Operators, Fitting, Saving):
     @property
     def name(self) -> str:
         """The name of the root node. One that has none can be given one."""
-        return self._root.name
+        return self.root_node.name
 
     @name.setter
     def name(self, name: str) -> None:
-        if self._root.name:
-            raise ValueError(f"the function is already named {self._root.name!r}; use C.alias.")
-        self._root.name = name
-        for output in self._root.outputs:
-            if output._owner is self._root:
-                output._name = name
+        if self.root_node.name:
+            raise ValueError(f"the function is already named {self.root_node.name!r}; use C.alias.")
+        self.root_node.name = name
+        for output in self.root_node.outputs:
+            if output.producer is self.root_node:
+                output.given_name = name
 
     def set_name(self, name: str) -> None:
         """The same as assigning to `name`."""
@@ -117,17 +119,17 @@ class Function(Operators, Fitting, Saving):
     @property
     def uid(self) -> str:
         """An identifier that nothing made later in this process has. A saved model keeps it."""
-        return "Composite" * self._is_composite + self._root.uid
+        return "Composite" * self._is_composite + self.root_node.uid
 
     @property
     def op_name(self) -> str:
         """The kind of node; of a whole graph, ask its `root_function`."""
-        return "CompositeFunctionOpName" if self._is_composite else self._root.op_name
+        return "CompositeFunctionOpName" if self._is_composite else self.root_node.op_name
 
     @property
     def root_function(self) -> Function:
         """The last node alone."""
-        return self._root.handle
+        return self.root_node.handle
 
     @property
     def is_composite(self) -> bool:
@@ -142,7 +144,7 @@ class Function(Operators, Fitting, Saving):
     @property
     def is_block(self) -> bool:
         """Whether it is one node with a graph inside."""
-        return isinstance(self._root, Block) and not self._is_composite
+        return isinstance(self.root_node, Block) and not self._is_composite
 
     @property
     def block_root(self) -> Function:
@@ -155,28 +157,28 @@ class Function(Operators, Fitting, Saving):
         return self._block().arguments
 
     def _block(self) -> Block:
-        if not isinstance(self._root, Block):
-            raise ValueError(f"{self._root.op_name} is not a block.")
-        return self._root
+        if not isinstance(self.root_node, Block):
+            raise ValueError(f"{self.root_node.op_name} is not a block.")
+        return self.root_node
 
     @property
     def attributes(self) -> dict[str, Any]:
         """A copy of the root operation's options."""
-        return dict(self._root.attributes)
+        return dict(self.root_node.attributes)
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Change a node's "dropoutRate" or "rngSeed". It compiles nothing."""
-        self._root.set_attribute(name, value)
+        self.root_node.set_attribute(name, value)
 
     @property
     def custom_attributes(self) -> dict[str, Any]:
         """A dict for the user's own notes on the root node."""
-        return self._root.custom_attributes
+        return self.root_node.custom_attributes
 
     @property
     def outputs(self) -> tuple[Variable, ...]:
         """The variables that it computes."""
-        return tuple(self._root.outputs)
+        return tuple(self.root_node.outputs)
 
     @property
     def output(self) -> Variable:
@@ -192,8 +194,8 @@ class Function(Operators, Fitting, Saving):
 
     def _leaves(self, for_arguments: bool) -> list[Variable]:
         if self._is_composite:
-            return leaves_under(self._root.outputs, for_arguments)
-        return list(self._root.listed_inputs(for_arguments))
+            return leaves_under(self.root_node.outputs, for_arguments)
+        return list(self.root_node.listed_inputs(for_arguments))
 
     @property
     def inputs(self) -> tuple[Variable, ...]:
@@ -227,8 +229,8 @@ class Function(Operators, Fitting, Saving):
 
     def find_all_with_name(self, name: str, depth: int = 0) -> list[Any]:
         """The nodes and leaves called `name`. Blocks are entered `depth` deep; with -1, all are."""
-        found = [item for item in walk(self._root, depth) if item.name == name]
-        return [item.handle if isinstance(item, Apply) else item for item in found]
+        found = [item for item in walk(self.root_node, depth) if item.name == name]
+        return [item.handle if isinstance(item, GraphNode) else item for item in found]
 
     def find_by_name(self, name: str, depth: int = 0) -> Any:
         """The one node or leaf called `name`, or None."""
@@ -239,11 +241,11 @@ class Function(Operators, Fitting, Saving):
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
-            if hasattr(Variable, name):
+            if name in vars(Variable):
                 return getattr(self.output, name)
             # A layer's own parameters come before those of the layers under it.
-            own = [x for x in self._root.inputs if x.name == name and x._owner is None]
-            is_block = isinstance(self._root, Block) and len(own) == 1
+            own = [x for x in self.root_node.inputs if x.name == name and x.producer is None]
+            is_block = isinstance(self.root_node, Block) and len(own) == 1
             if (found := own[0] if is_block else self.find_by_name(name, depth=1)) is not None:
                 return found
         raise AttributeError(
@@ -256,7 +258,7 @@ class Function(Operators, Fitting, Saving):
         return outputs[0][key] if len(outputs) == 1 else outputs[key]
 
     def __bool__(self) -> bool:
-        return all(self._root.outputs)
+        return all(self.root_node.outputs)
 
     def __eq__(self, other: Any) -> Any:
         if isinstance(other, (Function, Variable)):
@@ -270,16 +272,18 @@ class Function(Operators, Fitting, Saving):
         return hash(self._identity)
 
     @property
-    def _identity(self) -> Variable | Apply:
+    def _identity(self) -> Variable | GraphNode:
         outputs = self.outputs
-        return outputs[0] if len(outputs) == 1 else self._root
+        return outputs[0] if len(outputs) == 1 else self.root_node
 
     def as_string(self) -> str:
         """The same as `repr`."""
         return repr(self)
 
     def __repr__(self) -> str:
-        kind = f"Composite({self._root.op_name})" if self._is_composite else self._root.op_name
+        kind = (
+            f"Composite({self.root_node.op_name})" if self._is_composite else self.root_node.op_name
+        )
         arguments, outputs = [
             ", ".join(map(repr, items)) for items in (self.arguments, self.outputs)
         ]
@@ -289,8 +293,8 @@ class Function(Operators, Fitting, Saving):
         arguments = [f"{x.name}: " * bool(x.name) + str(VariableType.of(x)) for x in self.signature]
         results = [str(VariableType.of(x)) for x in self.outputs]
         result = results[0] if len(results) == 1 else f"Tuple[{', '.join(results)}]"
-        is_one_node = self.is_primitive or not any(x.is_output for x in self._root.inputs)
-        kind = self._root.op_name if is_one_node else "Composite"
+        is_one_node = self.is_primitive or not any(x.is_output for x in self.root_node.inputs)
+        kind = self.root_node.op_name if is_one_node else "Composite"
         return f"{self.name}: " * bool(self.name) + f"{kind}({', '.join(arguments)}) -> {result}"
 
     # ---- Building on it
@@ -307,25 +311,22 @@ class Function(Operators, Fitting, Saving):
         (30.0, 20.0)
         """
         chosen = _as_substitutions(substitutions or {})
-        copied = [] if CloneMethod(method) is CloneMethod.share else self._root.outputs
+        copied = [] if CloneMethod(method) is CloneMethod.share else self.root_node.outputs
         with Pause(copied and leaves_under([*copied, *chosen.values()])):
-            root, cloner = clone_graph(self._root, CloneMethod(method), chosen)
-        clone = Function._around(root)
-        if self._signature is not None:
-            clone._set_signature(cloner.all(self._signature))
-        return clone
+            root, cloner = clone_graph(self.root_node, CloneMethod(method), chosen)
+        return as_function(root, self._signature and cloner.all(self._signature))
 
-    def _set_signature(self, variables: list[Variable]) -> None:
-        is_open = all(x.is_placeholder or x.is_input for x in variables)
-        self._signature = variables if is_open and len(set(variables)) == len(variables) else None
+    def _set_signature(self, variables: Sequence[Variable] | None) -> None:
+        gaps = list(dict.fromkeys(x for x in variables or () if x.is_placeholder or x.is_input))
+        self._signature = gaps if variables is not None and len(gaps) == len(variables) else None
 
     def replace_placeholders(self, substitutions: Mapping[Any, Any]) -> Function:
         """Fill placeholders in place, and return the function."""
         chosen = _as_substitutions(substitutions)
-        gaps = {*leaves_under(self._root.outputs), *(self._signature or ())}
+        gaps = {*leaves_under(self.root_node.outputs), *(self._signature or ())}
         if wrong := [x for x in chosen if not x.is_placeholder or x not in gaps]:
             raise ValueError(f"{wrong[0]!r} is not a placeholder of this function.")
-        replace_placeholders(self._root, chosen)
+        replace_placeholders(self.root_node, chosen)
         if self._signature is not None:
             self._set_signature([chosen.get(x, x) for x in self._signature])
         return self
@@ -351,21 +352,21 @@ class Function(Operators, Fitting, Saving):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """With variables, build a graph that shares the parameters. With data, evaluate."""
-        function = self if self._is_composite else Function._around(self._root)
+        function = self if self._is_composite else as_function(self.root_node)
         given = function.argument_map(*flatten_outputs(args), **kwargs)
         if not any(map(is_symbolic, given.values())):
             values = self.eval(given)
             return values if len(self.outputs) == 1 else tuple(values[x] for x in self.outputs)
         # Whatever a traced function captured from outside stays as it is.
         substitutions = {x: x for x in function.arguments} | _as_substitutions(given)
-        return Function._around(Cloner(CloneMethod.share, substitutions).root(self._root))
+        return as_function(Cloner(CloneMethod.share, substitutions).root(self.root_node))
 
     def __rshift__(self, other: Any) -> Any:
         """`f >> g` applies g to the outputs of f. A tuple of functions runs side by side."""
         if isinstance(other, tuple):
             inputs = self.outputs * len(other) if len(self.outputs) == 1 else self.outputs
             results = [g(x) for g, x in zip(other, inputs, strict=True)]
-            return Function._around(Combine(flatten_outputs(results), ""))
+            return as_function(Combine(flatten_outputs(results), ""))
         return other(*self.outputs) if len(self.outputs) > 1 else other(self)
 
     def __rrshift__(self, other: Any) -> Any:
@@ -392,7 +393,7 @@ class Function(Operators, Fitting, Saving):
         if outputs is None and device is None and as_numpy and None in self._plans:
             return self._plans[None].run(arguments)[0]
         wanted = self.outputs if outputs is None else as_variables(outputs)
-        plan = running.values_plan(self._plans, self._root, wanted)
+        plan = evaluation.values_plan(self._plans, self.root_node, wanted)
         if outputs is None and len(wanted) == 1 and not wanted[0].has_sequence_axis():
             self._plans[None] = plan  # the shortest path, for policies that act on one sample
         with running_on(device):
@@ -418,10 +419,10 @@ class Function(Operators, Fitting, Saving):
         """
         target = self.output if grad_root is None else as_variable(grad_root)
         if wrt is None:
-            wrt = [x for x in running.inputs_under(self.outputs) if x.needs_gradient]
+            wrt = [x for x in evaluation.inputs_under(self.outputs) if x.needs_gradient]
         variables = as_variables(wrt)
         wanted = () if outputs is None else as_variables(outputs)
-        plan = running.gradient_plan(self._plans, self._root, target, variables, wanted)
+        plan = evaluation.gradient_plan(self._plans, self.root_node, target, variables, wanted)
         with running_on(device):
             results = plan.run(at)
         gradients = _one_or_dict(variables, results[: len(variables)], as_numpy)
@@ -441,11 +442,11 @@ class Function(Operators, Fitting, Saving):
         wanted = self.outputs if outputs is None else as_variables(outputs)
         with running_on(device):
             if kept := as_variables(() if keep_for_backward is None else keep_for_backward):
-                state, results = running.forward(
-                    self._plans, self._root, arguments, wanted, kept, device
+                state, results = evaluation.forward(
+                    self._plans, self.root_node, arguments, wanted, kept, device
                 )
                 return state, _as_dict(wanted, results, as_numpy)
-            results = running.values_plan(self._plans, self._root, wanted).run(arguments)
+            results = evaluation.values_plan(self._plans, self.root_node, wanted).run(arguments)
         return None, _as_dict(wanted, results, as_numpy)
 
     def backward(
@@ -455,7 +456,7 @@ class Function(Operators, Fitting, Saving):
 
         `root_gradients` maps kept outputs to arrays. With one output, it may be the array alone.
         """
-        if not isinstance(state, running.BackPropState) or state.root is not self._root:
+        if not isinstance(state, evaluation.BackPropState) or state.root is not self.root_node:
             raise ValueError(
                 "backward needs a state from this function's forward, with keep_for_backward."
             )
@@ -463,10 +464,27 @@ class Function(Operators, Fitting, Saving):
             root_gradients = {self.output: root_gradients}
         seeds = {as_variable(output): seed for output, seed in root_gradients.items()}
         wrt = as_variables(variables)
-        return _as_dict(wrt, running.backward(self._plans, state, seeds, wrt), as_numpy)
+        return _as_dict(wrt, evaluation.backward(self._plans, state, seeds, wrt), as_numpy)
 
 
-Apply.make_handle = staticmethod(lambda node: Function._around(node, is_composite=False))
+def as_function(
+    root: GraphNode, signature: Sequence[Variable] | None = None, is_composite: bool = True
+) -> Function:
+    """Internal: the graph under a node. Calls bind their arguments in the order of `signature`."""
+    function = Function.__new__(Function)
+    function._hold(root, is_composite)
+    function._set_signature(signature)
+    return function
+
+
+def traced_function(
+    result: Any, arguments: list[Variable], block_names: tuple[str, str] | None = None
+) -> Function:
+    """Internal: what tracing would give for a Python function from `arguments` to `result`."""
+    return as_function(rooted(result, arguments, block_names), arguments)
+
+
+upward.function_for_node = functools.partial(as_function, is_composite=False)
 
 
 def _as_substitutions(substitutions: Mapping[Any, Any]) -> dict[Variable, Variable]:

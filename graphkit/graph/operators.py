@@ -1,26 +1,17 @@
 """Python's operators on variables and functions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from graphkit.graph.function import Function
-
-#: The public function behind each operator. `graphkit.ops`, which builds on this package, fills it.
-IMPLEMENTATIONS: dict[str, Callable[..., Function]] = {}
+from graphkit.graph import upward
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Function]:
-    def method(self: Any, *other: Any) -> Function:
-        return (
-            IMPLEMENTATIONS[name](*other, self)
-            if reflected
-            else IMPLEMENTATIONS[name](self, *other)
-        )
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Any, *other: Any) -> Any:
+        operands = (*other, self) if reflected else (self, *other)
+        return upward.operators[name](*operands)
 
     return method
 
@@ -50,14 +41,12 @@ class Operators:
     __hash__ = object.__hash__
 
     def __eq__(self, other: Any) -> Any:
-        return IMPLEMENTATIONS["=="](self, other) if self._compares(other) else NotImplemented
+        return upward.operators["=="](self, other) if self._compares(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
-        return (
-            IMPLEMENTATIONS["!="](self, other)
-            if self._compares(other)
-            else object.__ne__(self, other)
-        )
+        if self._compares(other):
+            return upward.operators["!="](self, other)
+        return object.__ne__(self, other)
 
     def _compares(self, other: Any) -> bool:
         return _is_numeric(other)

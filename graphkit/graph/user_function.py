@@ -12,17 +12,19 @@ import numpy as np
 from graphkit import ir
 from graphkit.axis import Axis, FreeDimension
 from graphkit.device import cpu
-from graphkit.graph.apply import Apply
-from graphkit.graph.arrays import as_array
-from graphkit.graph.cloning import Cloner
-from graphkit.graph.dtypes import working_dtype
-from graphkit.graph.feeding import padded
-from graphkit.graph.function import Function
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.operands import as_operands
-from graphkit.graph.tensor import Tensor
-from graphkit.graph.values import Value, wrap
-from graphkit.graph.variables import UNKNOWN, Type, Variable
+from graphkit.graph.data import Value, as_array, padded, wrap
+from graphkit.graph.function import Function, as_function
+from graphkit.graph.lower import Computation, Lowering, Tensor
+from graphkit.graph.nodes import (
+    UNKNOWN,
+    CloneMethod,
+    GraphNode,
+    Type,
+    Variable,
+    as_operands,
+    new_variable,
+    working_dtype,
+)
 from graphkit.ir import ShapeError, TensorType
 
 
@@ -48,10 +50,10 @@ class UserFunction(Function):
     ) -> None:
         self.as_numpy = as_numpy
         self._attach(as_operands(list(inputs)), name)
-        self._root.attributes = dict(attributes or {})
+        self.root_node.attributes = dict(attributes or {})
 
     def _attach(self, inputs: Sequence[Variable], name: str) -> None:
-        self._hold(_UserCall(self, inputs, name), is_composite=False)
+        self._hold(_UserNode(self, inputs, name), is_composite=False)
 
     @property
     def op_name(self) -> str:
@@ -61,9 +63,9 @@ class UserFunction(Function):
     @property
     def outputs(self) -> tuple[Variable, ...]:
         """The variables that it computes."""
-        assert isinstance(self._root, _UserCall)
-        self._root.create_outputs()
-        return tuple(self._root.outputs)
+        assert isinstance(self.root_node, _UserNode)
+        self.root_node.create_outputs()
+        return tuple(self.root_node.outputs)
 
     def infer_outputs(self) -> Sequence[Variable]:
         """An `output_variable` for each result."""
@@ -90,7 +92,7 @@ class UserFunction(Function):
         """The same operation on other inputs. By default, a shallow copy of this object."""
         twin = copy.copy(self)
         twin._attach(cloned_inputs, self.name)
-        twin._root.attributes = self.attributes
+        twin.root_node.attributes = self.attributes
         return twin
 
 
@@ -100,10 +102,10 @@ def user_function(user_func: UserFunction) -> Function:
         raise TypeError(f"expected a UserFunction, not {type(user_func).__name__}.")
     if not user_func.outputs:
         raise ValueError(f"{type(user_func).__name__}.infer_outputs returned no outputs.")
-    return Function._around(user_func._root)
+    return as_function(user_func.root_node)
 
 
-class _UserCall(Apply):
+class _UserNode(Computation):
     """The node of a `UserFunction`. It gets its outputs once the user's constructor has run."""
 
     op_name = "UserFunction"
@@ -123,21 +125,19 @@ class _UserCall(Apply):
     def create_outputs(self) -> None:
         if not self.outputs:
             for declared in self._user.infer_outputs():
-                self.outputs.append(
-                    Variable._of_kind("Output", UNKNOWN, declared.name or self.name)
-                )
-                self.outputs[-1]._owner = self
+                self.outputs.append(new_variable("Output", UNKNOWN, declared.name or self.name))
+                self.outputs[-1].producer = self
             self.refresh()
 
     def output_types(self) -> Sequence[Type]:
-        if not all(variable._known().is_settled for variable in self.inputs):
+        if not all(variable.known_now().is_settled for variable in self.inputs):
             return [UNKNOWN] * len(self.outputs)
-        return [declared._type for declared in self._user.infer_outputs()]
+        return [declared.known for declared in self._user.infer_outputs()]
 
-    def copy(self, cloner: Cloner) -> Apply:
-        return user_function(self._user.clone(cloner.all(self.inputs)))._root
+    def copy(self, inputs: Sequence[Variable], method: CloneMethod) -> GraphNode:
+        return user_function(self._user.clone(inputs)).root_node
 
-    def lower(self, lowering: Lowering, output: Variable) -> None:
+    def lower(self, lowering: Lowering) -> None:
         operands = [lowering.result(variable) for variable in self.inputs]
         with self.explaining_errors(operands):
             if lowering.step is not None:
@@ -226,9 +226,7 @@ class _UserCall(Apply):
         self, variables: Sequence[Variable], arrays: Sequence[np.ndarray], lengths: dict[Axis, Any]
     ) -> list[Any]:
         values = [
-            Value._from_padded(array, lengths[x.dynamic_axes[1]])
-            if x.has_sequence_axis()
-            else array
+            Value.from_padded(array, lengths[x.dynamic_axes[1]]) if x.has_sequence_axis() else array
             for x, array in zip(variables, arrays, strict=False)
         ]
         return [wrap(value, self._user.as_numpy) for value in values]
@@ -244,10 +242,10 @@ class _UserCall(Apply):
         what, dtype = f"the result of {self.label}.{method}", np.dtype(variable.dtype)
         if not variable.has_sequence_axis():
             return _in_shape(as_array(result, dtype, what), shape, what).copy()
-        value, wanted = Value._for(variable, result), lengths[variable.dynamic_axes[1]]
-        if not np.array_equal(value._lengths, wanted):  # type: ignore[arg-type]
-            raise ShapeError(f"{what} has lengths {value._lengths}, where {wanted} are needed.")
-        rows = _in_shape(as_array(value._data, dtype, what), (wanted.sum(), *shape[2:]), what)
+        value, wanted = Value.for_variable(variable, result), lengths[variable.dynamic_axes[1]]
+        if not np.array_equal(value.lengths, wanted):  # type: ignore[arg-type]
+            raise ShapeError(f"{what} has lengths {value.lengths}, where {wanted} are needed.")
+        rows = _in_shape(as_array(value.contents, dtype, what), (wanted.sum(), *shape[2:]), what)
         array = padded(rows, wanted, shape[1]).copy()
         if method == "backward":
             array[np.arange(shape[1]) >= wanted[:, None]] = 0

@@ -1,7 +1,5 @@
 """Internal: what a source needs from a file format."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

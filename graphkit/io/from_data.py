@@ -1,15 +1,12 @@
 """A source of minibatches from arrays in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from graphkit.device import require_device
-from graphkit.graph.arrays import as_array, own_dtype
-from graphkit.graph.values import Value
+from graphkit.graph.data import Value, as_array, own_dtype
 from graphkit.io.chunks import Chunk, Sequences
 from graphkit.io.minibatch import (
     FULL_DATA_SWEEP,
@@ -106,7 +103,7 @@ class MinibatchSourceFromData(UserMinibatchSource):
     def _wrap(self, name: str, minibatch: Chunk, sweep_end: bool) -> MinibatchData:
         if name in self._with_steps:
             return sequence_data(minibatch.streams[name], sweep_end)
-        value, count = Value._from_rows(minibatch.streams[name].rows, None), len(minibatch)
+        value, count = Value.from_rows(minibatch.streams[name].rows, None), len(minibatch)
         return MinibatchData(value, count, count, sweep_end)
 
     def get_checkpoint_state(self) -> dict[str, Any]:

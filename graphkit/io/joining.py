@@ -1,7 +1,5 @@
 """Internal: several deserializers as one, with their sequences matched by id."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from functools import cached_property

@@ -1,12 +1,10 @@
 """What sources return, and the limits on how much they return."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
-from graphkit.graph.values import Value
+from graphkit.graph.data import Value
 from graphkit.io.chunks import Sequences
 from graphkit.ops import INFINITELY_REPEAT as INFINITELY_REPEAT
 
@@ -62,7 +60,7 @@ def sequence_data(sequences: Sequences, sweep_end: bool, continues: bool = False
     """Internal: sequences as a user gets them. They may continue those of the minibatch before."""
     rows, lengths = sequences.rows, sequences.lengths
     starts = np.zeros(len(lengths), bool) if continues else None
-    value = Value._from_rows(rows, lengths, starts)
+    value = Value.from_rows(rows, lengths, starts)
     return MinibatchData(value, len(lengths), rows.shape[0], sweep_end)
 
 

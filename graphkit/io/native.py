@@ -1,7 +1,5 @@
 """Internal: compiling a parser's loops. They are kept in numba's own cache."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from contextlib import suppress

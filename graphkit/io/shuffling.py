@@ -5,8 +5,6 @@ at random into as many piles as it has chunks, and each pile is shuffled when it
 makes every order of the window equally likely, and never needs a second copy of all of it.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The source of minibatches from files."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Mapping

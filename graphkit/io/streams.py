@@ -1,7 +1,5 @@
 """Descriptions of streams: what a user asks a deserializer for, and what a source offers."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import float_dtype
+from graphkit.graph.data import float_dtype
 from graphkit.variables import Record
 
 

@@ -1,7 +1,5 @@
 """Internal: sweep after sweep as one line of sequences, and the cutting of minibatches from it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,14 +1,12 @@
 """Internal: a user's arrays, lists and tables as the rows of a stream."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from graphkit.graph.arrays import (
+from graphkit.graph.data import (
     as_array,
     as_numbers,
     by_position,

@@ -1,7 +1,5 @@
 """The base of all minibatch sources."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from graphkit.io.minibatch import MinibatchData

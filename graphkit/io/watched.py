@@ -1,7 +1,5 @@
 """Internal: a file that is indexed when it is opened, and read in parts long afterwards."""
 
-from __future__ import annotations
-
 import os
 import stat
 import zlib

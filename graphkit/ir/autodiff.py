@@ -4,8 +4,6 @@ Every rule builds ordinary nodes, so a gradient is fused, exported and different
 other value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ A body is built on holes, beside any nodes from outside. Closing it turns both i
 that equal bodies are the same nodes wherever they are used.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -19,7 +17,9 @@ from graphkit.ir.sizes import Shape
 _serials = itertools.count()
 
 
-class _Hole(Op):
+class Hole(Op):
+    """Stands for an argument while a body is being traced."""
+
     serial: int
     shape: Shape
     dtype: np.dtype
@@ -30,7 +30,7 @@ class _Hole(Op):
 
 def hole(shape: Shape, dtype: np.dtype) -> Node:
     """A new argument of a body that is being built."""
-    return _Hole(next(_serials), shape, dtype)()
+    return Hole(next(_serials), shape, dtype)()
 
 
 def downstream(sources: Sequence[Node], roots: Sequence[Node]) -> set[Node]:

@@ -5,8 +5,6 @@ An exported file and a reported shape get no second try. They are built under `E
 where the larger of two sizes is a symbol of its own, and once for each answer that is still open.
 """
 
-from __future__ import annotations
-
 import contextvars
 import functools
 import hashlib

@@ -4,21 +4,11 @@ Images are (batch, channels, *lengths), and filters (outputs, channels per group
 ops are bilinear, and the gradients of each are the other two.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from graphkit.ir.node import Composite, Node
-from graphkit.ir.primitives.reductions import TensorProduct, reduce_sum
-from graphkit.ir.primitives.views import (
-    expand_dims,
-    flip,
-    move_axis,
-    pad,
-    reshape,
-    spread,
-    transpose,
-)
+from graphkit.ir.primitives.reductions import TensorProduct
+from graphkit.ir.primitives.views import flip, move_axis, pad, reshape, spread, transpose
 from graphkit.ir.primitives.windows import Window, crop, slide
 from graphkit.ir.sizes import Shape, product
 
@@ -30,18 +20,11 @@ class Convolution(Composite):
     groups: int
 
     def expand(self, images: Node, filters: Node) -> Node:
-        patches, spatial = _patches(images, self.windows, self.groups), len(self.windows)
+        patches, spatial = patches_of(images, self.windows, self.groups), len(self.windows)
         places, inner = patches.shape[1 : spatial + 2], patches.shape[spatial + 2 :]
         width = filters.shape[0] // self.groups
-        filters = reshape(filters, (self.groups, width, *filters.shape[1:]))
-        filters = transpose(filters, [0, *range(3, filters.rank), 2, 1])
-        if _is_thin(self.groups, width, inner):
-            patches = expand_dims(move_axis(patches, 0, patches.rank - 1), patches.rank)
-            terms = patches * move_axis(filters, 0, filters.rank - 2)
-            result = reduce_sum(terms, range(len(places), terms.rank - 2))
-        else:
-            columns = reshape(filters, (self.groups, product(inner), width))
-            result = move_axis(TensorProduct(len(inner))(patches, columns), 0, 1)
+        columns = reshape(as_columns(filters, self.groups), (self.groups, product(inner), width))
+        result = move_axis(TensorProduct(len(inner))(patches, columns), 0, 1)
         return move_axis(reshape(result, (*places, self.groups * width)), spatial + 1, 1)
 
     def vjp(self, grad: Node, out: Node, images: Node, filters: Node) -> Sequence[Node]:
@@ -106,37 +89,36 @@ class FilterGradient(Composite):
 
     def expand(self, images: Node, maps: Node) -> Node:
         groups, spatial = self.forward.groups, len(self.forward.windows)
-        patches = _patches(images, self.forward.windows, groups)
+        patches = patches_of(images, self.forward.windows, groups)
         places, inner = patches.shape[1 : spatial + 2], patches.shape[spatial + 2 :]
         width = maps.shape[1] // groups
         maps = move_axis(maps, 1, spatial + 1)
-        if _is_thin(groups, width, inner):
-            maps = reshape(maps, (*places, *[1] * len(inner), groups, width))
-            terms = expand_dims(move_axis(patches, 0, patches.rank - 1), patches.rank) * maps
-            result = reshape(reduce_sum(terms, range(len(places))), (product(inner), groups, width))
-            result = move_axis(result, 1, 0)
-        else:
-            rows = transpose(
-                patches, [0, *range(spatial + 2, patches.rank), *range(1, spatial + 2)]
-            )
-            columns = move_axis(reshape(maps, (product(places), groups, width)), 1, 0)
-            result = TensorProduct(len(places))(rows, columns)
-        result = reshape(result, (groups, *inner, width))
-        result = transpose(result, [0, spatial + 2, spatial + 1, *range(1, spatial + 1)])
-        return reshape(result, (groups * width, *result.shape[2:]))
+        rows = transpose(patches, [0, *range(spatial + 2, patches.rank), *range(1, spatial + 2)])
+        columns = move_axis(reshape(maps, (product(places), groups, width)), 1, 0)
+        result = TensorProduct(len(places))(rows, columns)
+        return as_filters(reshape(result, (groups, *inner, width)))
 
     def vjp(self, grad: Node, out: Node, images: Node, maps: Node) -> Sequence[Node]:
         transposed = TransposedConvolution(self.forward, images.shape[2:])
         return [transposed(maps, grad), self.forward(images, grad)]
 
 
-def _patches(images: Node, windows: Sequence[Window], groups: int) -> Node:
+def as_columns(filters: Node, groups: int) -> Node:
+    """Filters with the axes (group, *taps, channel, output)."""
+    filters = reshape(filters, (groups, filters.shape[0] // groups, *filters.shape[1:]))
+    return transpose(filters, [0, *range(3, filters.rank), 2, 1])
+
+
+def as_filters(columns: Node) -> Node:
+    """The reverse of `as_columns`."""
+    result = transpose(
+        columns, [0, columns.rank - 1, columns.rank - 2, *range(1, columns.rank - 2)]
+    )
+    return reshape(result, (product(result.shape[:2]), *result.shape[2:]))
+
+
+def patches_of(images: Node, windows: Sequence[Window], groups: int) -> Node:
     """A view with the axes (group, batch, *windows, *taps, channel)."""
     taps = slide(images, windows)
     taps = reshape(taps, (taps.shape[0], groups, taps.shape[1] // groups, *taps.shape[2:]))
     return transpose(taps, [1, 0, *range(3, taps.rank, 2), *range(4, taps.rank, 2), 2])
-
-
-def _is_thin(groups: int, width: object, inner: Shape) -> bool:
-    """Whether a matrix product would leave its vectors nearly empty, as a depthwise one does."""
-    return width == 1 or (groups > 1 and inner[-1] == 1)

@@ -4,8 +4,6 @@ A `Scan` has no fixed list of results. `Stacked` can ask for any node of its bod
 loop reads what it needs from the forward one, and whatever nobody asks for is never kept.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from graphkit.ir.autodiff import gradients

@@ -1,7 +1,5 @@
 """Pooling: reductions over the taps of sliding windows along the last axes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -26,6 +26,11 @@ class Rules:
 
         return add
 
+    def followed_by(self, later: Rules) -> Rules:
+        """Add the rules of another list."""
+        self._rules += later._rules
+        return self
+
     def apply(self, roots: Sequence[Node]) -> list[Node]:
         """Rewrite from the inputs upwards until no rule applies anywhere."""
         final: dict[Node, Node] = {}

@@ -1,7 +1,5 @@
 """Arrays that are mostly zeros."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from graphkit.ir.node import Composite, Node

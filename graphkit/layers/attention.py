@@ -1,14 +1,12 @@
 """The attention layer of transformers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from graphkit import ops
 from graphkit.axis import InferredDimension
 from graphkit.default_options import default_override_or, get_default_override
-from graphkit.graph.function import Function
-from graphkit.graph.variables import Parameter
+from graphkit.graph.function import Function, traced_function
+from graphkit.graph.nodes import Parameter
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed, glorot_uniform
 
 __all__ = ["MultiHeadAttention"]
@@ -72,7 +70,7 @@ class MultiHeadAttention:
             raise ValueError("a cache holds positions on a static axis, so it takes no sequences.")
         gaps = {role: ops.placeholder(name=role) for role in given}
         block_names = ("MultiHeadAttention", self.name)
-        return Function._of(self._attend(**gaps), list(gaps.values()), block_names)(**given)
+        return traced_function(self._attend(**gaps), list(gaps.values()), block_names)(**given)
 
     def _attend(
         self, query: Any, key: Any = None, value: Any = None, mask: Any = None, cache: Any = None

@@ -1,7 +1,5 @@
 """Recurrent cells and other small parts of models. A cell takes its states, then its input."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from typing import Any
@@ -10,8 +8,7 @@ from graphkit import ops
 from graphkit.axis import InferredDimension
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.graph.function import Function
-from graphkit.graph.operands import as_variable
-from graphkit.graph.variables import Parameter, Variable, as_shape
+from graphkit.graph.nodes import Parameter, Variable, as_shape, as_variable
 from graphkit.initializer import glorot_uniform
 from graphkit.ops import BlockFunction
 

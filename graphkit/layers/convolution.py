@@ -1,7 +1,5 @@
 """Convolution layers. Each public function only lists its options; `_layer` does the work."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ from graphkit import ops
 from graphkit.axis import InferredDimension
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.graph.function import Function
-from graphkit.graph.variables import Parameter, as_shape
+from graphkit.graph.nodes import Parameter, as_shape
 from graphkit.initializer import Initializer, glorot_uniform, initializer_with_rank
 from graphkit.layers.blocks import as_activation, identity
 from graphkit.layers.pooling import for_window

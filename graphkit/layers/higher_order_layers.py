@@ -1,14 +1,12 @@
 """Layers that are made of other layers."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphkit import ops
 from graphkit.graph.function import Function
-from graphkit.graph.operands import flatten_outputs
+from graphkit.graph.nodes import flatten_outputs
 from graphkit.layers.blocks import require_applicable
 
 __all__ = ["For", "ResNetBlock", "Sequential", "SequentialClique"]

@@ -1,7 +1,5 @@
 """The basic layers. Those that CNTK also keeps in this module can be imported from it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ from graphkit import ops
 from graphkit.axis import InferredDimension
 from graphkit.default_options import default_override_or, get_default_override, is_default_override
 from graphkit.graph.function import Function
-from graphkit.graph.variables import Constant, Parameter, as_shape
+from graphkit.graph.nodes import Constant, Parameter, as_shape
 from graphkit.initializer import (
     Initializer,
     SentinelValueForAutoSelectRandomSeed,

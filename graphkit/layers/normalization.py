@@ -1,15 +1,12 @@
 """Layers that standardize their input, then apply a learned `scale` and `bias`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from graphkit import ops
 from graphkit.axis import InferredDimension
 from graphkit.default_options import default_options, default_override_or, get_default_override
-from graphkit.graph.dtypes import working_dtype
 from graphkit.graph.function import Function
-from graphkit.graph.variables import Constant, Parameter, default_dtype
+from graphkit.graph.nodes import Constant, Parameter, default_dtype, working_dtype
 
 __all__ = [
     "BatchNormalization",

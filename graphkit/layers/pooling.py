@@ -1,7 +1,5 @@
 """Pooling layers. Their strides default to 1, not to the window."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -9,8 +7,8 @@ import numpy as np
 from graphkit import ops
 from graphkit.default_options import default_override_or, get_default_override
 from graphkit.graph.function import Function
-from graphkit.graph.variables import as_shape
-from graphkit.ops.poolings import WHOLE_IMAGE
+from graphkit.graph.nodes import as_shape
+from graphkit.ops.nn.poolings import WHOLE_IMAGE
 
 __all__ = [
     "AveragePooling",

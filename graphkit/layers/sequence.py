@@ -1,17 +1,15 @@
 """Layers that work along the sequence axis."""
 
-from __future__ import annotations
-
 from numbers import Real
 from typing import Any
 
 from graphkit import ir, ops
 from graphkit.default_options import default_override_or, get_default_override
-from graphkit.graph.apply import sources_of
-from graphkit.graph.function import Function
-from graphkit.graph.operands import flatten_outputs
+from graphkit.graph.function import Function, traced_function
+from graphkit.graph.nodes import flatten_outputs, sources_of
 from graphkit.layers.blocks import require_applicable
 from graphkit.ops import BlockFunction, sequence
+from graphkit.ops.sequence.steps import until
 
 __all__ = ["Delay", "Fold", "PastValueWindow", "Recurrence", "RecurrenceFrom", "UnfoldFrom"]
 
@@ -97,7 +95,7 @@ def _named(function: Function, op_name: str, name: str) -> Function:
     if not name:
         return function
     arguments = [ops.placeholder(name=x.name) for x in function.signature]
-    return Function._of(function(*arguments), arguments, (op_name, name))
+    return traced_function(function(*arguments), arguments, (op_name, name))
 
 
 def RecurrenceFrom(
@@ -111,7 +109,7 @@ def RecurrenceFrom(
     cell, _ = _as_cell(step_function, inputs=1)
     *initial, x = arguments = [ops.placeholder(name=argument.name) for argument in cell.signature]
     states = _wanted(_closed_loop(cell, initial, x, is_backwards), return_full_state)
-    return _named(Function._of(states, arguments), "RecurrenceFrom", name)
+    return _named(traced_function(states, arguments), "RecurrenceFrom", name)
 
 
 def Recurrence(
@@ -197,6 +195,6 @@ def UnfoldFrom(
         output = results.replace_placeholders({gap: results.outputs[-1]}).outputs[0]
         if until_predicate is None:
             return ops.alias(output, name)
-        return sequence.until(output, until_predicate(output), name)
+        return until(output, until_predicate(output), name)
 
     return unfold_from

@@ -4,8 +4,6 @@ A function whose arguments all have types gets inputs in place of placeholders, 
 and evaluated at once.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphkit.axis import Axis
-from graphkit.graph.signatures import Signature, VariableType
-from graphkit.graph.tensor import BATCH_AXIS
-from graphkit.graph.variables import as_dynamic_axes, as_shape
+from graphkit.graph.nodes import BATCH_AXIS, Signature, VariableType, as_dynamic_axes, as_shape
 
 __all__ = [
     "ParameterTensor",

@@ -1,18 +1,13 @@
 """Learners whose update the user writes: as a graph, or in Python."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from graphkit.backends.buffer import Buffer
 from graphkit.formats.describing import Listing
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import Lowering, needed_inputs
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import Parameter, Stored
+from graphkit.graph.lower import Lowering, OperationNode, Tensor
+from graphkit.graph.nodes import Parameter, Stored, needed_inputs
 from graphkit.ir import Node
 from graphkit.learners.learner import Learner, gradient_inputs
 
@@ -40,11 +35,11 @@ class _Universal(Learner):
             "a universal learner has no rate; change a Constant of its update instead."
         )
 
-    def _state_arrays(self) -> list[np.ndarray]:
+    def _state_buffers(self) -> list[Buffer]:
         trained = set(self._parameters)
         items = [item for item in Listing(self._update).items if item not in trained]
-        streams = [x.random_stream for x in items if isinstance(x, Primitive)]
-        values = [x._storage() for x in items if isinstance(x, Stored)]
+        streams = [x.random_stream for x in items if isinstance(x, OperationNode)]
+        values = [x.storage() for x in items if isinstance(x, Stored)]
         return values + [stream for stream in streams if stream is not None]
 
     def _lower(self, lowering: Lowering, gradients: Sequence[Node]) -> None:

@@ -5,8 +5,6 @@ normalise the gradient still step by `lr / n` for n samples; `minibatch_size=IGN
 textbook algorithms. docs/training.md has the formulas and the options that all of them share.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math

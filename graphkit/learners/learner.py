@@ -1,21 +1,16 @@
 """What all learners share: their parameters, their rate, and their count of progress."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from graphkit.backends.residence import mirrors
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.operands import is_symbolic
-from graphkit.graph.pausing import Pause, StepLock, paused_state, pauses
-from graphkit.graph.plan import Plan
-from graphkit.graph.variables import Parameter, Variable
+from graphkit.backends.buffer import Buffer
+from graphkit.graph.data import Pause, StepLock, paused_state, pauses
+from graphkit.graph.lower import Lowering
+from graphkit.graph.nodes import Parameter, Variable, is_symbolic
+from graphkit.graph.run import Plan
 from graphkit.ir import Node
-from graphkit.learners.schedules import IGNORE, Schedule, as_schedule
+from graphkit.learners.schedules import IGNORE, TrainingSchedule, as_schedule
 
 __all__ = ["Learner"]
 
@@ -54,8 +49,6 @@ class Learner:
 
     def __getstate__(self) -> dict[str, Any]:
         state = paused_state(self._parameters)
-        if mirrors:  # a device may have the newer values
-            self._state_arrays()
         state.update({key: x for key, x in vars(self).items() if key != "_update_plan"})
         return state
 
@@ -130,25 +123,28 @@ class Learner:
                 "progress": (self._samples, self._minibatches, self._sweeps),
                 "rate": self._rate._as_dict(),
                 "rate_origin": self._rate_origin,
-                "arrays": [array.copy() for array in self._state_arrays()],
+                "arrays": [buffer.read().copy() for buffer in self._state_buffers()],
             }
 
     def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Go back to what `create_checkpoint` gave, here or in a learner that is made alike."""
         if checkpoint["kind"] != self._kind:
             raise ValueError(f"the checkpoint is of {checkpoint['kind']}, not of {self._kind}.")
-        arrays, saved = self._state_arrays(), checkpoint["arrays"]
-        if [(x.shape, x.dtype) for x in arrays] != [(x.shape, x.dtype) for x in saved]:
+        buffers, saved = self._state_buffers(), checkpoint["arrays"]
+        if [(x.shape, x.dtype) for x in buffers] != [(x.shape, x.dtype) for x in saved]:
             raise ValueError(f"the checkpoint of {self._kind} is for other parameters.")
         samples, minibatches, sweeps = checkpoint["progress"]
-        rate, origin = Schedule._from_dict(checkpoint["rate"]), tuple(checkpoint["rate_origin"])
+        rate, origin = (
+            TrainingSchedule._from_dict(checkpoint["rate"]),
+            tuple(checkpoint["rate_origin"]),
+        )
         with Pause(self._parameters), self._lock:
             self._samples, self._minibatches, self._sweeps = samples, minibatches, sweeps
             self._rate, self._rate_origin = rate, origin
-            for array, values in zip(arrays, saved, strict=True):
-                array[...] = values
+            for buffer, values in zip(buffers, saved, strict=True):
+                buffer.edit()[...] = values
 
-    def _state_arrays(self) -> list[np.ndarray]:
+    def _state_buffers(self) -> list[Buffer]:
         """What its compiled update changes in place, besides the parameters."""
         return []
 
@@ -183,8 +179,6 @@ class Learner:
 def gradient_inputs(parameters: Sequence[Parameter]) -> list[Variable]:
     """Internal: a variable to stand for each parameter's gradient."""
     return [
-        Variable(
-            x._storage().shape, x.dtype, dynamic_axes=[], name=f"gradient of {x.name or x.uid}"
-        )
+        Variable(x.storage().shape, x.dtype, dynamic_axes=[], name=f"gradient of {x.name or x.uid}")
         for x in parameters
     ]

@@ -5,8 +5,6 @@ the scalars that change with the schedules. `step` builds the update of one para
 scalars, so that new values compile nothing. State starts at zero.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from graphkit import ir
 from graphkit.ir import Node
-from graphkit.learners.schedules import Schedule
+from graphkit.learners.schedules import TrainingSchedule
 
 
 class Progress(NamedTuple):
@@ -28,7 +26,7 @@ class Progress(NamedTuple):
     #: What `numbers` gave for the last update; empty before the first.
     previous: Sequence[float]
 
-    def decay(self, schedule: Schedule) -> float:
+    def decay(self, schedule: TrainingSchedule) -> float:
         """The share of the past that a momentum keeps over this minibatch."""
         value, size = schedule._at(self.samples_seen, self.sweeps), schedule._reference_size
         return math.pow(value, self.sample_count / size) if size else value
@@ -67,7 +65,7 @@ def _normalised(step: Node, multipliers: Node, is_wanted: bool) -> Node:
 class Momentum(Rule):
     """A velocity that already contains the rate. Nesterov's form looks one step ahead."""
 
-    momentum: Schedule
+    momentum: TrainingSchedule
     unit_gain: bool
     looks_ahead: bool
     state_count = 1
@@ -126,8 +124,8 @@ class RmsProp(Rule):
 class FsAdaGrad(Rule):
     """Momentum on gradients that are scaled by their running root mean square."""
 
-    momentum: Schedule
-    variance_momentum: Schedule
+    momentum: TrainingSchedule
+    variance_momentum: TrainingSchedule
     unit_gain: bool
     state_count = 2
 
@@ -152,8 +150,8 @@ class FsAdaGrad(Rule):
 class Adam(Rule):
     """A running mean of the gradient over its running root mean square, or for Adamax its peak."""
 
-    momentum: Schedule
-    variance_momentum: Schedule
+    momentum: TrainingSchedule
+    variance_momentum: TrainingSchedule
     unit_gain: bool
     epsilon: float
     is_adamax: bool

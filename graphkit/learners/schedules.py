@@ -39,7 +39,7 @@ class UnitType(enum.Enum):
     minibatch = "minibatch"
 
 
-class Schedule:
+class TrainingSchedule:
     """What the functions of this module return. `schedule[n]` is its value after n samples.
 
     Each value lasts for `epoch_size` samples or, without one, for a sweep of the data, and the last
@@ -101,8 +101,8 @@ class Schedule:
         return {key: copy.copy(getattr(self, field)) for key, field in _SAVED_FIELDS.items()}
 
     @staticmethod
-    def _from_dict(saved: dict[str, Any]) -> Schedule:
-        schedule = Schedule(0, None, None)
+    def _from_dict(saved: dict[str, Any]) -> TrainingSchedule:
+        schedule = TrainingSchedule(0, None, None)
         for key, field in _SAVED_FIELDS.items():
             setattr(schedule, field, copy.copy(saved[key]))
         return schedule
@@ -138,10 +138,12 @@ def _optional_count(count: Any, what: str) -> int | None:
     return int(float(count))
 
 
-def as_schedule(values: Any, minibatch_size: int | None, epoch_size: int | None) -> Schedule:
+def as_schedule(
+    values: Any, minibatch_size: int | None, epoch_size: int | None
+) -> TrainingSchedule:
     """Internal: a learner's argument as a schedule. One's own sizes beat the learner's."""
-    if not isinstance(values, Schedule):
-        return Schedule(values, minibatch_size, epoch_size)
+    if not isinstance(values, TrainingSchedule):
+        return TrainingSchedule(values, minibatch_size, epoch_size)
     schedule = copy.copy(values)
     if schedule._reference_size is None:
         schedule._reference_size = _optional_count(minibatch_size, "minibatch_size")
@@ -150,7 +152,7 @@ def as_schedule(values: Any, minibatch_size: int | None, epoch_size: int | None)
 
 def learning_parameter_schedule(
     schedule: Any, minibatch_size: int | None = None, epoch_size: int | None = None
-) -> Schedule:
+) -> TrainingSchedule:
     """A rate for every `minibatch_size` samples, or without one, for each minibatch.
 
     >>> rate = C.learning_parameter_schedule([0.1, 0.01], epoch_size=1000)
@@ -162,40 +164,44 @@ def learning_parameter_schedule(
 
 def learning_parameter_schedule_per_sample(
     schedule: Any, epoch_size: int | None = None
-) -> Schedule:
+) -> TrainingSchedule:
     """A rate for each sample: it multiplies the summed gradient."""
     return as_schedule(schedule, 1, epoch_size)
 
 
 def training_parameter_schedule(
     schedule: Any, unit: UnitType = UnitType.minibatch, epoch_size: int | None = None
-) -> Schedule:
+) -> TrainingSchedule:
     """A value for each sample or for each minibatch."""
     return as_schedule(schedule, 1 if UnitType(unit) is UnitType.sample else IGNORE, epoch_size)
 
 
-def learning_rate_schedule(lr: Any, unit: UnitType, epoch_size: int | None = None) -> Schedule:
+def learning_rate_schedule(
+    lr: Any, unit: UnitType, epoch_size: int | None = None
+) -> TrainingSchedule:
     """A rate for each sample or for each minibatch."""
     return training_parameter_schedule(lr, unit, epoch_size)
 
 
 def momentum_schedule(
     momentum: Any, epoch_size: int | None = None, minibatch_size: int | None = None
-) -> Schedule:
+) -> TrainingSchedule:
     """The share of the past that is kept over `minibatch_size` samples, or over each minibatch."""
     return as_schedule(momentum, minibatch_size, epoch_size)
 
 
-def momentum_schedule_per_sample(momentum: Any, epoch_size: int | None = None) -> Schedule:
+def momentum_schedule_per_sample(momentum: Any, epoch_size: int | None = None) -> TrainingSchedule:
     """The share of the past that is kept with each sample."""
     return as_schedule(momentum, 1, epoch_size)
 
 
-def momentum_as_time_constant_schedule(momentum: Any, epoch_size: int | None = None) -> Schedule:
+def momentum_as_time_constant_schedule(
+    momentum: Any, epoch_size: int | None = None
+) -> TrainingSchedule:
     """A momentum under which the past fades by a factor of e in the given number of samples."""
-    if isinstance(momentum, Schedule):
+    if isinstance(momentum, TrainingSchedule):
         return momentum
-    schedule = Schedule(momentum, 1, epoch_size)
+    schedule = TrainingSchedule(momentum, 1, epoch_size)
     if min(schedule._values) < 0:
         raise ValueError(f"a time constant cannot be negative: {momentum!r}.")
     schedule._values = [math.exp(-1 / samples) if samples else 0.0 for samples in schedule._values]
@@ -204,16 +210,16 @@ def momentum_as_time_constant_schedule(momentum: Any, epoch_size: int | None = N
 
 def cosine_schedule(
     initial: float, samples: int, final: float = 0.0, minibatch_size: int | None = None
-) -> Schedule:
+) -> TrainingSchedule:
     """Half a cosine from `initial` to `final` over that many samples, and then `final` for ever."""
     if not _optional_count(samples, "samples"):
         raise ValueError(f"a cosine needs at least one sample, not {samples!r}.")
-    schedule = Schedule([initial, final], minibatch_size, samples)
+    schedule = TrainingSchedule([initial, final], minibatch_size, samples)
     schedule._is_cosine = True
     return schedule
 
 
-def warmup_schedule(schedule: Any, samples: int, start_factor: float = 0.01) -> Schedule:
+def warmup_schedule(schedule: Any, samples: int, start_factor: float = 0.01) -> TrainingSchedule:
     """A straight rise to the first value of `schedule`, which then starts. It may be a number.
 
     The rise takes that many samples, and starts at `start_factor` times that value.

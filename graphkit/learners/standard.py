@@ -1,7 +1,5 @@
 """Internal: a learner made of a rule, with clipping and regularisation around it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -12,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends import aligned_empty, on_host
-from graphkit.graph.dtypes import working_dtype
-from graphkit.graph.lowering import Lowering, new_random_stream
-from graphkit.graph.pausing import Pause
+from graphkit.backends.buffer import Buffer
+from graphkit.graph.data import Pause
+from graphkit.graph.lower import Lowering, new_random_stream
+from graphkit.graph.nodes import Stored, working_dtype
 from graphkit.initializer import resolve_seed
 from graphkit.ir import Node
 from graphkit.learners.learner import Learner
 from graphkit.learners.rules import Progress, Rule
-from graphkit.learners.schedules import IGNORE, Schedule, as_schedule
+from graphkit.learners.schedules import IGNORE, TrainingSchedule, as_schedule
 from graphkit.ops import composites
 from graphkit.random import standard_normal
 
@@ -44,7 +42,7 @@ class Options(NamedTuple):
         is_implied = self.use_mean_gradient and self.minibatch_size is None
         return IGNORE if is_implied else self.minibatch_size
 
-    def schedule(self, values: Any) -> Schedule:
+    def schedule(self, values: Any) -> TrainingSchedule:
         """One of the learner's arguments as a schedule."""
         return as_schedule(values, self.reference_size, self.epoch_size)
 
@@ -78,12 +76,12 @@ class StandardLearner(Learner):
         self._updates = 0
         self._rule_numbers: Sequence[float] = ()
         self._pending: Sequence[float] = ()
-        self._numbers = np.array(self._next_numbers(1, 0), np.float64)
+        self._numbers = Buffer(np.array(self._next_numbers(1, 0), np.float64))
 
     def reset_smoothed_gradients(self) -> None:
         """Forget the momenta and running averages. The schedules go on where they are."""
-        for array in self._state_arrays():
-            array[...] = 0
+        for buffer in self._state_buffers():
+            buffer.edit()[...] = 0
         self._updates, self._rule_numbers = 0, ()
 
     def create_checkpoint(self) -> dict[str, Any]:
@@ -91,7 +89,7 @@ class StandardLearner(Learner):
             return super().create_checkpoint() | {
                 "updates": self._updates,
                 "rule_numbers": tuple(self._rule_numbers),
-                "noise": None if self._noise_stream is None else self._noise_stream.tolist(),
+                "noise": None if self._noise_stream is None else self._noise_stream.read().tolist(),
             }
 
     def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
@@ -99,10 +97,10 @@ class StandardLearner(Learner):
             super().restore_from_checkpoint(checkpoint)
             self._updates, self._rule_numbers = checkpoint["updates"], checkpoint["rule_numbers"]
             if checkpoint["noise"] is not None and self._noise_stream is not None:
-                self._noise_stream[:] = checkpoint["noise"]
+                self._noise_stream.edit()[:] = checkpoint["noise"]
 
-    def _state_arrays(self) -> list[np.ndarray]:
-        return [on_host(array) for arrays in self._state for array in arrays]
+    def _state_buffers(self) -> list[Buffer]:
+        return [buffer for buffers in self._state for buffer in buffers]
 
     def _spanning_option(self) -> str | None:
         options = self._options
@@ -114,16 +112,10 @@ class StandardLearner(Learner):
         return "need_ave_multiplier" if getattr(self._rule, "need_ave_multiplier", False) else None
 
     @functools.cached_property
-    def _state(self) -> list[list[np.ndarray]]:
+    def _state(self) -> list[list[Buffer]]:
         """Made on first use, when the parameters' shapes are known."""
-
-        def zeros(like: np.ndarray) -> np.ndarray:
-            array = aligned_empty(like.shape, working_dtype(like.dtype))
-            array[...] = 0
-            return array
-
-        arrays = [parameter._storage() for parameter in self._parameters]
-        return [[zeros(array) for _ in range(self._rule.state_count)] for array in arrays]
+        types = [(x.shape, working_dtype(x.dtype)) for x in map(Stored.storage, self._parameters)]
+        return [[Buffer(np.zeros(*x)) for _ in range(self._rule.state_count)] for x in types]
 
     def _next_numbers(self, count: int, rate: float) -> tuple[float, ...]:
         options = self._options
@@ -148,7 +140,7 @@ class StandardLearner(Learner):
 
     def _begin(self, sample_count: int) -> bool:
         rate = self.learning_rate()
-        self._numbers[:] = self._next_numbers(sample_count, rate)
+        self._numbers.edit()[:] = self._next_numbers(sample_count, rate)
         return rate != 0
 
     def _finish(self, sample_count: int, is_sweep_end: bool) -> None:
@@ -159,24 +151,24 @@ class StandardLearner(Learner):
     def _lower(self, lowering: Lowering, gradients: Sequence[Node]) -> None:
         vector = lowering.read(self._numbers)
         limit, *scalars = [
-            ir.reshape(ir.narrow(vector, 0, k, 1), ()) for k in range(len(self._numbers))
+            ir.reshape(ir.narrow(vector, 0, k, 1), ()) for k in range(self._numbers.shape[0])
         ]
         if self._options.gradient_clipping_global_norm != math.inf:
             gradients = _clipped_together(gradients, limit)
-        for parameter, gradient, arrays in zip(
+        for parameter, gradient, buffers in zip(
             self._parameters, gradients, self._state, strict=True
         ):
             rate, scale, threshold, l2, l1, decay, noise, *numbers = [
                 ir.cast(x, gradient.dtype) for x in scalars
             ]
-            value = lowering.latest(parameter._storage())
+            value = lowering.latest(parameter.storage())
             if self.is_compatible_mode():
                 gradient = gradient * scale
             gradient = self._clipped(gradient, threshold)
             if self._options.l2_regularization_weight:
                 gradient = gradient + l2 * value
             step, *state = self._rule.step(
-                gradient, rate, numbers, list(map(lowering.read, arrays))
+                gradient, rate, numbers, list(map(lowering.read, buffers))
             )
             if self._rule.weight_decay:
                 step = step + decay * value
@@ -186,8 +178,8 @@ class StandardLearner(Learner):
                 value = value + noise * standard_normal(draw)
             if self._options.l1_regularization_weight:
                 value = value - composites.clip(value, -l1, l1)
-            for array, new in zip([parameter._storage(), *arrays], [value, *state], strict=True):
-                lowering.write(array, new)
+            for buffer, new in zip([parameter.storage(), *buffers], [value, *state], strict=True):
+                lowering.write(buffer, new)
 
     def _clipped(self, gradient: Node, threshold: Node) -> Node:
         if self._options.gradient_clipping_threshold_per_sample == math.inf:

@@ -1,15 +1,11 @@
 """Internal: a graph in the DOT language, and pictures of it by Graphviz."""
 
-from __future__ import annotations
-
 import shutil
 import subprocess
 from collections.abc import Sequence
 
 from graphkit.files import FileName, replacing, user_path
-from graphkit.graph.apply import Apply
-from graphkit.graph.signatures import VariableType
-from graphkit.graph.variables import Variable
+from graphkit.graph.nodes import GraphNode, Variable, VariableType
 
 _FORMATS = ("dot", "svg", "pdf", "png")
 _COLOURS = {"Input": "gold", "Parameter": "palegreen", "Constant": "gray90", "Placeholder": "pink"}
@@ -17,7 +13,7 @@ _COLOURS = {"Input": "gold", "Parameter": "palegreen", "Constant": "gray90", "Pl
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
-def draw(items: Sequence[Apply | Variable], filename: FileName) -> None:
+def draw(items: Sequence[GraphNode | Variable], filename: FileName) -> None:
     """Write a file in the format that its name ends in. `items` begin with the root."""
     kind = user_path(filename).suffix.lower()[1:]
     if kind not in _FORMATS:
@@ -39,23 +35,25 @@ def _rendered(source: bytes, kind: str) -> bytes:
     return run.stdout
 
 
-def _dot(items: Sequence[Apply | Variable]) -> str:
+def _dot(items: Sequence[GraphNode | Variable]) -> str:
     numbers = {item: number for number, item in enumerate(items)}
 
     def edge(variable: Variable, end: str) -> str:
-        start = numbers.get(variable._owner or variable, "outside")  # a block's body has arguments
+        start = numbers.get(
+            variable.producer or variable, "outside"
+        )  # a block's body has arguments
         return f"{start} -> {end} [label={_label(str(VariableType.of(variable)))}];"
 
     lines = ["node [style=filled];", "edge [fontsize=9];"]
     for item, number in numbers.items():
         if isinstance(item, Variable):
-            label, colour = _label(item._kind, item.name), _COLOURS[item._kind]
+            label, colour = _label(item.kind, item.name), _COLOURS[item.kind]
             lines.append(f"{number} [label={label}, fillcolor={colour}];")
         else:
             label = _label(item.op_name, item.name)
             lines.append(f"{number} [label={label}, shape=box, fillcolor=lightblue];")
             lines += [edge(variable, str(number)) for variable in item.inputs]
-    assert isinstance(items[0], Apply)
+    assert isinstance(items[0], GraphNode)
     for position, output in enumerate(items[0].outputs):
         lines.append(f"output{position} [label={_label('Output', output.name)}, fillcolor=gold];")
         lines.append(edge(output, f"output{position}"))

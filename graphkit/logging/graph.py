@@ -1,16 +1,11 @@
 """Searching and drawing a graph. Searches enter blocks `depth` deep; with -1, all of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphkit.files import FileName
-from graphkit.graph.apply import Apply, Combine
 from graphkit.graph.function import Function
-from graphkit.graph.operands import as_variable
-from graphkit.graph.search import walk
-from graphkit.graph.variables import Variable
+from graphkit.graph.nodes import Combine, GraphNode, Variable, as_variable, walk
 from graphkit.logging.drawing import draw
 
 __all__ = [
@@ -23,16 +18,16 @@ __all__ = [
 ]
 
 
-def _walk(root: Any, depth: int) -> Iterator[Apply | Variable]:
+def _walk(root: Any, depth: int) -> Iterator[GraphNode | Variable]:
     if isinstance(root, Function):
-        return walk(root._root, depth)
+        return walk(root.root_node, depth)
     variable = as_variable(root)
-    return walk(variable._owner or Combine([variable], ""), depth)
+    return walk(variable.producer or Combine([variable], ""), depth)
 
 
 def depth_first_search(root: Any, visitor: Callable[[Any], Any], depth: int = 0) -> list[Any]:
     """The nodes and leaves for which `visitor` is true, from the root down."""
-    items = (item.handle if isinstance(item, Apply) else item for item in _walk(root, depth))
+    items = (item.handle if isinstance(item, GraphNode) else item for item in _walk(root, depth))
     return [item for item in items if visitor(item)]
 
 
@@ -62,7 +57,7 @@ def _find_one(root: Any, attribute: str, wanted: str, depth: int) -> Any:
 
 def get_node_outputs(node: Any, depth: int = 0) -> list[Variable]:
     """The outputs of every node, from the root down."""
-    return [x for item in _walk(node, depth) if isinstance(item, Apply) for x in item.outputs]
+    return [x for item in _walk(node, depth) if isinstance(item, GraphNode) for x in item.outputs]
 
 
 def plot(root: Any, filename: FileName | None = None) -> str:
@@ -76,7 +71,7 @@ def plot(root: Any, filename: FileName | None = None) -> str:
     lines = [
         f"{node.op_name}({', '.join(x.uid for x in node.inputs)}) -> {output.uid};\n"
         for node in items
-        if isinstance(node, Apply)
+        if isinstance(node, GraphNode)
         for output in node.outputs
     ]
     return "\n".join(reversed(lines))

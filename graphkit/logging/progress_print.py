@@ -1,7 +1,5 @@
 """Progress as lines of text, in CNTK's formats."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

@@ -1,7 +1,5 @@
 """Progress as event files for TensorBoard. tensorboardX is imported when a writer is made."""
 
-from __future__ import annotations
-
 import time
 import uuid
 from collections.abc import Mapping
@@ -10,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphkit.files import FileName, user_path
-from graphkit.graph.apply import Apply
+from graphkit.graph.data import Value
 from graphkit.graph.function import Function
-from graphkit.graph.search import walk
-from graphkit.graph.values import Value
+from graphkit.graph.nodes import GraphNode, walk
 from graphkit.logging.writer import ProgressWriter, Span, average, recent_average
 
 
@@ -128,12 +125,12 @@ def _graph_def(model: Function) -> bytes:
         return f"{item.name}_{item.uid}" if item.name else item.uid
 
     graph = GraphDef()
-    for item in walk(model._root, 0):
-        if isinstance(item, Apply):
-            sources = [title(variable._owner or variable) for variable in item.inputs]
+    for item in walk(model.root_node, 0):
+        if isinstance(item, GraphNode):
+            sources = [title(variable.producer or variable) for variable in item.inputs]
             graph.node.add(name=title(item), op=item.op_name, input=sources)
         else:
-            graph.node.add(name=title(item), op=item._kind)
+            graph.node.add(name=title(item), op=item.kind)
     return graph.SerializeToString()
 
 
@@ -141,7 +138,7 @@ def _images(variable: Any, batch: Any) -> np.ndarray:
     shape = (1, *variable.shape) if len(variable.shape) == 2 else variable.shape
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise ValueError(f"images have 1 or 3 channels, rows and columns, unlike {variable!r}.")
-    return Value._for(variable, batch)._data.reshape(-1, *shape)
+    return Value.for_variable(variable, batch).contents.reshape(-1, *shape)
 
 
 def _as_rgb_bytes(image: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """How much graphkit says of its own accord."""
 
-from __future__ import annotations
-
 import enum
 import sys
 

@@ -1,7 +1,5 @@
 """Losses that compare an output with its target."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +7,13 @@ from typing import Any
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.graph.function import Function
-from graphkit.graph.operation import operation, settle_by_broadcasting
-from graphkit.graph.tensor import Tensor, broadcast_together
+from graphkit.graph.lower import Tensor, broadcast_together, settle_by_broadcasting
+from graphkit.graph.operation import operation
 from graphkit.ir import Node, ShapeError
 from graphkit.ir.primitives.external import Watch
 from graphkit.ops import composites
-from graphkit.ops.reductions import reduced_axes
-from graphkit.ops.scoring import scores_and_targets, without_axes
+from graphkit.ops.math.reductions import reduced_axes
+from graphkit.ops.nn.scoring import scores_and_targets, without_axes
 
 __all__ = [
     "binary_cross_entropy",
@@ -30,7 +28,7 @@ __all__ = [
 _SATURATED = 8
 
 
-@operation("SquaredError", settle=settle_by_broadcasting)
+@operation("SquaredError/squared_error", settle=settle_by_broadcasting)
 def squared_error(output: Tensor, target: Tensor) -> Tensor:
     """The sum of the squared differences over a sample.
 
@@ -42,7 +40,7 @@ def squared_error(output: Tensor, target: Tensor) -> Tensor:
     return output.holding(ir.reduce_sum(error * error, output.static_axes)).reshaped(())
 
 
-@operation("CrossEntropyWithSoftmax", settle=settle_by_broadcasting)
+@operation("CrossEntropyWithSoftmax/cross_entropy_with_softmax", settle=settle_by_broadcasting)
 def cross_entropy_with_softmax(
     output_vector: Tensor, target_vector: Tensor, axis: Any = -1
 ) -> Tensor:
@@ -63,7 +61,7 @@ def cross_entropy_with_softmax(
     return without_axes(loss, axes) if is_dropped else loss
 
 
-@operation("BinaryCrossEntropy")
+@operation("BinaryCrossEntropy/binary_cross_entropy")
 def binary_cross_entropy(output: Node, target: Node) -> Node:
     """The cross entropy of each probability, with 1e-6 added inside both logarithms.
 
@@ -119,7 +117,7 @@ class _LogLikelihood(composites.GuardedLog):
         return [grad / ir.maximum(x, 1e-30)]
 
 
-@operation("Logistic", settle=settle_by_broadcasting)
+@operation("Logistic/weighted_binary_cross_entropy", settle=settle_by_broadcasting)
 def weighted_binary_cross_entropy(output: Tensor, target: Tensor, weight: Tensor) -> Tensor:
     """One sum for the whole batch, of `-weight * log(probability given to the target)`.
 
@@ -140,7 +138,7 @@ def weighted_binary_cross_entropy(output: Tensor, target: Tensor, weight: Tensor
     return Tensor(ir.reshape(ir.reduce_sum(losses, range(losses.rank)), ()))
 
 
-@operation("FMeasure", settle=settle_by_broadcasting)
+@operation("FMeasure/fmeasure", settle=settle_by_broadcasting)
 def _fmeasure(output: Tensor, target: Tensor, beta: float) -> Tensor:
     if output.rank != target.rank:
         raise ShapeError("needs an output and a target with the same number of axes.")

@@ -1,22 +1,19 @@
 """Ways to train a classifier without a softmax over all of its classes."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 from graphkit import ir, ops
 from graphkit.axis import InferredDimension
 from graphkit.graph.function import Function
+from graphkit.graph.lower import Context, Tensor, broadcast_together
 from graphkit.graph.operation import operation
-from graphkit.graph.primitive import Context
-from graphkit.graph.tensor import Tensor, broadcast_together
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.initializer import glorot_normal
 from graphkit.ir import Node, Shape, ShapeError
 from graphkit.ops import composites
-from graphkit.ops.products import contract
-from graphkit.ops.sampling import sampler
+from graphkit.ops.math.products import contract
+from graphkit.ops.nn.sampling import sampler
 
 __all__ = ["hierarchical_softmax_layer", "nce_loss"]
 
@@ -32,7 +29,7 @@ def _softplus(x: Node) -> Node:
     return composites.LogAddExp()(x, ir.literal(0, x.dtype))
 
 
-@operation("NCE", settle=_settle_nce)
+@operation("NCE/nce_loss", settle=_settle_nce)
 def nce_loss(
     weights: Tensor,
     biases: Tensor,

@@ -1,15 +1,13 @@
 """Learning to rank."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from graphkit import ir
+from graphkit.graph.lower import Tensor
 from graphkit.graph.operation import operation
-from graphkit.graph.tensor import Tensor
 from graphkit.ir import Composite, Node
 from graphkit.ops import composites
-from graphkit.ops.scoring import Queries, ranking_columns
+from graphkit.ops.nn.scoring import Queries, ranking_columns
 
 __all__ = ["lambda_rank"]
 
@@ -47,7 +45,7 @@ class _LambdaRank(Composite):
         return [-grad * ir.reduce_sum(ir.select(queries.same_query, pull, 0), [1]), None, None]
 
 
-@operation("LambdaRank")
+@operation("LambdaRank/lambda_rank")
 def lambda_rank(output: Tensor, gain: Tensor, group: Tensor) -> Tensor:
     """`100 * (1 - mean NDCG)` times the number of samples: one number for the batch.
 

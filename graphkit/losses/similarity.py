@@ -1,12 +1,10 @@
 """Cosine similarities."""
 
-from __future__ import annotations
-
 import operator
 
 from graphkit import ir
-from graphkit.graph.operation import operation, settle_by_broadcasting
-from graphkit.graph.tensor import Tensor, broadcast_together
+from graphkit.graph.lower import Tensor, broadcast_together, settle_by_broadcasting
+from graphkit.graph.operation import operation
 from graphkit.ir import FLOAT64, Node, ShapeError
 from graphkit.ops import composites
 
@@ -27,14 +25,17 @@ def _cosine(x: Node, y: Node) -> Node:
     return composites.GuardedDivide()(ir.reduce_sum(x * y, last), lengths)
 
 
-@operation("CosDistance", settle=settle_by_broadcasting)
+@operation("CosDistance/cosine_distance", settle=settle_by_broadcasting)
 def cosine_distance(x: Tensor, y: Tensor) -> Tensor:
     """The cosine of the angle between two samples: a similarity, in spite of its name."""
     x, y = _as_vectors(x, y)
     return x.holding(_cosine(x.node, y.node)).reshaped(())
 
 
-@operation("CosDistanceWithNegativeSamples", settle=settle_by_broadcasting)
+@operation(
+    "CosDistanceWithNegativeSamples/cosine_distance_with_negative_samples",
+    settle=settle_by_broadcasting,
+)
 def cosine_distance_with_negative_samples(
     x: Tensor, y: Tensor, shift: int, num_negative_samples: int
 ) -> Tensor:

@@ -1,15 +1,22 @@
 """Replacing chosen nodes throughout a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphkit.graph.apply import Apply, Combine, applies_under, leaves_under
-from graphkit.graph.cloning import Block, CloneMethod, Cloner, replace_placeholders
-from graphkit.graph.function import Function
-from graphkit.graph.running import as_variables
-from graphkit.graph.variables import Variable, new_placeholder
+from graphkit.graph.function import Function, as_function
+from graphkit.graph.nodes import (
+    Block,
+    CloneMethod,
+    Cloner,
+    Combine,
+    GraphNode,
+    Variable,
+    as_variables,
+    leaves_under,
+    new_placeholder,
+    nodes_under,
+    replace_placeholders,
+)
 
 
 def convert(
@@ -20,17 +27,17 @@ def convert(
     Blocks are entered. The converter builds on the node's `inputs`. The result shares the inputs
     and the parameters of `root_func`, which stays as it is.
     """
-    root = _converted(root_func._root, filter, converter)
-    if root is root_func._root:
+    root = _converted(root_func.root_node, filter, converter)
+    if root is root_func.root_node:
         return root_func
-    function = Function._around(root)
-    function._signature = root_func._signature
-    return function
+    return as_function(root, root_func._signature)
 
 
-def _converted(root: Apply, filter: Callable[..., Any], converter: Callable[..., Any]) -> Apply:
-    replacements: dict[Apply, Sequence[Variable]] = {}
-    for node in applies_under(root.outputs):
+def _converted(
+    root: GraphNode, filter: Callable[..., Any], converter: Callable[..., Any]
+) -> GraphNode:
+    replacements: dict[GraphNode, Sequence[Variable]] = {}
+    for node in nodes_under(root.outputs):
         if filter(node.handle):
             replacements[node] = made = as_variables(converter(node.handle))
             if len(made) != len(node.outputs):
@@ -45,7 +52,7 @@ def _converted(root: Apply, filter: Callable[..., Any], converter: Callable[...,
     return _replaced(root, replacements) if replacements else root
 
 
-def _replaced(root: Apply, replacements: dict[Apply, Sequence[Variable]]) -> Apply:
+def _replaced(root: GraphNode, replacements: dict[GraphNode, Sequence[Variable]]) -> GraphNode:
     """A copy of the graph. The replaced nodes are gaps at first, because they may be on a cycle."""
     everything = [*root.outputs, *[x for made in replacements.values() for x in made]]
     gaps = {output: new_placeholder() for node in replacements for output in node.outputs}
@@ -55,7 +62,7 @@ def _replaced(root: Apply, replacements: dict[Apply, Sequence[Variable]]) -> App
     filled: dict[Variable, Variable] = {}
     for node, made in replacements.items():
         # A replacement may be built on the very node that it replaces.
-        others = {old: new for old, new in cloner.clones.items() if old._owner is not node}
+        others = {old: new for old, new in cloner.clones.items() if old.producer is not node}
         clones = Cloner(CloneMethod.share, others).all(made)
         filled.update(zip([gaps[output] for output in node.outputs], clones, strict=True))
     for gap in filled:
@@ -63,6 +70,6 @@ def _replaced(root: Apply, replacements: dict[Apply, Sequence[Variable]]) -> App
             filled[gap] = filled[filled[gap]]
     replace_placeholders(Combine([*copy.outputs, *filled.values()], ""), filled)
     outputs = [filled.get(output, output) for output in copy.outputs]
-    last = outputs[0]._owner
+    last = outputs[0].producer
     is_whole = last is not None and last.outputs == outputs and not isinstance(root, Combine)
     return last if last is not None and is_whole else Combine(outputs, root.name)

@@ -1,7 +1,5 @@
 """`optimized_rnnstack` as ordinary recurrent layers."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -10,9 +8,9 @@ import numpy as np
 from graphkit import layers, ops
 from graphkit.default_options import default_options
 from graphkit.graph.function import Function
-from graphkit.graph.variables import Parameter, Stored
+from graphkit.graph.nodes import Parameter, Stored
 from graphkit.misc.converter import convert
-from graphkit.ops.rnn_stack import weight_layout
+from graphkit.ops.sequence.rnn_stack import weight_layout
 
 
 def convert_optimized_rnnstack(cudnn_model: Function) -> Function:
@@ -36,7 +34,7 @@ def convert_optimized_rnnstack(cudnn_model: Function) -> Function:
     def as_layers(stack: Function) -> Function:
         x: Any
         x, weights = stack.inputs
-        if not isinstance(weights := weights._resolved(), Stored):
+        if not isinstance(weights := weights.resolved(), Stored):
             raise ValueError(f"the weights {weights!r} must be a Parameter or a Constant.")
         for layer in cells(weights, x.shape[0], **stack.attributes):
             outputs = [

@@ -6,9 +6,9 @@ graphkit, so nothing here does until it is used.
 
 from typing import Any
 
-from graphkit.graph.apply import sources_of
-from graphkit.graph.formats import READERS, WRITERS, ModelFormat
+from graphkit.graph import upward
 from graphkit.graph.function import Function
+from graphkit.graph.nodes import sources_of
 from graphkit.ir import postorder
 
 __all__ = ["with_mode"]
@@ -28,8 +28,8 @@ def with_mode(model: Function, mode: str) -> Function:
         raise ValueError(f"a mode is 'follow', 'frozen' or 'file', not {mode!r}.")
     clone = model.clone("share", {x: x for x in model.arguments})
     for variable in postorder(clone.outputs, sources_of):
-        if isinstance(variable._owner, OnnxNode):
-            variable._owner.mode = mode
+        if isinstance(variable.producer, OnnxNode):
+            variable.producer.mode = mode
     return clone
 
 
@@ -45,4 +45,4 @@ def _load(source: Any) -> Any:
     return load(source)
 
 
-WRITERS[ModelFormat.ONNX], READERS[ModelFormat.ONNX] = _save, _load
+upward.save_onnx, upward.load_onnx = _save, _load

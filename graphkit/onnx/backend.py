@@ -1,7 +1,5 @@
 """graphkit as an `onnx.backend.base.Backend`, which ONNX's own test suite can run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,13 +1,10 @@
 """Internal: finding the lengths of the inputs at which a model starts to compute something else."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from graphkit.graph.feeding import Feed
-from graphkit.graph.tensor import BATCH
+from graphkit.graph.lower import BATCH, Feed
 from graphkit.ir import Size
 from graphkit.ir.comparisons import number_for
 from graphkit.ir.sizes import symbols_of

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit import ir
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.primitive import OPERATIONS, Primitive
-from graphkit.graph.tensor import Tensor
-from graphkit.graph.variables import Stored, Variable
+from graphkit.graph.lower import OPERATIONS, Lowering, OperationNode, Tensor
+from graphkit.graph.nodes import Stored, Variable
 from graphkit.ir import Node
 
 NATIVE_NORMALIZATION = OPERATIONS["BatchNormalization/batch_normalization"]
@@ -89,13 +87,13 @@ class KeepingTraining(Lowering):
         return x if ir.is_literal(rate, 0) else IdleDropout(next(self._labels))(x, rate)
 
     def lower_one(self, variable: Variable) -> None:
-        is_new, node = variable not in self.tensors, variable._owner
+        is_new, node = variable not in self.tensors, variable.producer
         super().lower_one(variable)
-        if is_new and isinstance(node, Primitive) and node.operation is NATIVE_NORMALIZATION:
+        if is_new and isinstance(node, OperationNode) and node.operation is NATIVE_NORMALIZATION:
             self.tensors[variable] = self._normalization(node, self.tensors[variable])
-            self._keep_apart([variable] if variable._is_distinct else [])
+            self._keep_apart([variable] if variable.is_distinct else [])
 
-    def _normalization(self, node: Primitive, result: Tensor) -> Tensor:
+    def _normalization(self, node: OperationNode, result: Tensor) -> Tensor:
         x, *vectors, _ = [self.tensors[variable] for variable in node.inputs]
         options: dict[str, Any] = node.attributes
         pixels = x.shape[1:] if options["spatial"] else ()
@@ -106,12 +104,12 @@ class KeepingTraining(Lowering):
             is_real = x.positions < x.steps.column
             flags = ir.reshape(is_real, (rows.shape[0], *[1] * (rows.rank - 1)))
             rows = ir.select(flags, rows, rows)
-        count = node.inputs[-1]._resolved()
+        count = node.inputs[-1].resolved()
         averaging = Averaging(
             float(options["normalization_time_constant"]),
             float(options["blend_time_constant"]),
             bool(options.get("sync")),
-            float(count._storage().item()) if isinstance(count, Stored) else 0.0,
+            float(count.asarray().item()) if isinstance(count, Stored) else 0.0,
         )
         flat = [ir.reshape(ir.cast(vector.node, dtype), (channels,)) for vector in vectors]
         epsilon = float(np.float32(options["epsilon"]))  # all that an attribute holds

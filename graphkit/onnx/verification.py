@@ -1,7 +1,5 @@
 """Internal: checking a file against the function that it was written from."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.graph.feeding import Feed, match_keys
+from graphkit.graph.data import Value
 from graphkit.graph.function import Function
-from graphkit.graph.tensor import BATCH
-from graphkit.graph.values import Value
-from graphkit.graph.variables import Variable
+from graphkit.graph.lower import BATCH, Feed
+from graphkit.graph.nodes import Variable
+from graphkit.graph.run import Feeder, match_keys
 from graphkit.ir.sizes import evaluate, symbols_of
 from graphkit.onnx.thresholds import symbols_in
 
@@ -100,7 +98,7 @@ def verify(
     for feed in working_feeds(function, inputs, sizes_to_try) if data is True else [data]:
         wanted = function.eval(feed, function.outputs)
         feed, keys = match_keys(feed, inputs, function.arguments)
-        arrays, _ = Feed(inputs, keeps_sparse=False).arrays([feed[key] for key in keys])
+        arrays, _ = Feeder(inputs, keeps_sparse=False).arrays([feed[key] for key in keys])
         try:
             session = session or onnxruntime.InferenceSession(
                 path, providers=["CPUExecutionProvider"]

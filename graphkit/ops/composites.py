@@ -4,8 +4,6 @@ Each has a derivative of its own, where that of its expansion would differ from 
 accuracy, and exporters can recognise it. None of the guards turns NaN into a number.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

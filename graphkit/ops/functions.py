@@ -1,14 +1,12 @@
 """`Function` and its relatives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 from graphkit.files import FileName
-from graphkit.graph.cloning import CloneMethod
-from graphkit.graph.formats import ModelFormat
 from graphkit.graph.function import Function
+from graphkit.graph.nodes import CloneMethod
+from graphkit.graph.saving import ModelFormat
 from graphkit.graph.user_function import UserFunction
 
 __all__ = [

@@ -1,17 +1,11 @@
 """Training models on minibatches."""
 
 from graphkit.train import distributed, fitting, trainer
+from graphkit.train.batches import minibatch_size_schedule
+from graphkit.train.configs import CheckpointConfig, CrossValidationConfig, DataUnit, TestConfig
 from graphkit.train.distributed import *
 from graphkit.train.trainer import Trainer
-from graphkit.train.training_session import (
-    CheckpointConfig,
-    CrossValidationConfig,
-    DataUnit,
-    TestConfig,
-    TrainingSession,
-    minibatch_size_schedule,
-    training_session,
-)
+from graphkit.train.training_session import TrainingSession, training_session
 
 __all__ = [
     "CheckpointConfig",

@@ -1,7 +1,5 @@
 """Internal: reading a source for a model's inputs, and measuring a metric over all of it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,13 +17,13 @@ from graphkit.io import (
     UserMinibatchSource,
 )
 from graphkit.io.minibatch import whole_number
-from graphkit.learners.schedules import Schedule
+from graphkit.learners.schedules import TrainingSchedule
 
 #: How much of their sources the ranks compare.
 _COMPARED_SAMPLES = 64
 
 
-class SizeSchedule(Schedule):
+class SizeSchedule(TrainingSchedule):
     """A schedule of whole numbers."""
 
     def __getitem__(self, count: int) -> int:
@@ -114,7 +112,7 @@ class Batches:
         # A source of the user's own deals out its shares itself.
         if job.size() > 1 and isinstance(self.source, (MinibatchSource, MinibatchSourceFromData)):
             start = self.source.get_checkpoint_state()
-            rows = [x.data._data for x in self._share(_COMPARED_SAMPLES, 1, 0).values()]
+            rows = [x.data.contents for x in self._share(_COMPARED_SAMPLES, 1, 0).values()]
             self.source.restore_from_checkpoint(start)
             arrays = [y for x in rows for y in ((x.indices, x.data) if hasattr(x, "nnz") else [x])]
             if not agreement.are_same(arrays, "the check of a source"):

@@ -6,11 +6,9 @@ included. So the two need not be replaced in the same instant, and a crash canno
 With distributed learners, rank 0 writes for all. With a split model, each rank writes its own.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,17 +18,14 @@ from graphkit.files import FileName, drafting, put, user_path
 from graphkit.formats import archive
 from graphkit.formats.describing import Listing
 from graphkit.formats.restoring import restorer
-from graphkit.graph.apply import Apply, Combine
-from graphkit.graph.function import Function
-from graphkit.graph.pausing import Pause
-from graphkit.graph.plan import Plan
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.running import as_variables
+from graphkit.graph.data import Pause
+from graphkit.graph.lower import OperationNode
+from graphkit.graph.nodes import GraphNode
+from graphkit.graph.run import Plan
 from graphkit.learners import Learner
 from graphkit.train.divergence import spoiled_value
-
-if TYPE_CHECKING:
-    from graphkit.train.trainer import Trainer
+from graphkit.train.step import TrainingStep
+from graphkit.train.team import Team
 
 
 def exists(filename: FileName) -> bool:
@@ -38,55 +33,55 @@ def exists(filename: FileName) -> bool:
     return user_path(_state_file(filename)).is_file()
 
 
-def own_name(trainer: Trainer, filename: FileName) -> FileName:
+def own_name(step: TrainingStep, filename: FileName) -> FileName:
     """Where this rank's checkpoint of that name is."""
-    if not trainer._is_split:
+    if not step.is_split:
         return filename
     folder, name = os.path.split(filename)
     return os.path.join(folder, f"rank{job.rank()}", name)
 
 
-def save(trainer: Trainer, filename: FileName, external_state: Any = None) -> None:
+def save(step: TrainingStep, filename: FileName, external_state: Any = None) -> None:
     """Write NAME and NAME.ckp. If that fails, the old ones stay."""
-    with trainer._lock:
-        listing = listing_of(trainer)
+    with step.lock:
+        listing = step.listing()
         _choose_seeds(listing)
         own = {
-            "carried": _carried(trainer, listing),
+            "carried": _carried(step, listing),
             "external_state": {} if external_state is None else external_state,
         }
-        if (team := trainer._team) is None:
-            return _write(trainer, own_name(trainer, filename), listing, own)
+        if not isinstance(step, Team):
+            return _write(step, own_name(step, filename), listing, own)
         job.meet("save_checkpoint")
-        together = {"other_ranks": job.all_objects(own)[1:], "distributed": team.save()}
+        together = {"other_ranks": job.all_objects(own)[1:], "distributed": step.save()}
         if job.rank() == 0:
-            _write(trainer, filename, listing, own | together)
+            _write(step, filename, listing, own | together)
         else:
-            refuse_together(trainer, filename, None)
+            refuse_together(step, filename, None)
         job.meet("the end of save_checkpoint")
 
 
-def _write(trainer: Trainer, filename: FileName, listing: Listing, rest: dict[str, Any]) -> None:
+def _write(step: TrainingStep, filename: FileName, listing: Listing, rest: dict[str, Any]) -> None:
     state_file = _state_file(filename)
     with drafting(filename) as model, drafting(state_file) as state:
         with Pause(listing.items):  # another trainer may share its parameters
             document = {
                 "model": listing.document(),
-                "learners": [learner.create_checkpoint() for learner in trainer._learners],
+                "learners": [learner.create_checkpoint() for learner in step.learners],
             }
             spoiled = spoiled_value(listing, document, state_file) if exists(filename) else None
-            refuse_together(trainer, filename, spoiled)
+            refuse_together(step, filename, spoiled)
             archive.write(state, "checkpoint", document | rest)
             archive.write(model, "model", document["model"])
-        if trainer._is_split:  # no part replaces an old one before all are written
+        if step.is_split:  # no part replaces an old one before all are written
             job.meet("the end of save_checkpoint")
         put(state, state_file, like=filename)
         put(model, filename, like=state_file)
 
 
-def refuse_together(trainer: Trainer, filename: FileName, spoiled: str | None) -> None:
+def refuse_together(step: TrainingStep, filename: FileName, spoiled: str | None) -> None:
     """Raise on all ranks if any has a `spoiled` value."""
-    is_shared = trainer._team is not None or trainer._is_split
+    is_shared = isinstance(step, Team) or step.is_split
     if is_shared and job.meet("the check of a checkpoint", spoiled is not None).any():
         spoiled = next(filter(None, job.all_objects(spoiled)))
     if spoiled is not None:
@@ -100,35 +95,35 @@ def refuse_together(trainer: Trainer, filename: FileName, spoiled: str | None) -
         )
 
 
-def restore(trainer: Trainer, filename: FileName) -> Any:
+def restore(step: TrainingStep, filename: FileName) -> Any:
     """Put the trainer back where it was, or change nothing. Returns the external state."""
-    filename = own_name(trainer, filename)
-    rank, ranks = (job.rank(), job.size()) if trainer._team else (0, 1)
-    listing = listing_of(trainer)
-    with trainer._lock, trainer._stepping.step():
-        earlier = [learner.create_checkpoint() for learner in trainer._learners]
+    filename = own_name(step, filename)
+    rank, ranks = (job.rank(), job.size()) if isinstance(step, Team) else (0, 1)
+    listing = step.listing()
+    with step.lock, step.stepping.step():
+        earlier = [learner.create_checkpoint() for learner in step.learners]
         with archive.read(_state_file(filename), "checkpoint") as document:
             restore_values = restorer(listing, document["model"])
-            if len(document["learners"]) != len(trainer._learners):
+            if len(document["learners"]) != len(step.learners):
                 raise archive.Unusable(
-                    f"has {len(document['learners'])} learners, not {len(trainer._learners)}"
+                    f"has {len(document['learners'])} learners, not {len(step.learners)}"
                 )
             writers = [document, *document.get("other_ranks", ())]
             own = writers[rank if len(writers) == ranks else 0]
-            carried = _own_carried(trainer, listing, writers, rank, ranks)
+            carried = _own_carried(step, listing, writers, rank, ranks)
             rates = _dropout_rates(listing, document["model"]["entries"])
             state = own["external_state"]
-            _restore_learners(trainer._learners, document["learners"], earlier)
+            _restore_learners(step.learners, document["learners"], earlier)
         restore_values()
         for node, rate in rates.items():
             node.set_attribute("dropoutRate", rate)
-        for plan in trainer._plans.values():
+        for plan in step.plans.values():
             plan.carried.clear()
             plan.carried.update(carried.get(plan, {}))
-        if trainer._team:
-            trainer._team.restore(document.get("distributed"))
-        if trainer._is_split:
-            job.meet(f"a checkpoint of {trainer.total_number_of_samples_seen} samples")
+        if isinstance(step, Team):
+            step.restore(document.get("distributed"))
+        if step.is_split:
+            job.meet(f"a checkpoint of {step.learners[0].total_number_of_samples_seen()} samples")
         return state
 
 
@@ -142,45 +137,39 @@ def _state_file(filename: FileName) -> str:
     return f"{os.fspath(filename)}.ckp"
 
 
-def listing_of(trainer: Trainer) -> Listing:
-    """The trainer's model and criteria."""
-    outputs = () if trainer.model is None else as_variables(trainer.model)
-    return Listing(Function._around(Combine([*outputs, *trainer._criteria], "")))
-
-
 def _choose_seeds(listing: Listing) -> None:
     """Dropout takes an automatic seed at the first step, and another process may take another."""
     for node in listing.items:
-        if isinstance(node, Primitive):
+        if isinstance(node, OperationNode):
             node.choose_seed()
 
 
-def _dropout_rates(listing: Listing, entries: list[Any]) -> dict[Apply, float]:
+def _dropout_rates(listing: Listing, entries: list[Any]) -> dict[GraphNode, float]:
     return {
         node: float(entry["attributes"]["dropout_rate"])
         for node, entry in zip(listing.items, entries, strict=True)
-        if isinstance(node, Primitive) and "dropout_rate" in node.attributes
+        if isinstance(node, OperationNode) and "dropout_rate" in node.attributes
     }
 
 
-def _carried(trainer: Trainer, listing: Listing) -> list[dict[str, Any]]:
+def _carried(step: TrainingStep, listing: Listing) -> list[dict[str, Any]]:
     """The steps that the next minibatch may continue from. Each choice of outputs has its own."""
     return [
         {
             "outputs": listing.references(wanted),
-            "learners": [trainer._learners.index(learner) for learner in active],
+            "learners": [step.learners.index(learner) for learner in active],
             "steps": {listing.positions[delay]: steps for delay, steps in plan.carried.items()},
         }
-        for (wanted, active), plan in trainer._plans.items()
+        for (wanted, active), plan in step.plans.items()
         if plan.carried and all(output in listing for output in wanted)
     ]
 
 
 def _own_carried(
-    trainer: Trainer, listing: Listing, writers: list[Any], rank: int, ranks: int
+    step: TrainingStep, listing: Listing, writers: list[Any], rank: int, ranks: int
 ) -> dict[Plan, dict[Any, np.ndarray]]:
     """This rank's part of what the ranks that wrote a checkpoint had carried."""
-    saved = [dict(_carried_from(trainer, listing, x) for x in y["carried"]) for y in writers]
+    saved = [dict(_carried_from(step, listing, x) for x in y["carried"]) for y in writers]
     if len(saved) == ranks:
         return saved[rank]
     return {
@@ -193,10 +182,10 @@ def _own_carried(
 
 
 def _carried_from(
-    trainer: Trainer, listing: Listing, saved: dict[str, Any]
+    step: TrainingStep, listing: Listing, saved: dict[str, Any]
 ) -> tuple[Plan, dict[Any, Any]]:
     wanted = tuple(map(listing.variable, saved["outputs"]))
-    plan = trainer._plan(wanted, tuple(trainer._learners[k] for k in saved["learners"]))
+    plan = step.plan(wanted, tuple(step.learners[k] for k in saved["learners"]))
     return plan, {listing.items[position]: steps for position, steps in saved["steps"].items()}
 
 

@@ -13,7 +13,7 @@ from graphkit.io.minibatch import whole_number
 from graphkit.logging.writer import NEVER
 from graphkit.train import checkpoint
 from graphkit.train.batches import Batches, is_source, minibatch_size_schedule, source_of_arrays
-from graphkit.train.trainer import Trainer
+from graphkit.train.step import TrainingStep
 
 
 class DataUnit(enum.IntEnum):
@@ -58,11 +58,11 @@ class CheckpointConfig:
             raise ValueError("checkpoints have a frequency, but no filename.")
         self.restore, self.preserve_all = restore, preserve_all
 
-    def _to_restore(self, trainer: Trainer) -> str | None:
+    def _to_restore(self, step: TrainingStep) -> str | None:
         """The checkpoint of this name, or else the preserved one with the highest number."""
         if not (self.filename and self.restore):
             return None
-        path = user_path(checkpoint.own_name(trainer, self.filename))
+        path = user_path(checkpoint.own_name(step, self.filename))
         if checkpoint.exists(path):
             return self.filename
         names = [file.stem for file in path.parent.glob("*.ckp")]

@@ -4,8 +4,6 @@ A model may hold -inf on purpose, as a mask. So only what the older checkpoint h
 for a session's first checkpoint, what was finite when the session began.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -13,8 +11,8 @@ import numpy as np
 from graphkit.files import FileName
 from graphkit.formats import archive
 from graphkit.formats.describing import Listing
-from graphkit.graph.pausing import is_changed_by_steps
-from graphkit.graph.variables import Stored
+from graphkit.graph.data import is_changed_by_steps
+from graphkit.graph.nodes import Stored
 
 #: A part of a checkpoint: "model" or "learners", and a position there.
 _Place = tuple[str, int]
@@ -41,8 +39,8 @@ def spoiled_value(listing: Listing, document: dict[str, Any], older: FileName) -
 
 def flaws(listing: Listing) -> dict[str, int]:
     """How many numbers are not finite in each parameter and constant, by its uid."""
-    stored = [x for x in listing.items if isinstance(x, Stored) and x._array is not None]
-    return {x.uid: _not_finite(x._storage()) for x in stored}
+    stored = [x for x in listing.items if isinstance(x, Stored)]
+    return {x.uid: _not_finite(x.buffer.read()) for x in stored if x.buffer is not None}
 
 
 def spoiled_since(listing: Listing, earlier: dict[str, int]) -> str | None:
@@ -53,7 +51,7 @@ def spoiled_since(listing: Listing, earlier: dict[str, int]) -> str | None:
 
 
 def _is_trained(value: Stored) -> bool:
-    return value.is_parameter or is_changed_by_steps(value._array)
+    return value.is_parameter or is_changed_by_steps(value.buffer)
 
 
 def _count_at(document: dict[str, Any], place: _Place) -> int:

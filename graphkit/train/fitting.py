@@ -1,11 +1,9 @@
 """Internal: `Function.train` and `Function.test`, which set up a session in one call."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from graphkit.eval import Evaluator
-from graphkit.graph.fitting import IMPLEMENTATIONS
+from graphkit.graph import upward
 from graphkit.graph.function import Function
 from graphkit.io.minibatch import whole_number
 from graphkit.logging.writer import NEVER, ProgressWriter, Span, as_writers, average, recent_average
@@ -150,4 +148,4 @@ def _sorted_callbacks(callbacks: Any) -> tuple[tuple[ProgressWriter, ...], list[
     return as_writers([x for x in given if not (x is None or isinstance(x, _CONFIGS))]), configs
 
 
-IMPLEMENTATIONS.update(train=train, test=test)
+upward.train, upward.test = train, test

@@ -1,41 +1,32 @@
-"""Internal: what a `Trainer` with distributed learners does together with the other ranks.
-
-A step is `begin`, the compiled program with `combine` between its gradients and its update, and
-`finish`.
-"""
-
-from __future__ import annotations
+"""Internal: a training step with distributed learners, which all ranks take together."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
 from graphkit.distributed import DistributedLearner, agreement, job, shares, transfers
-from graphkit.formats.describing import Listing
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.pausing import StepLock
-from graphkit.graph.plan import Plan
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.variables import Constant, Parameter, Stored
+from graphkit.graph.lower import Lowering, OperationNode
+from graphkit.graph.nodes import Constant, Parameter, Stored
+from graphkit.graph.run import Plan
 from graphkit.ir import Node
 from graphkit.learners import Learner
 from graphkit.logging.trace_level import TraceLevel, notify
-from graphkit.logging.writer import ProgressWriter
+from graphkit.train.reporting import Reporter
+from graphkit.train.step import Begun, TrainingStep
 
 
-class Team:
-    """`listing` lists the trainer's graph, and `stepping` is held while its values change."""
+class Team(TrainingStep):
+    """The ranks exchange their gradients inside the program, or their parameters after a block."""
 
-    def __init__(
-        self,
-        learners: Sequence[Any],
-        listing: Callable[[], Listing],
-        writers: Sequence[ProgressWriter],
-        stepping: StepLock,
-    ) -> None:
+    def __init__(self, outputs: Any, criteria: Any, learners: Any, reporter: Reporter) -> None:
+        super().__init__(outputs, criteria, learners, reporter)
+        if self.is_split:
+            raise ValueError(
+                "a model with layouts takes the same data on all ranks, and ordinary learners."
+            )
         if not all(isinstance(learner, DistributedLearner) for learner in learners):
             raise ValueError("if one of a Trainer's learners is distributed, all must be.")
         if len({(x._steps_alone, x._distributed_after) for x in learners}) > 1:
@@ -43,8 +34,8 @@ class Team:
                 "a Trainer's distributed learners must all be data parallel or all use block "
                 "momentum, and have the same distributed_after."
             )
-        self._learners: Sequence[DistributedLearner] = learners
-        self._listing, self._writers, self._stepping = listing, writers, stepping
+        self._distributed: Sequence[DistributedLearner] = learners
+        self.shares_minibatches = not learners[0]._steps_alone
         self._has_started = False
         #: Whether the current step is on the samples of all ranks, and not only on rank 0's.
         self._is_shared = False
@@ -53,44 +44,39 @@ class Team:
     @property
     def is_warming_up(self) -> bool:
         """Whether only rank 0's samples count for the next step."""
-        seen = max(x.total_number_of_samples_seen for x in self._learners)
-        return seen < self._learners[0]._distributed_after
+        seen = max(x.total_number_of_samples_seen for x in self._distributed)
+        return seen < self._distributed[0]._distributed_after
 
-    @property
-    def shares_minibatches(self) -> bool:
-        """Whether a step is on one minibatch of all ranks, and not on each rank's own."""
-        return not self._learners[0]._steps_alone
-
-    def begin(self, plan: Plan, arguments: Any, ends_sweep: bool) -> shares.Share | None:
+    def _begin(self, plan: Plan, arguments: Any, ends_sweep: bool) -> Begun | None:
         """This rank's share of the next minibatch, or None if no rank has any samples."""
         self._is_shared = not self.is_warming_up
         if not self._is_shared and job.rank():
             arguments, ends_sweep = {}, False
-        rates = ", ".join([str(x.learning_rate()) for x in self._learners])
+        rates = ", ".join([str(x.learning_rate()) for x in self._distributed])
         purpose = f"train_minibatch with the learning rate {rates}"
         share = shares.prepare(plan, arguments, purpose, ends_sweep)
         if share is None:
             self.end_blocks()
             return None
         if not self._has_started:  # the first data may have settled the parameters' shapes
-            with self._stepping.step():
+            with self.stepping.step():
                 self._start()
-            return self.begin(plan, arguments, ends_sweep)
+            return self._begin(plan, arguments, ends_sweep)
         self._has_samples = share.call.sample_count > 0
-        for learner in self._learners if self._is_shared else ():
+        for learner in self._distributed if self._is_shared else ():
             learner._begin()
-        return share
+        own = share.call.sample_count if self._is_alone else share.total_count
+        return *share[:4], own, share.ends_sweep
 
-    def update_count(self, share: shares.Share) -> int:
-        """The number of samples behind the gradients that this rank updates with."""
-        is_alone = self._is_shared and self._learners[0]._steps_alone
-        return share.call.sample_count if is_alone else share.total_count
+    @property
+    def _is_alone(self) -> bool:
+        return self._is_shared and not self.shares_minibatches
 
-    def combine(
+    def _combine(
         self, lowering: Lowering, totals: list[Node], gradients: dict[Parameter, Node]
     ) -> tuple[list[Node], dict[Parameter, Node]]:
         """The totals and the gradients of the whole minibatch. Each learner sends one buffer."""
-        senders = [x for x in self._learners if x.parameters()[0] in gradients]
+        senders = [x for x in self._distributed if x.parameters()[0] in gradients]
         buffers = [_packed(totals, ir.FLOAT64)]
         buffers += [_packed([gradients[x] for x in y.parameters()], y._dtype) for y in senders]
         exchange, types = functools.partial(self._exchange, senders), [x.type for x in buffers]
@@ -114,14 +100,14 @@ class Team:
             ],
         ]
 
-    def finish(self, plan: Plan, share: shares.Share, updated: bool) -> bool:
-        """End a step. Returns whether any rank has updated its parameters."""
-        for learner in [x._learner for x in self._learners if not self.update_count(share)]:
+    def _finish(self, plan: Plan, begun: Begun, updated: bool) -> bool:
+        *_, count, own, ends_sweep = begun
+        for learner in [x._learner for x in self._distributed if not own]:
             if learner.learning_rate():  # it had no samples, but its schedules go on
-                Learner._finish(learner, share.total_count, share.ends_sweep)
+                Learner._finish(learner, count, ends_sweep)
                 updated = True
         if self._is_shared and updated:
-            self._report(max([x._finish(share.total_count) for x in self._learners]))
+            self._reporter.synchronized(max([x._finish(count) for x in self._distributed]))
         elif not (self._is_shared or self.is_warming_up):
             # Rank 0 has had all sequences so far, and some may continue on the other ranks.
             carried = job.object_from(0, list(plan.carried.values()))
@@ -131,23 +117,19 @@ class Team:
 
     def end_blocks(self) -> None:
         """Make the parameters the same on all ranks."""
-        with self._stepping.step():
-            samples = max([learner._end_block() for learner in self._learners])
-        self._report(samples)
-
-    def _report(self, block_samples: int) -> None:
-        for writer in self._writers if block_samples else ():
-            writer._synchronized(block_samples)
+        with self.stepping.step():
+            samples = max([learner._end_block() for learner in self._distributed])
+        self._reporter.synchronized(samples)
 
     def settle(self) -> None:
         """Give all ranks the model that a checkpoint would hold, with rank 0's statistics."""
         self.end_blocks()
-        with self._stepping.step():
-            agreement.follow_values([x for x in self._listing().items if isinstance(x, Stored)])
+        with self.stepping.step():
+            agreement.follow_values([x for x in self.listing().items if isinstance(x, Stored)])
 
     def _start(self) -> None:
         """Start from rank 0's model and learners, but with random numbers of this rank's own."""
-        items = self._listing().items
+        items = self.listing().items
         changed = agreement.follow_values([x for x in items if isinstance(x, Stored)])
         if constants := [x for x in changed if isinstance(x, Constant)]:
             notify(
@@ -155,8 +137,8 @@ class Team:
                 f"Rank {job.rank()} takes rank 0's values for {len(constants)} constants, such as "
                 f"{constants[0]!r}. What is to differ between ranks must be an input.",
             )
-        agreement.follow_seeds([x for x in items if isinstance(x, Primitive)], apart=True)
-        for learner in [x._learner for x in self._learners]:
+        agreement.follow_seeds([x for x in items if isinstance(x, OperationNode)], apart=True)
+        for learner in [x._learner for x in self._distributed]:
             state = job.object_from(0, None if job.rank() else learner.create_checkpoint())
             if job.rank():
                 learner.restore_from_checkpoint(state)
@@ -165,11 +147,13 @@ class Team:
     def save(self) -> list[dict[str, np.ndarray]]:
         """What the distributed learners add to a checkpoint."""
         self.settle()
-        return [learner._save() for learner in self._learners]
+        return [learner._save() for learner in self._distributed]
 
     def restore(self, saved: Sequence[dict[str, np.ndarray]] | None) -> None:
         """Go on from a checkpoint, which a single process may have written."""
-        for learner, state in zip(self._learners, saved or [{}] * len(self._learners), strict=True):
+        for learner, state in zip(
+            self._distributed, saved or [{}] * len(self._distributed), strict=True
+        ):
             learner._restore(state)
         self._has_started = False
 

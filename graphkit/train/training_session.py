@@ -1,7 +1,5 @@
 """The training loop, with summaries, cross-validation and checkpoints along the way."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,6 +16,7 @@ from graphkit.train.configs import (
     Frequency,
     TestConfig,
 )
+from graphkit.train.team import Team
 from graphkit.train.trainer import Trainer
 
 __all__ = [
@@ -67,7 +66,8 @@ class TrainingSession:
     ) -> None:
         if not isinstance(trainer, Trainer):
             raise TypeError(f"a training session needs a Trainer, not {type(trainer).__name__}.")
-        self._trainer, self._team, streams = trainer, trainer._team, model_inputs_to_streams
+        self._trainer, self._step, streams = trainer, trainer._step, model_inputs_to_streams
+        self._team = self._step if isinstance(self._step, Team) else None
         self._training = Batches(mb_source, mb_size, streams, max_samples)
         self._max_sweeps = math.inf
         #: What the learners had done before, if that does not count towards the limits.
@@ -97,7 +97,7 @@ class TrainingSession:
     def _train(self) -> None:
         self._resume()
         if self._saving.frequency.period:
-            self._flaws_at_start = divergence.flaws(checkpoint.listing_of(self._trainer))
+            self._flaws_at_start = divergence.flaws(self._step.listing())
         self._goes_on = True
         while self._goes_on and (minibatch := self._next_minibatch()) is not None:
             self._goes_on, self._is_saved = self._trainer.train_minibatch(minibatch), False
@@ -121,7 +121,7 @@ class TrainingSession:
 
     def _counts(self) -> _Counts:
         # A learner does not count while its rate is 0, so the busiest one is asked.
-        learner = max(self._trainer._learners, key=lambda x: x._samples)
+        learner = max(self._step.learners, key=lambda x: x._samples)
         return {
             DataUnit.sample: learner._samples - self._start[DataUnit.sample],
             DataUnit.minibatch: learner._minibatches - self._start[DataUnit.minibatch],
@@ -161,11 +161,9 @@ class TrainingSession:
     def _save(self, index: int | None) -> None:
         name, state = self._saving.filename, self._training.source.get_checkpoint_state()
         if self._flaws_at_start is not None:
-            listing = checkpoint.listing_of(self._trainer)
+            listing = self._step.listing()
             spoiled = divergence.spoiled_since(listing, self._flaws_at_start)
-            checkpoint.refuse_together(
-                self._trainer, checkpoint.own_name(self._trainer, name), spoiled
-            )
+            checkpoint.refuse_together(self._step, checkpoint.own_name(self._step, name), spoiled)
             self._flaws_at_start = None
         own = {"source": state, "start": [self._start[unit] for unit in DataUnit]}
         self._trainer.save_checkpoint(name, own | {"is_latest": True})
@@ -177,8 +175,8 @@ class TrainingSession:
         notify(TraceLevel.Info, f"Saved the checkpoint '{name}'")
 
     def _resume(self) -> None:
-        name = self._saving._to_restore(self._trainer)
-        if self._team or self._trainer._is_split:
+        name = self._saving._to_restore(self._step)
+        if self._team or self._step.is_split:
             job.meet(f"the start of a session from {repr(name) if name else 'no checkpoint'}")
         if name is None:
             return

@@ -37,7 +37,7 @@ class RandomProgram:
         sizes, rng = {"batch": batch}, np.random.default_rng(batch)
         shapes = [[evaluate(size, sizes) for size in x.shape] for x in self.inputs]
         arrays = [np.asarray(rng.uniform(-1, 1, shape), self.dtype) for shape in shapes]
-        return named(backend)(self.program, [])(sizes)(arrays, ())
+        return named(backend).load(self.program, []).for_sizes(sizes)(arrays, ())
 
     def move_unary(self, x, axis):
         return self.pick([ir.tanh, lambda x: ir.exp(ir.tanh(x)), lambda x: 1 / (2 + x * x)])(x)

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from graphkit.backends.cpu import executable
-from graphkit.backends.cpu.fused import Fused
+from graphkit.backends import runtime
+from graphkit.backends.cpu.kernels.fused import Fused
 
 
 @pytest.fixture(autouse=True)
 def guarded(monkeypatch):
     monkeypatch.setenv("GRAPHKIT_GUARD", "1")
-    executable._compile.cache_clear()
+    runtime._placer.cache_clear()
     with C.debugging.use_backend("cpu"):
         yield
-    executable._compile.cache_clear()
+    runtime._placer.cache_clear()
 
 
 @pytest.fixture

@@ -6,19 +6,22 @@ from llvmlite import ir as llvm
 import graphkit as C
 from graphkit import ir
 from graphkit.backends import named
-from graphkit.backends.cpu.code import Code
-from graphkit.backends.cpu.driver import Driver, Worker
-from graphkit.backends.cpu.fused import Fused
-from graphkit.backends.cpu.machine import Machine
-from graphkit.backends.cpu.matmul import MatMul
+from graphkit.backends.cpu.codegen.code import Code
+from graphkit.backends.cpu.codegen.machine import Machine
+from graphkit.backends.cpu.kernels.fused import Fused
+from graphkit.backends.cpu.kernels.matmul import MatMul
+from graphkit.backends.cpu.runtime.driver import Driver, Worker
 from graphkit.compiler.nest import Nest
 from graphkit.compiler.schedule import build_schedule
+from graphkit.compiler.target import Target
 from tests.compiler.random_programs import RandomProgram
 
 
 def run(formula, *arrays):
     inputs = tuple(ir.Input(slot, x.shape, x.dtype)() for slot, x in enumerate(arrays))
-    return named("cpu")(ir.Program(inputs, (formula(*inputs),)), [])({})(arrays, ())[0]
+    return (
+        named("cpu").load(ir.Program(inputs, (formula(*inputs),)), []).for_sizes({})(arrays, ())[0]
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -114,7 +117,12 @@ def test_kernels_translate_for_arm():
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     programs = [RandomProgram(seed, dtype=ir.FLOAT32).program for seed in range(3)]
-    nests = {x.work for p in programs for x in build_schedule(p).steps if isinstance(x.work, Nest)}
+    nests = {
+        x.work
+        for p in programs
+        for x in build_schedule(p, Target()).steps
+        if isinstance(x.work, Nest)
+    }
     module = llvm.Module()
     for routine in [
         Driver(),

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from graphkit.backends.cpu.machine import host
+from graphkit.backends.cpu.codegen.machine import host
 from tests.compiler.random_programs import assert_backends_agree
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from graphkit.backends.cpu import planning
+from graphkit.backends.cpu.runtime import planning
 
 L = C.layers
 

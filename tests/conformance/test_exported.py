@@ -6,10 +6,9 @@ import onnxruntime
 import pytest
 
 import graphkit as C
-from graphkit.graph.apply import sources_of
-from graphkit.graph.feeding import Feed, match_keys
-from graphkit.graph.lowering import needed_inputs
-from graphkit.graph.running import as_variables
+from graphkit.graph.nodes.node import needed_inputs, sources_of
+from graphkit.graph.nodes.operands import as_variables
+from graphkit.graph.run.feeding import Feeder, match_keys
 from graphkit.ir import postorder
 from graphkit.onnx.writing.export import Export
 from tests.conformance.test_recorded import ATOL, CASES, RTOL, run_case
@@ -67,7 +66,7 @@ def compare(function, arguments, nameable, opset):
     fed = list(dict.fromkeys([*[x for x in function.signature if x in needed], *needed]))
     arguments, keys = match_keys(arguments, fed, nameable)
     given = [arguments[key] for key in keys]
-    arrays, continues = Feed(fed, keeps_sparse=False).arrays(given)
+    arrays, continues = Feeder(fed, keeps_sparse=False).arrays(given)
     if continues is not None or any(owner.op_name in NOT_COMPARABLE for owner in owners):
         return 0
     wanted = function.forward(dict(zip(fed, given, strict=True)))[1]
@@ -101,7 +100,7 @@ def compare(function, arguments, nameable, opset):
 def graph_of(runner):
     """What a function, trainer or evaluator computes, and the inputs that its data may name."""
     if isinstance(runner, C.Trainer):
-        return C.combine(runner._criteria), runner._nameable
+        return C.combine(runner._step._criteria), runner._step.nameable
     function = runner.evaluation_function if isinstance(runner, C.Evaluator) else runner
     return function, getattr(runner, "_nameable", function.arguments)
 

@@ -3,8 +3,10 @@ import sys
 import pytest
 
 import graphkit as C
-from graphkit.backends import cuda
-from graphkit.backends.cuda import blas, driver, hardware, ptx
+from graphkit.backends.cuda import devices
+from graphkit.backends.cuda.kernels import ptx
+from graphkit.backends.cuda.libraries import blas, driver
+from graphkit.backends.cuda.runtime import hardware
 from tests.cuda import simulated
 
 
@@ -18,7 +20,7 @@ def simulator(libraries, monkeypatch, request):
     """Puts the simulated libraries in place of NVIDIA's."""
     if request.config.option.gpu:
         pytest.skip("it looks into the simulated driver")
-    monkeypatch.setattr(driver, "system_driver", lambda: driver.Driver(libraries.library))
+    monkeypatch.setattr(driver, "bindings", libraries.bindings)
     monkeypatch.setattr(blas, "find_library", lambda: libraries.library)
     monkeypatch.setattr(ptx, "compiled", simulated.image_of)
     monkeypatch.setattr(hardware, "_BLOCKS_PER_PROCESSOR", 2)
@@ -28,7 +30,7 @@ def simulator(libraries, monkeypatch, request):
     libraries.calls.clear()
     yield libraries
     sys.setswitchinterval(interval)
-    cuda.backend.cache_clear()
+    devices.backend.cache_clear()
     hardware.open_gpu.cache_clear()
 
 

@@ -1,25 +1,30 @@
-"""A driver and a cuBLAS with NVIDIA's C interface, for a tiny GPU that is numba's simulator.
+"""A driver and a cuBLAS with NVIDIA's interfaces, for a tiny GPU that is numba's simulator.
 
 Device memory is host memory, so the backend runs unchanged, down to the bytes of each call.
 """
 
 import collections
 import ctypes
+import ctypes.util
 import functools
 import pickle
+import re
 import traceback
 import types
 
 import numpy as np
+import pytest
+from cuda.bindings import driver as bindings
 from numba import cuda
 from numba.cuda.simulator.kernel import FakeCUDAKernel
 
-from graphkit.backends.cuda import blas, driver
-from graphkit.backends.cuda.source import MATH_FUNCTIONS
+from graphkit.backends.cuda.kernels.source import MATH_FUNCTIONS
+from graphkit.backends.cuda.libraries import blas
 
 THREADS = 4
 ATTRIBUTES = {1: THREADS, 16: 1, 75: 9, 76: 0}
-FAULT = 700
+FAULT, SUCCESS = 700, bindings.CUresult.CUDA_SUCCESS
+HAS_DRIVER = ctypes.util.find_library("cuda") is not None
 #: Python's math raises where a GPU gives NaN or infinity.
 NUMPY_NAMES = {"pow": "power"} | {x: f"arc{x[1:]}" for x in MATH_FUNCTIONS if x[0] == "a"}
 MATH = types.SimpleNamespace(**{x: getattr(np, NUMPY_NAMES.get(x, x)) for x in MATH_FUNCTIONS})
@@ -35,8 +40,15 @@ def at(address, count, dtype):
     return np.frombuffer(memory, dtype)
 
 
-def put(place, value, dtype=np.int64):
-    at(place, 1, dtype)[0] = value
+checked = set()
+
+
+def require_real_signature(name, arguments):
+    """NVIDIA's bindings convert the arguments first, and only then look for a driver."""
+    if name not in checked and not HAS_DRIVER:
+        checked.add(name)
+        with pytest.raises(RuntimeError, match=r"libcuda|\bcuda\b|not found"):
+            getattr(bindings, name)(*arguments)
 
 
 def on_stream(work):
@@ -51,27 +63,43 @@ def on_stream(work):
 
 class Libraries:
     def __init__(self):
-        self.calls, self.fault = collections.Counter(), None
+        self.calls = collections.Counter()
         self.memory, self.capacity, self.version = {}, 2**30, 13000
         self.objects, self.captured, self.depth = [None], None, 0
+        names = [name for name in dir(self) if re.match("cu[A-Z]", name)]
+        self.bindings = types.SimpleNamespace(
+            **{name: functools.partial(self.in_driver, name) for name in names}
+        )
         self.library = types.SimpleNamespace()
-        for name, parameters in (driver.PROTOTYPES | blas.PROTOTYPES).items():
-            function = functools.partial(self.dispatch, name)
+        for name, parameters in blas.PROTOTYPES.items():
+            function = functools.partial(self.in_blas, name)
             setattr(self.library, name, ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(function))
 
     def dispatch(self, name, *arguments):
         self.calls[name] += 1
-        try:
-            if name.startswith(("cuMem", "cuLaunch", "cuStream", "cuGraph", "cuModule", "cublas")):
-                assert self.depth, f"{name} without a context"
-            return getattr(self, name)(*arguments) or 0
-        except Exception:
-            self.fault = ctypes.create_string_buffer(traceback.format_exc().encode())
-            return FAULT
+        if name.startswith(("cuMem", "cuLaunch", "cuStream", "cuGraph", "cuModule", "cublas")):
+            assert self.depth, f"{name} without a context"
+        return getattr(self, name)(*arguments)
 
-    def new(self, place, thing):
-        put(place, len(self.objects))
+    def in_driver(self, name, *arguments):
+        require_real_signature(name, arguments)
+        try:
+            result = self.dispatch(name, *arguments)
+        except MemoryError:
+            return bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
+        return (SUCCESS,) if result is None else (SUCCESS, result)
+
+    def in_blas(self, name, *arguments):
+        try:
+            self.dispatch(name, *arguments)
+        except Exception:
+            traceback.print_exc()
+            return FAULT
+        return 0
+
+    def new(self, kind, thing=None):
         self.objects.append(thing)
+        return kind(len(self.objects) - 1)
 
     def device(self, address, count, dtype=np.uint8):
         end = address + count * np.dtype(dtype).itemsize
@@ -82,40 +110,44 @@ class Libraries:
     def cuInit(self, flags):
         assert flags == 0
 
-    def cuGetErrorString(self, status, place):
-        put(place, ctypes.addressof(self.fault) if status == FAULT else 0)
+    def cuGetErrorString(self, status):
+        return b"a simulated error"
 
-    def cuDriverGetVersion(self, place):
-        put(place, self.version, np.int32)
+    def cuDriverGetVersion(self):
+        return self.version
 
-    def cuDeviceGetCount(self, place):
-        put(place, 2, np.int32)
+    def cuDeviceGetCount(self):
+        return 2
 
-    def cuDeviceGet(self, place, number):
-        put(place, number, np.int32)
+    def cuDeviceGet(self, number):
+        return bindings.CUdevice(number)
 
-    def cuDeviceGetName(self, place, length, device):
-        ctypes.memmove(place, b"Simulator\0", 10)
+    def cuDeviceGetName(self, length, device):
+        return b"Simulator\0".ljust(length)
 
-    def cuDeviceGetAttribute(self, place, which, device):
-        put(place, ATTRIBUTES[which], np.int32)
+    def cuDeviceGetAttribute(self, which, device):
+        return ATTRIBUTES[which]
 
-    def cuDeviceTotalMem_v2(self, place, device):
-        put(place, self.capacity)
+    def cuDeviceTotalMem(self, device):
+        return self.capacity
 
-    def cuPointerGetAttribute(self, place, which, address):
+    def cuPointerGetAttribute(self, which, address):
         self.device(address, 1)
-        put(place, 0, np.int32)
+        return 0
 
-    def cuDevicePrimaryCtxRetain(self, place, argument=None):
-        self.new(place, None)
+    def cuDevicePrimaryCtxRetain(self, device):
+        return self.new(bindings.CUcontext)
 
-    cuStreamCreate = cublasCreate_v2 = cuDevicePrimaryCtxRetain
+    def cuStreamCreate(self, flags):
+        return self.new(bindings.CUstream)
 
-    def cuCtxPushCurrent_v2(self, context):
+    def cublasCreate_v2(self, place):
+        at(place, 1, np.int64)[0] = 1
+
+    def cuCtxPushCurrent(self, context):
         self.depth += 1
 
-    def cuCtxPopCurrent_v2(self, place):
+    def cuCtxPopCurrent(self):
         self.depth -= 1
 
     def cuCtxSynchronize(self, *arguments):
@@ -123,41 +155,41 @@ class Libraries:
 
     cuStreamSynchronize = cublasSetStream_v2 = cublasSetWorkspace_v2 = cuCtxSynchronize
 
-    def cuMemAlloc_v2(self, place, size):
+    def cuMemAlloc(self, size):
         assert self.captured is None and size
         if size + sum(map(len, self.memory.values())) > self.capacity:
-            return driver.OUT_OF_MEMORY
+            raise MemoryError
         block = np.full(size, 0xFF, np.uint8)  # NaN, or -1
         self.memory[block.ctypes.data] = block
-        return put(place, block.ctypes.data)
+        return bindings.CUdeviceptr(block.ctypes.data)
 
-    def cuMemFree_v2(self, address):
+    def cuMemFree(self, address):
         assert self.captured is None
         del self.memory[address]
 
-    def cuMemcpyHtoDAsync_v2(self, target, source, size, stream):
+    def cuMemcpyHtoDAsync(self, target, source, size, stream):
         assert self.captured is None
         self.calls["bytes up"] += size
         self.device(target, size)[:] = at(source, size, np.uint8)
 
-    def cuMemcpyDtoHAsync_v2(self, target, source, size, stream):
+    def cuMemcpyDtoHAsync(self, target, source, size, stream):
         assert self.captured is None
         self.calls["bytes down"] += size
         at(target, size, np.uint8)[:] = self.device(source, size)
 
     @on_stream
-    def cuMemcpyDtoDAsync_v2(self, target, source, size, stream):
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
         return lambda: np.copyto(self.device(target, size), self.device(source, size))
 
     @on_stream
     def cuMemsetD8Async(self, target, byte, size, stream):
         return lambda: self.device(target, size).fill(byte)
 
-    def cuModuleLoadData(self, place, image):
-        self.new(place, pickle.loads(bytes.fromhex(image.split()[-1].decode())))
+    def cuModuleLoadData(self, image):
+        return self.new(bindings.CUmodule, pickle.loads(bytes.fromhex(image.split()[-1].decode())))
 
-    def cuModuleGetFunction(self, place, module, name):
-        kernel = self.objects[module]
+    def cuModuleGetFunction(self, module, name):
+        kernel = self.objects[int(module)]
         function = kernel.function(cuda, MATH)
 
         def quietly(*arguments):
@@ -168,13 +200,13 @@ class Libraries:
         twin = types.FunctionType(
             quietly.__code__, function.__globals__, closure=quietly.__closure__
         )
-        self.new(place, (kernel, twin))
+        return self.new(bindings.CUfunction, (kernel, twin))
 
     @on_stream
     def cuLaunchKernel(
         self, handle, blocks, gy, gz, threads, by, bz, shared, stream, pointers, extra
     ):
-        kernel, function = self.objects[handle]
+        kernel, function = self.objects[int(handle)]
         assert blocks > 0 and 0 < threads <= THREADS and (gy, gz, by, bz) == (1, 1, 1, 1)
         count = 7 * len(kernel.dtypes)
         words = [
@@ -189,15 +221,15 @@ class Libraries:
 
         return run
 
-    def cuStreamBeginCapture_v2(self, stream, mode):
+    def cuStreamBeginCapture(self, stream, mode):
         self.captured = []
 
-    def cuStreamEndCapture(self, stream, place):
-        self.new(place, self.captured)
-        self.captured = None
+    def cuStreamEndCapture(self, stream):
+        jobs, self.captured = self.captured, None
+        return self.new(bindings.CUgraph, jobs)
 
-    def cuGraphInstantiateWithFlags(self, place, graph, flags):
-        self.new(place, self.objects[graph])
+    def cuGraphInstantiate(self, graph, flags):
+        return self.new(bindings.CUgraphExec, self.objects[int(graph)])
 
     def cuGraphLaunch(self, graph, stream):
         for job in self.objects[graph]:

@@ -5,7 +5,7 @@ import pytest
 
 import graphkit as C
 from graphkit import backends, ir
-from graphkit.backends import cuda
+from graphkit.backends.cuda import devices
 from tests.ops.table import CASES
 
 
@@ -67,8 +67,8 @@ def test_integer_arithmetic(name, gpu):
     y = np.array([2, 2, -2, -2, 3, 0, 100, 7, 70, -1, -1, 1]).astype(dtype)
     x[-2:] = limits.min, limits.max
     found, wanted = [
-        backend(integer_program(dtype), [])({})([x, y], ())
-        for backend in (cuda.backend(0), backends.named("reference"))
+        backend.load(integer_program(dtype), []).for_sizes({})([x, y], ())
+        for backend in (devices.backend(0), backends.named("reference"))
     ]
     for got, want in zip(found, wanted, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)

@@ -10,10 +10,12 @@ from cuda import pathfinder
 
 import graphkit as C
 from graphkit import backends, ir
-from graphkit.backends.cuda import ptx
-from graphkit.backends.cuda.launches import Chip
-from graphkit.backends.cuda.planning import Plan
-from graphkit.backends.cuda.source import MATH_FUNCTIONS
+from graphkit.backends.cuda.backend import CudaBackend
+from graphkit.backends.cuda.kernels import ptx
+from graphkit.backends.cuda.kernels.launches import Chip
+from graphkit.backends.cuda.kernels.source import MATH_FUNCTIONS
+from graphkit.backends.cuda.runtime.planning import Actions
+from graphkit.backends.interface import Backend
 from graphkit.compiler.schedule import build_schedule
 from tests.cuda.test_kernels import integer_program
 
@@ -27,23 +29,25 @@ class Planned(Exception):
 
 
 def kernels_of(program, sizes, chip):
-    return set(Plan(build_schedule(program), sizes, chip, ()).kernels())
+    return set(Actions(build_schedule(program, CudaBackend.target), sizes, chip, ()).kernels())
 
 
 @pytest.fixture
 def planned(monkeypatch):
     """The kernels of the first program that a call runs, with cuBLAS and without."""
 
-    def load(program, residents):
-        def for_sizes(sizes):
-            chips = H100, H100._replace(has_blas=False)
-            raise Planned(set().union(*[kernels_of(program, sizes, chip) for chip in chips]))
+    class Planner(Backend):
+        def load(self, program, residents):
+            self.program = program
+            return self
 
-        return for_sizes
+        def for_sizes(self, sizes):
+            chips = H100, H100._replace(has_blas=False)
+            raise Planned(set().union(*[kernels_of(self.program, sizes, chip) for chip in chips]))
 
     def plan(call):
         with monkeypatch.context() as patch, pytest.raises(Planned) as raised:
-            patch.setattr(backends, "named", lambda name: load)
+            patch.setattr(backends, "named", lambda name: Planner())
             call()
         return raised.value.args[0]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from graphkit.backends import cuda
-from graphkit.backends.cuda import driver, hardware
+from graphkit.backends.cuda import devices
+from graphkit.backends.cuda.runtime import hardware
 from graphkit.layers import (
     LSTM,
     BatchNormalization,
@@ -76,12 +76,12 @@ def test_training_steps(build, gpu):
 
 def test_a_step_is_captured_once_and_weights_stay_on_the_device(simulator, gpu):
     job = Job().train(gpu, gpu)
-    assert simulator.calls["cuStreamBeginCapture_v2"] == 1
+    assert simulator.calls["cuStreamBeginCapture"] == 1
     simulator.calls.clear()
     job.train(gpu, gpu)
-    assert simulator.calls["cuGraphLaunch"] == simulator.calls["cuMemcpyHtoDAsync_v2"] == 2
-    assert simulator.calls["cuMemcpyDtoHAsync_v2"] == 2
-    assert not any(simulator.calls[x] for x in ("cuLaunchKernel", "cuMemAlloc_v2"))
+    assert simulator.calls["cuGraphLaunch"] == simulator.calls["cuMemcpyHtoDAsync"] == 2
+    assert simulator.calls["cuMemcpyDtoHAsync"] == 2
+    assert not any(simulator.calls[x] for x in ("cuLaunchKernel", "cuMemAlloc"))
 
 
 def test_training_moves_between_devices(gpu):
@@ -215,7 +215,7 @@ def test_what_is_missing_is_named(simulator, monkeypatch):
     monkeypatch.setattr(simulator, "version", 12040)
     with pytest.raises(ValueError, match="for CUDA 12, and CUDA 13 is needed"):
         C.gpu(0)
-    monkeypatch.setattr(driver, "system_driver", lambda: ctypes.CDLL("no-such-driver.so"))
+    monkeypatch.setattr(simulator, "cuInit", lambda flags: ctypes.CDLL("no-such-driver.so"))
     with pytest.raises(ValueError, match=r"driver .* is not installed"):
         C.gpu(0)
-    assert cuda.gpu_count() == 0
+    assert devices.gpu_count() == 0

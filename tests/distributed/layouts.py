@@ -102,7 +102,7 @@ def _two_layers(is_split, x):
 
 
 def _by_layer(model, values):
-    return [values[x] for x in sorted(model.parameters, key=lambda x: x._serial)]
+    return [values[x] for x in sorted(model.parameters, key=lambda x: x.serial)]
 
 
 def _own_parts(wholes, rank, ranks):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from graphkit.train import checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -81,10 +80,10 @@ class Run:
 def test_resuming(learner, done, tmp_path):
     run, fresh = Run(learner), Run(learner)
     run.train(*range(done))
-    checkpoint.save(run.trainer, tmp_path / "run")
+    run.trainer.save_checkpoint(tmp_path / "run")
     expected = run.train(done, done + 1)
     for resumed in (run, fresh):
-        assert checkpoint.restore(resumed.trainer, tmp_path / "run") == {}
+        assert resumed.trainer.restore_from_checkpoint(tmp_path / "run") == {}
         assert resumed.train(done, done + 1) == expected
         assert resumed.trainer.total_number_of_samples_seen == 8 * (done + 2)
 
@@ -95,10 +94,10 @@ def test_resuming_in_a_new_process_after_rates_were_changed(tmp_path):
     run.trainer.parameter_learners[0].reset_learning_rate(C.cosine_schedule(0.5, 40))
     run.dropped.set_attribute("dropoutRate", 0.6)
     run.train(1)
-    checkpoint.save(run.trainer, tmp_path / "run")
+    run.trainer.save_checkpoint(tmp_path / "run")
     script = (
         "import sys; from tests.formats.test_checkpoints import C, Run, checkpoint\n"
-        "run = Run(); checkpoint.restore(run.trainer, sys.argv[1])\n"
+        "run = Run(); run.trainer.restore_from_checkpoint(sys.argv[1])\n"
         "with C.debugging.use_backend('reference'): print(run.train(2, 3))"
     )
     command, top = (
@@ -115,13 +114,13 @@ def test_external_state_keeps_its_types(tmp_path):
         "$array": np.arange(6, dtype=np.int16).reshape(2, 3).T,
     }
     trainer = Run().trainer
-    checkpoint.save(trainer, tmp_path / "run", state)
-    assert repr(checkpoint.restore(trainer, tmp_path / "run")) == repr(state)
+    trainer.save_checkpoint(tmp_path / "run", state)
+    assert repr(trainer.restore_from_checkpoint(tmp_path / "run")) == repr(state)
 
 
 def test_the_first_file_is_the_model_and_then_the_criterion(tmp_path):
     run = Run()
-    checkpoint.save(run.trainer, tmp_path / "run")
+    run.trainer.save_checkpoint(tmp_path / "run")
     functions = run.model, run.trainer.loss_function, run.trainer.evaluation_function
     loaded = C.load_model(tmp_path / "run")
     assert [x.uid for x in loaded.outputs] == [x.output.uid for x in functions]
@@ -138,12 +137,12 @@ def test_a_crash_leaves_one_whole_checkpoint(doomed, done, tmp_path, monkeypatch
 
     run, fresh = Run(), Run()
     run.train(0)
-    checkpoint.save(run.trainer, tmp_path / "run", 1)
+    run.trainer.save_checkpoint(tmp_path / "run", 1)
     run.train(1)
     monkeypatch.setattr(pathlib.Path, "replace", replace)
     with pytest.raises(KeyboardInterrupt):
-        checkpoint.save(run.trainer, tmp_path / "run", 2)
-    assert checkpoint.restore(fresh.trainer, tmp_path / "run") == done
+        run.trainer.save_checkpoint(tmp_path / "run", 2)
+    assert fresh.trainer.restore_from_checkpoint(tmp_path / "run") == done
     assert fresh.train(*range(done, 3)) == run.train(2)
 
 
@@ -157,14 +156,14 @@ def test_a_crash_leaves_one_whole_checkpoint(doomed, done, tmp_path, monkeypatch
     ],
 )
 def test_a_mismatch_changes_nothing(other, message, tmp_path):
-    checkpoint.save(other().trainer, tmp_path / "other")
+    other().trainer.save_checkpoint(tmp_path / "other")
     run = Run(LEARNERS["two"])
     run.train(0)
-    checkpoint.save(run.trainer, tmp_path / "own")
+    run.trainer.save_checkpoint(tmp_path / "own")
     with pytest.raises(ValueError, match=message):
-        checkpoint.restore(run.trainer, tmp_path / "other")
+        run.trainer.restore_from_checkpoint(tmp_path / "other")
     after_failure = run.train(1)
-    checkpoint.restore(run.trainer, tmp_path / "own")
+    run.trainer.restore_from_checkpoint(tmp_path / "own")
     assert run.train(1) == after_failure
 
 
@@ -172,7 +171,7 @@ def test_a_compiled_step_sees_what_is_restored(tmp_path):
     with C.debugging.use_backend("cpu"):
         run = Run()
         run.train(0, 1)
-        checkpoint.save(run.trainer, tmp_path / "run")
+        run.trainer.save_checkpoint(tmp_path / "run")
         expected = run.train(2, 3)
-        checkpoint.restore(run.trainer, tmp_path / "run")
+        run.trainer.restore_from_checkpoint(tmp_path / "run")
         assert run.train(2, 3) == expected

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from graphkit.graph.lower.definition import OPERATIONS
 from graphkit.graph.operation import operation
-from graphkit.graph.primitive import OPERATIONS
+from graphkit.ir import Node
 
 PINS = Path(__file__).with_name("operations.json")
 
 
 def names(described):
-    operands = None if described.is_variadic else len(described.operand_names)
+    operands = None if described.is_variadic else len(described.operands)
     return {
         "operands": operands,
         "outputs": None if callable(described.output_count) else described.output_count,
@@ -47,11 +48,19 @@ def test_renames_are_noticed():
 
 
 def test_a_key_cannot_be_taken_twice():
-    def tanh(x: "Node"):  # noqa: F821
+    def tanh(x: Node):
         return x
 
     with pytest.raises(ValueError, match="already an operation 'Tanh/tanh'"):
-        operation("Tanh")(tanh)
+        operation("Tanh/tanh")(tanh)
+
+
+def test_renaming_a_definition_changes_no_key(monkeypatch):
+    def renamed(x: Node):
+        return x
+
+    monkeypatch.delitem(OPERATIONS, "Tanh/tanh")
+    assert operation("Tanh/tanh")(renamed)(1).root_node.operation is OPERATIONS["Tanh/tanh"]
 
 
 if __name__ == "__main__":

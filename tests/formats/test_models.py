@@ -244,6 +244,6 @@ def test_a_user_function_is_rebuilt_by_its_class_or_by_a_callback(reloaded, monk
     block = C.BlockFunction("Outer", "")(lambda x: C.user_function(Scale(x, np.array([2, 3]))))
     model = block(C.input_variable(2) + 1)
     assert_array_equal(reloaded(model).eval([[0, 0]]), [[2, 3]])
-    monkeypatch.setitem(C.graph.formats.DESERIALIZERS, "Scale", None)  # removed after the test
+    monkeypatch.setitem(C.graph.saving.DESERIALIZERS, "Scale", None)  # removed after the test
     C.Function.register_udf_deserialize_callback("Scale", lambda xs, *_: Scale(xs[0], 5))
     assert_array_equal(reloaded(model).eval([[0, 0]]), [[5, 5]])

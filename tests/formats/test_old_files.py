@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 
 import graphkit as C
 from graphkit.formats.archive import VERSION
-from graphkit.train import checkpoint
 
 HERE = Path(__file__).parent
 IMAGES = [np.sin(np.arange(16 * n, dtype=np.float32) * n).reshape(n, 1, 4, 4) for n in (3, 2)]
@@ -35,7 +34,7 @@ def results(folder):
     scores, loss = map(C.combine, C.load_model(folder / "run").outputs)
     found = {"scores": scores.eval(IMAGES).tolist()}
     trainer = trainer_for(scores, loss)
-    assert checkpoint.restore(trainer, folder / "run") == EXTERNAL_STATE
+    assert trainer.restore_from_checkpoint(folder / "run") == EXTERNAL_STATE
     layer = C.load_model(folder / "layer")
     return found | {
         "losses": list(losses(trainer, 3)),
@@ -66,7 +65,7 @@ def record(folder):
     loss = C.cross_entropy_with_softmax(scores, C.input_variable(2, name="labels"))
     trainer, layer = trainer_for(scores, loss), C.layers.Dense(3, init_bias=0.5)
     list(losses(trainer, 2))
-    checkpoint.save(trainer, folder / "run", EXTERNAL_STATE)
+    trainer.save_checkpoint(folder / "run", EXTERNAL_STATE)
     layer.save(folder / "layer")
     expected = {
         "scores": scores.eval(IMAGES).tolist(),

@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import functools
-import os
 import warnings
 from unittest import mock
 
@@ -14,10 +12,13 @@ import onnxruntime
 import graphkit as C
 from graphkit import ir
 from graphkit.backends import reference
-from graphkit.backends.cpu import executable
+from graphkit.backends.buffer import Buffer
+from graphkit.backends.cpu.backend import CpuBackend
+from graphkit.backends.interface import Backend, Executable
+from graphkit.backends.runtime import Compiled
 from graphkit.debugging.instruments import switched
-from graphkit.graph.apply import sources_of
-from graphkit.graph.feeding import Feed
+from graphkit.graph.nodes.node import sources_of
+from graphkit.graph.run.feeding import Feeder
 from graphkit.onnx.writing.export import _REFUSED, Export
 from tests.fuzz.graphs import build
 from tests.fuzz.rounding import ValuesDiffer, assert_within_rounding, distance
@@ -68,45 +69,46 @@ def _variables(g, function):
 # ---- Kernels against NumPy
 
 
-def both_backends(program, residents):
-    """A backend that compares all that a program gives and overwrites, on equal random numbers."""
-    copies, guarded_copies = [[x.copy() for x in residents] for _ in range(2)]
-    plain = reference.load(program, copies)
-    with mock.patch.object(
-        executable, "build_schedule", functools.cache(executable.build_schedule)
-    ):
-        with mock.patch.dict(os.environ, GRAPHKIT_GUARD="0"):
-            compiled = executable.load(program, residents)
-        with mock.patch.dict(os.environ, GRAPHKIT_GUARD="1"):
-            guarded = executable.load(program, guarded_copies)
+class BothBackends(Backend):
+    """Compares all that a program gives and overwrites, on equal random numbers."""
 
-    def for_sizes(sizes):
+    def load(self, program, residents):
+        return _Compared(program, residents)
+
+
+class _Compared(Executable):
+    def __init__(self, program, residents):
+        super().__init__(program, residents)
+        copies, guarded_copies = [[Buffer(x.read()) for x in residents] for _ in range(2)]
+        self.plain = reference.ReferenceBackend().load(program, copies)
+        self.compiled = Compiled(CpuBackend(), program, residents)
+        self.guarded = Compiled(CpuBackend(is_guarded=True), program, guarded_copies)
+
+    def for_sizes(self, sizes):
         def run(fed, callbacks):
-            before = [x.copy() for x in residents]
+            before = [x.read().copy() for x in self.residents]
 
-            def afresh(loaded, arrays):
-                for array, value in zip(arrays, before, strict=True):
-                    array[...] = value
-                return [*loaded(sizes)(fed, callbacks), *[x.copy() for x in arrays]]
+            def afresh(loaded):
+                for buffer, value in zip(loaded.residents, before, strict=True):
+                    buffer.edit()[...] = value
+                results = loaded.for_sizes(sizes)(fed, callbacks)
+                return [*results, *[x.read().copy() for x in loaded.residents]]
 
             def expected():
-                return afresh(plain, copies)
+                return afresh(self.plain)
 
-            apart = afresh(guarded, guarded_copies)
-            found = compiled(sizes)(fed, callbacks)
-            for x, y in zip([*found, *residents], apart, strict=True):
+            apart, found = afresh(self.guarded), afresh(self.compiled)
+            for x, y in zip(found, apart, strict=True):
                 assert np.array_equal(x, y, equal_nan=True), "sharing memory changes a result"
-            assert_within_rounding("kernels", [*found, *residents], expected(), expected)
-            return found
+            assert_within_rounding("kernels", found, expected(), expected)
+            return found[: len(self.program.outputs)]
 
         return run
-
-    return for_sizes
 
 
 def compare_backends(g, function):
     variables = _variables(g, function)
-    with switched(backend=both_backends):
+    with switched(backend=BothBackends()):
         if not variables or g.chance(0.6):
             evaluate(function, g.feed)
             return ["kernels"]
@@ -223,7 +225,7 @@ def _is_left_open(data, function, feed, by_runtime):
 
 
 def compare_export(g, function):
-    nodes = [x._owner for x in ir.postorder(function.outputs, sources_of) if x._owner]
+    nodes = [x.producer for x in ir.postorder(function.outputs, sources_of) if x.producer]
     if any(node.op_name in _REFUSED for node in nodes):
         return []
     with warnings.catch_warnings(record=True) as lacks_kernels:
@@ -257,7 +259,7 @@ def compare_export(g, function):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    arrays = Feed(export.fed, keeps_sparse=False).arrays(given)[0]
+    arrays = Feeder(export.fed, keeps_sparse=False).arrays(given)[0]
     feed = {x.name: y for x, y in zip(model.graph.input, arrays, strict=True)}
     session = onnxruntime.InferenceSession(data, options)
     try:

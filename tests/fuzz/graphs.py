@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from graphkit.graph.apply import sources_of
+from graphkit.graph.nodes.node import sources_of
 from graphkit.ir import postorder
 from tests.fuzz.rules.table import step
 from tests.fuzz.workbench import Workbench
@@ -46,9 +46,9 @@ def listing(outputs):
     for x in postorder(outputs, sources_of):
         names[x] = f"v{len(names)}"
         if x.owner is None:
-            made = f"{x.value}" if x.is_constant and x.shape == () else x._kind
+            made = f"{x.value}" if x.is_constant and x.shape == () else x.kind
         else:
-            node = x._owner
+            node = x.producer
             operands = ", ".join(names.get(y, "later") for y in sources_of(x))
             made = f"{node.label}({operands}) {node.attributes or ''}"
         kind = f"{'#*'[: len(x.dynamic_axes)]}{list(x.shape)}"

@@ -179,3 +179,15 @@ def test_a_record_changes_only_by_copying():
     with pytest.raises(AttributeError, match="updated_with"):
         record.rate = 3
     assert record.rate == 1 and not hasattr(record, "other")
+
+
+def test_importing_every_name_leaves_the_standard_library_alone():
+    names = {}
+    exec("import math\nfrom graphkit import *", names)
+    assert names["math"].pi == np.pi
+
+
+@pytest.mark.parametrize("name", ["kind", "buffer", "producer", "binding"])
+def test_a_node_may_be_named_like_an_internal_attribute(name):
+    inner = C.tanh(C.input_variable(1), name=name)
+    assert getattr(inner + 1, name) == inner

@@ -13,7 +13,7 @@ from PIL import Image
 
 import graphkit as C
 from graphkit.io import StreamDef, StreamDefs
-from graphkit.io.pixels import decode
+from graphkit.io.images.pixels import decode
 from tests.io.helpers import drain, write
 
 NOISE = np.random.default_rng(0).integers(0, 256, (16, 24, 3), np.uint8)

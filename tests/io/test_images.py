@@ -7,7 +7,7 @@ from PIL import Image
 
 import graphkit as C
 from graphkit.io import StreamDef, StreamDefs
-from graphkit.io.transforms import color, crop, mean, scale
+from graphkit.io.images.transforms import color, crop, mean, scale
 from tests.io.helpers import contents, flat, write
 
 ROW, COLUMN = np.mgrid[:20, :30]

@@ -83,7 +83,9 @@ def test_the_cache_of_a_parser_heals_or_is_done_without(tmp_path, monkeypatch):
 ENTRY = "from graphkit.backends.store import Store; store = Store('cpu', ['numpy'])"
 
 
-@pytest.mark.parametrize("changed", ["ir/node.py", "compiler/fusion.py", "backends/cpu/code.py"])
+@pytest.mark.parametrize(
+    "changed", ["ir/node.py", "compiler/fusion.py", "backends/cpu/codegen/code.py"]
+)
 def test_a_release_that_changes_the_compiler_finds_no_old_kernel(folder, changed):
     shutil.copytree(Path(graphkit.__file__).parent, folder / "release" / "graphkit")
 

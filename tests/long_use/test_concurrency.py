@@ -104,9 +104,9 @@ def test_a_run_repeats_bit_for_bit_while_processes_fill_one_cache(tmp_path):
 
 def print_free_lengths(data):
     function, x = pickle.loads(data)
-    assert function.output._type.shape == (ir.symbol(str(x._type.shape[0])),)
-    assert ir.symbol(str(x._type.shape[0])) in {*function.output._type.shape}
-    assert C.input_variable(1)._serial > x._serial
+    assert function.output.known.shape == (ir.symbol(str(x.known.shape[0])),)
+    assert ir.symbol(str(x.known.shape[0])) in {*function.output.known.shape}
+    assert C.input_variable(1).serial > x.serial
     with C.debugging.use_backend("reference"):
         print((function + x).eval(np.ones((1, 3), "f")))
 

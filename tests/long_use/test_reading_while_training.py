@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from graphkit.graph import pausing
+from graphkit.graph.data import pausing
 
 PATIENCE = 60
 

@@ -12,6 +12,7 @@ import pytest
 import graphkit as C
 from graphkit.compiler.nest import Nest
 from graphkit.compiler.schedule import build_schedule
+from graphkit.compiler.target import Target
 
 
 def one_round(number, width):
@@ -82,8 +83,8 @@ def training_step(depth):
         trainer = C.Trainer(model, C.reduce_sum(model), C.sgd(model.parameters, 0.1))
         with C.debugging.use_backend("reference"):
             trainer.train_minibatch([[1, 2]])
-        ((lowered,),) = [plan._general.values() for plan in trainer._plans.values()]
-        steps = build_schedule(lowered.stages[-1].program).steps
+        ((lowered,),) = [plan._general.values() for plan in trainer._step.plans.values()]
+        steps = build_schedule(lowered.stages[-1].program, Target()).steps
     finally:
         sys.setprofile(None)
     return calls, {step.work for step in steps if isinstance(step.work, Nest)}

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import graphkit as C
-from graphkit.graph.plan import Plan
+from graphkit.graph.run.plan import Plan
 
 
 def normal(*shape):

@@ -23,17 +23,13 @@ WITHOUT_ROWS = {
     "placeholder",
 }
 MODULES_WITHOUT_ROWS = (
-    "graphkit.ops.sampling",
-    "graphkit.ops.sequence",
-    "graphkit.ops.ctc",
-    "graphkit.ops.rnn_stack",
-    "graphkit.ops.functions",
-    "graphkit.ops.convolutions",
-    "graphkit.ops.poolings",
-    "graphkit.ops.regions",
     "graphkit.ops.control",
-    "graphkit.ops.derivatives",
-    "graphkit.ops.kernels",
+    "graphkit.ops.functions",
+    "graphkit.ops.nn.convolutions",
+    "graphkit.ops.nn.poolings",
+    "graphkit.ops.nn.regions",
+    "graphkit.ops.nn.sampling",
+    "graphkit.ops.sequence",
 )
 
 each_case = pytest.mark.parametrize("case", CASES, ids=repr)
@@ -93,7 +89,8 @@ def test_every_public_op_has_a_row():
     public = {
         name
         for name, op in inspect.getmembers(C.ops, inspect.isfunction)
-        if op.__module__.startswith("graphkit.ops.") and op.__module__ not in MODULES_WITHOUT_ROWS
+        if op.__module__.startswith("graphkit.ops.")
+        and not op.__module__.startswith(MODULES_WITHOUT_ROWS)
     }
     assert public - {case.name.split("-")[0] for case in CASES} == WITHOUT_ROWS
 

@@ -145,7 +145,7 @@ def test_a_dropped_trainer_frees_its_graph(backend):
     task = Regression()
     trainer = task.trainer()
     trainer.train_minibatch(batch(4))
-    watched = [trainer, *trainer.parameter_learners, task.table, task.table._storage()]
+    watched = [trainer, *trainer.parameter_learners, task.table, task.table.storage()]
     references = list(map(weakref.ref, watched))
     del task, trainer, watched
     gc.collect()

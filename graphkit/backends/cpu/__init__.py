@@ -1,5 +1,1 @@
-"""Internal: the CPU backend.
-
-`executable` runs a schedule as a table of kernel launches. Kernels are written in the small
-language of `code`, compiled by numba in `jit`, and kept by `cache`.
-"""
+"""Internal: the CPU backend. `runtime` launches the `kernels`, which are written with `codegen`."""

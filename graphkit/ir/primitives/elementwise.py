@@ -1,7 +1,5 @@
 """Functions applied to each element, with NumPy's broadcasting."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Values from outside the graph's arithmetic: callbacks, other ranks and random numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Ops whose positions come from data: gather, scatter and sorting."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Ops that combine many elements into one: reductions and the matrix product."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Nodes without inputs."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from graphkit.ir.node import INT64, Node, Op, ShapeError, TensorType

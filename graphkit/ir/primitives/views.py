@@ -4,8 +4,6 @@ Most are index maps: `source_index` says which element of the operand a result e
 is all that the compiler needs to read through them without a copy.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

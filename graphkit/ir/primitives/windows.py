@@ -1,7 +1,5 @@
 """Sliding windows: the one view that convolution and pooling are made of."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Additive attention of a decoder over an encoder's states."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from graphkit import ops

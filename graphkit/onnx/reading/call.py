@@ -1,7 +1,5 @@
 """What a rule is, and what it can ask for."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +9,8 @@ import numpy as np
 import onnx
 
 from graphkit import ir
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.tensor import common_size
+from graphkit.backends.buffer import Buffer
+from graphkit.graph.lower import Lowering, common_size
 from graphkit.ir import Node, ShapeError, Size
 from graphkit.ir.comparisons import Comparisons
 from graphkit.onnx.reading.known import Known
@@ -72,9 +70,9 @@ class Scope(Protocol):
     #: One of `MODES`.
     mode: str
     #: The arrays of the operands that are constants of the graph.
-    stored: dict[Node, np.ndarray]
+    stored: dict[Node, Buffer]
     #: What batch normalisation has learnt that no such constant holds.
-    statistics: dict[str, np.ndarray]
+    statistics: dict[str, Buffer]
 
     def only_if(self, condition: Node) -> AbstractContextManager[None]: ...
 

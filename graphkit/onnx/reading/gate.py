@@ -1,7 +1,5 @@
 """What keeps a branch that is computed, but not taken, out of gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from graphkit import ir

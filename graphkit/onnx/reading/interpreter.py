@@ -15,7 +15,8 @@ import onnx
 from onnx import defs, helper
 
 from graphkit import ir
-from graphkit.graph.lowering import Lowering, new_random_stream
+from graphkit.backends.buffer import Buffer
+from graphkit.graph.lower import Lowering, new_random_stream
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT16, FLOAT32, Node, ShapeError
 from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
@@ -31,10 +32,10 @@ class State(NamedTuple):
     """What a node keeps between lowerings."""
 
     #: Its constants, by their content.
-    constants: dict[Any, np.ndarray]
+    constants: dict[Any, Buffer]
     #: Its random states, by their seeds.
-    streams: dict[str, np.ndarray]
-    statistics: dict[str, np.ndarray]
+    streams: dict[str, Buffer]
+    statistics: dict[str, Buffer]
 
 
 class Interpreter:
@@ -43,7 +44,7 @@ class Interpreter:
     def __init__(self, lowering: Lowering, opset: int, mode: str, state: State) -> None:
         self.lowering, self._opset, self.mode, self._state = lowering, opset, mode, state
         self.statistics = state.statistics
-        self.stored: dict[Node, np.ndarray] = {}
+        self.stored: dict[Node, Buffer] = {}
         #: For each of the node's operands, whether it is the same for all data.
         self.operands: dict[Node, bool] = {}
         self.known = _known.setdefault(lowering, Known(lowering))
@@ -70,8 +71,8 @@ class Interpreter:
         if array.size == 1:
             return ir.full(array.shape, array.item(), array.dtype)
         key = array.shape, array.dtype, array.tobytes()
-        array = self._state.constants.setdefault(key, np.ascontiguousarray(array))
-        node = ir.cast(self.lowering.read(array), array.dtype)
+        buffer = self._state.constants.setdefault(key, Buffer(array))
+        node = ir.cast(self.lowering.read(buffer), array.dtype)
         self.known.define(node, array)
         return node
 

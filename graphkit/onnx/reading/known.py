@@ -4,8 +4,6 @@ They are NumPy arrays. Where a size is symbolic, the array holds its polynomial 
 `Reshape(x, Concat(Gather(Shape(x), 0), -1))` keeps the batch free.
 """
 
-from __future__ import annotations
-
 import operator
 import weakref
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.graph.lowering import Lowering
+from graphkit.graph.lower import Lowering
 from graphkit.ir import Node, Size
 from graphkit.ir.comparisons import Comparisons
 from graphkit.ir.sizes import Polynomial

@@ -1,7 +1,5 @@
 """Reading a file that may come from anyone."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 

@@ -1,7 +1,5 @@
 """An ONNX model as a function."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -11,9 +9,8 @@ from onnx import helper, numpy_helper
 
 from graphkit import ops
 from graphkit.axis import Axis, FreeDimension
-from graphkit.graph.function import Function
-from graphkit.graph.tensor import BATCH_AXIS
-from graphkit.graph.variables import Constant, Parameter, Type, Variable
+from graphkit.graph.function import Function, traced_function
+from graphkit.graph.nodes import BATCH_AXIS, Constant, Parameter, Type, Variable, new_variable
 from graphkit.ir import INT64
 from graphkit.onnx.metadata import Metadata
 from graphkit.onnx.reading.call import NotKnown, Unsupported, array_of, dtype_of
@@ -41,9 +38,9 @@ def to_function(
         builder.add(node)
     builder.raise_problems()
     outputs = [builder.output(declared.name) for declared in builder.declared_outputs]
-    owner = outputs[0]._owner
+    owner = outputs[0].producer
     is_whole = len(outputs) == 1 and owner is not None and len(owner.outputs) == 1
-    return Function._of(owner.handle if owner and is_whole else tuple(outputs), builder.inputs)
+    return traced_function(owner.handle if owner and is_whole else tuple(outputs), builder.inputs)
 
 
 class _Builder:
@@ -140,9 +137,9 @@ class _Builder:
                 axes = (BATCH_AXIS,) if batch_name == (dims[0].dim_param or name) else ()
             if name in self._metadata.sequences:
                 axes = (BATCH_AXIS, Axis(self._metadata.sequences[name][0]))
-            variable = Variable._of_kind("Input", Type(shape[len(axes) :], dtype, axes), name)
-            variable._is_sparse = name in self._metadata.sparse
-            variable._needs_gradient = name in self._metadata.differentiable
+            variable = new_variable("Input", Type(shape[len(axes) :], dtype, axes), name)
+            variable.is_declared_sparse = name in self._metadata.sparse
+            variable.carries_gradient = name in self._metadata.differentiable
             self.inputs.append(variable)
             self._variables[name] = self._padded(variable) if len(axes) > 1 else variable
 
@@ -195,14 +192,14 @@ class _Builder:
         if name not in self._variables and name not in self._embedded:
             raise ValueError(f"nothing computes the output {name!r}")
         variable = self._variables.get(name)
-        if variable is None or not isinstance(variable._owner, OnnxNode):
+        if variable is None or not isinstance(variable.producer, OnnxNode):
             operands = {} if variable is None else {name: variable}
             variable = self._apply(helper.make_node("Identity", [name], [name]), operands).outputs[
                 0
             ]
         if name not in self._metadata.sequences:
             return variable
-        variable._name = variable._owner.name = ""  # type: ignore[union-attr]
+        variable.given_name = variable.producer.name = ""  # type: ignore[union-attr]
         lengths = self._metadata.sequences[name][1]
         if lengths in self._sequences:
             return ops.to_sequence_like(variable, self._sequences[lengths], name).output

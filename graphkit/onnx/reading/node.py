@@ -10,14 +10,18 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkit import ir
-from graphkit.backends.residence import on_host
-from graphkit.graph.apply import Apply
-from graphkit.graph.cloning import CloneMethod, Cloner
-from graphkit.graph.dtypes import working_dtype
-from graphkit.graph.feeding import Feed
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.tensor import BATCH, BATCH_AXIS, Tensor
-from graphkit.graph.variables import UNKNOWN, Stored, Type, Variable
+from graphkit.backends.buffer import Buffer
+from graphkit.graph.lower import BATCH, Computation, Feed, Lowering, Tensor
+from graphkit.graph.nodes import (
+    BATCH_AXIS,
+    UNKNOWN,
+    CloneMethod,
+    GraphNode,
+    Stored,
+    Type,
+    Variable,
+    working_dtype,
+)
 from graphkit.ir import Node, ShapeError
 from graphkit.ir.comparisons import guessed
 from graphkit.onnx.reading.call import MODES, Unsupported
@@ -25,7 +29,7 @@ from graphkit.onnx.reading.inference import Outline, infer
 from graphkit.onnx.reading.interpreter import Interpreter, State, nodes_in
 
 
-class OnnxNode(Apply):
+class OnnxNode(Computation):
     """`graph` holds one ONNX node, and the small constants that it takes.
 
     It sees a batch axis as its operands' first axis, and a result has one if that is its first.
@@ -45,7 +49,7 @@ class OnnxNode(Apply):
         #: Whether its results are the same for all data.
         self._is_fixed = False
         for output, declared in zip(self.outputs, graph.output, strict=True):
-            output._name = declared.name
+            output.given_name = declared.name
 
     @staticmethod
     def from_entry(entry: Mapping[str, Any], inputs: Sequence[Variable]) -> OnnxNode:
@@ -61,11 +65,6 @@ class OnnxNode(Apply):
         node.restorer(entry)()
         return node
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        for array in (*self._state.streams.values(), *self._state.statistics.values()):
-            on_host(array)
-        return super().__reduce__()
-
     def entry(self) -> dict[str, Any]:
         """What a saved model holds of it."""
         entry = {"graph": self.graph.SerializeToString(), "opset": self.opset, "mode": self.mode}
@@ -76,7 +75,7 @@ class OnnxNode(Apply):
         """Check a saved entry, and return the action that copies its arrays into the node's."""
         streams = {k: np.array(x, np.int64).reshape(2) for k, x in entry.get("streams", {}).items()}
         # Zeros say that training has not yet written a statistic.
-        saved = {k: np.zeros_like(x) for k, x in self._state.statistics.items()}
+        saved = {k: np.zeros(x.shape, x.dtype) for k, x in self._state.statistics.items()}
         saved |= {k: np.array(x) for k, x in entry.get("statistics", {}).items()}
         if any(x.shape != saved[key].shape for key, x in self._state.statistics.items()):
             raise ValueError(f"{self.origin} has statistics of another shape")
@@ -84,24 +83,22 @@ class OnnxNode(Apply):
         def restore() -> None:
             for own, arrays in ((self._state.streams, streams), (self._state.statistics, saved)):
                 for key, array in arrays.items():
-                    on_host(own.setdefault(key, array))[...] = array  # programs hold this array
+                    own.setdefault(key, Buffer(array)).edit()[...] = array  # programs hold it
 
         return restore
 
-    def copy(self, cloner: Cloner) -> Apply:
-        mode = (
-            "frozen" if (cloner.purpose, self.mode) == (CloneMethod.freeze, "follow") else self.mode
-        )
-        twin = OnnxNode(self.graph, self.opset, cloner.all(self.inputs), self.name, mode)
+    def copy(self, inputs: Sequence[Variable], method: CloneMethod) -> GraphNode:
+        mode = "frozen" if (method, self.mode) == (CloneMethod.freeze, "follow") else self.mode
+        twin = OnnxNode(self.graph, self.opset, inputs, self.name, mode)
         statistics = self._state.statistics
-        if cloner.purpose is not CloneMethod.share:
-            statistics = _copies(statistics)
+        if method is not CloneMethod.share:
+            statistics = {key: Buffer(x.read()) for key, x in statistics.items()}
         twin._state = State({}, {}, statistics)
         return twin
 
     def output_types(self) -> Sequence[Type]:
-        operands = [variable._resolved() for variable in self.inputs]
-        if not all(operand._type.is_settled for operand in operands):
+        operands = [variable.resolved() for variable in self.inputs]
+        if not all(operand.known.is_settled for operand in operands):
             return [UNKNOWN] * len(self.outputs)
         if any(operand.has_sequence_axis() for operand in operands):
             raise ShapeError("cannot take a sequence.\nPad it first, with C.sequence.unpack.")
@@ -122,7 +119,7 @@ class OnnxNode(Apply):
         results = self._run(interpreter, stand_ins)
         return [Outline(x.shape, x.dtype, interpreter.known.value(x)) for x in results]
 
-    def lower(self, lowering: Lowering, output: Variable) -> None:
+    def lower(self, lowering: Lowering) -> None:
         operands = [lowering.result(variable) for variable in self.inputs]
         with self.explaining_errors(operands):
             interpreter = Interpreter(lowering, self.opset, self.mode, self._state)
@@ -132,10 +129,10 @@ class OnnxNode(Apply):
             lowering.tensors[variable] = Tensor(node, variable.dynamic_axes)
 
     def _run(self, interpreter: Interpreter, operands: list[Node]) -> list[Node]:
-        for variable, node in zip(map(Variable._resolved, self.inputs), operands, strict=True):
+        for variable, node in zip(map(Variable.resolved, self.inputs), operands, strict=True):
             interpreter.operands[node] = _is_fixed(variable)
             if self._normalizes and isinstance(variable, Stored) and variable.is_constant:
-                interpreter.stored[ir.cast(node, working_dtype(node.dtype))] = variable._storage()
+                interpreter.stored[ir.cast(node, working_dtype(node.dtype))] = variable.storage()
         try:
             return interpreter.run(self.graph, operands)
         except (ShapeError, Unsupported):
@@ -144,17 +141,17 @@ class OnnxNode(Apply):
             raise ShapeError(f"is not a valid node: {type(error).__name__}: {error}") from error
 
 
-def _copies(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {key: on_host(array).copy() for key, array in arrays.items()}
+def _copies(buffers: Mapping[str, Buffer]) -> dict[str, np.ndarray]:
+    return {key: buffer.read().copy() for key, buffer in buffers.items()}
 
 
 def _outline(operand: Variable) -> Outline:
-    shape = (*[ir.symbol(BATCH) for _ in operand.dynamic_axes], *(operand._type.shape or ()))
-    if isinstance(owner := operand._owner, OnnxNode):
+    shape = (*[ir.symbol(BATCH) for _ in operand.dynamic_axes], *(operand.known.shape or ()))
+    if isinstance(owner := operand.producer, OnnxNode):
         return owner._outlines[owner.outputs.index(operand)]._replace(shape=shape)
     return Outline(shape, np.dtype(operand.dtype), None)
 
 
 def _is_fixed(operand: Variable) -> bool:
-    owner = operand._owner
+    owner = operand.producer
     return owner._is_fixed if isinstance(owner, OnnxNode) else isinstance(operand, Stored)

@@ -3,18 +3,13 @@
 Most functions have one. An imported `If` on a length, for example, makes two.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphkit import ir
-from graphkit.graph.apply import sources_of
-from graphkit.graph.feeding import Feed
-from graphkit.graph.lowering import Lowering
-from graphkit.graph.primitive import Primitive
-from graphkit.graph.variables import Variable
+from graphkit.graph.lower import Feed, Lowering, OperationNode
+from graphkit.graph.nodes import Variable, sources_of
 from graphkit.ir import Node, Program, Size
 from graphkit.ir.comparisons import TYPICAL, ExactComparisons, in_each_case
 from graphkit.onnx import thresholds
@@ -71,7 +66,7 @@ class _Exporting(KeepingTraining):
     def lower_one(self, variable: Variable) -> None:
         """An axis declared as 1 stays so for ops such as `squeeze`, or else the run fails."""
         super().lower_one(variable)
-        tensor, declared = self.tensors[variable], variable._resolved()._type.shape or ()
+        tensor, declared = self.tensors[variable], variable.resolved().known.shape or ()
         if variable in self._operands and len(declared) == tensor.rank:
             pairs = zip(tensor.shape, declared, strict=True)
             shape = [1 if said == 1 and not isinstance(n, int) else n for n, said in pairs]
@@ -89,8 +84,8 @@ def cases_of(outputs: Sequence[Variable], fed: Sequence[Variable]) -> list[Case]
     """The typical case first. Sizes that fall into none are an error in graphkit too."""
     variables = ir.postorder(outputs, sources_of)
     for variable in variables:
-        variable._known()  # declared types are not those of one case
-    nodes = [x._owner for x in variables if isinstance(x._owner, Primitive)]
+        variable.known_now()  # declared types are not those of one case
+    nodes = [x.producer for x in variables if isinstance(x.producer, OperationNode)]
     operands = {operand for node in nodes for operand in node.inputs}
 
     def build() -> tuple[Lowering, Program]:

@@ -1,7 +1,5 @@
 """Internal: making a run fail where graphkit would raise."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """Internal: a function as an ONNX model."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,12 +12,10 @@ from onnx import helper, numpy_helper
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.files import FileName, drafting, user_path
-from graphkit.graph.apply import leaves_under, sources_of
-from graphkit.graph.callers import warn
+from graphkit.graph.data import Pause
 from graphkit.graph.function import Function
-from graphkit.graph.lowering import needed_inputs
-from graphkit.graph.pausing import Pause
-from graphkit.graph.variables import Stored, Variable
+from graphkit.graph.nodes import Stored, Variable, leaves_under, needed_inputs, sources_of
+from graphkit.graph.user_lines import warn
 from graphkit.ir import Size
 from graphkit.onnx import thresholds, verification
 from graphkit.onnx.metadata import Metadata
@@ -103,7 +99,7 @@ class Export:
 
         self._builder = graph = Builder(opset)
         self._metadata = Metadata({}, [], [], [], {})
-        self._owners = {id(x._array): x for x in self._variables if isinstance(x, Stored)}
+        self._owners = {x.buffer: x for x in self._variables if isinstance(x, Stored)}
         self._inputs, self._names = self._interface()
         self._graph = self._write(graph, function.name or "model", self._names, self._cases, set())
         self.tensors = graph.tensors_used_by(self._graph)
@@ -183,16 +179,15 @@ class Export:
         return problems
 
     def _write_sources(self, graph: Builder, case: Case) -> None:
-        _, lowering, program = case
+        lowering = case.lowering
         for name, node in self._inputs:
             graph.values[node] = name
             for axis, size in enumerate(node.shape):
                 if not isinstance(size, int):
                     length = functools.partial(graph.op, "Shape", name, start=axis, end=axis + 1)
                     graph.define_symbol(str(size), length)
-        residents = zip(program.inputs[len(self._inputs) :], lowering.residents, strict=True)
-        for node, array in residents:
-            owner = self._owners.get(id(array))
+        for buffer, node in lowering.residents.items():
+            owner, array = self._owners.get(buffer), buffer.read()
             is_trained = owner is not None and owner.is_parameter
             wish = (owner and owner.name) or ("parameter" if is_trained else "constant")
             graph.values[node] = name = graph.tensor(array, wish, is_trained)
@@ -205,7 +200,7 @@ class Export:
     def _inner_names(self, graph: Builder, case: Case) -> dict[str, str]:
         """The user's names for values inside the graph."""
         tensors, values = case.lowering.tensors, graph.values
-        named = [x for x in self._variables if x.name and x._owner and x in tensors]
+        named = [x for x in self._variables if x.name and x.producer and x in tensors]
         nodes = in_onnx_ops([tensors[x].node for x in named])
         return {
             values[node]: x.name for x, node in zip(named, nodes, strict=True) if node in values
@@ -255,7 +250,7 @@ def _external(name: str, array: np.ndarray, file: BinaryIO) -> onnx.TensorProto:
 
 
 def _refuse_side_effects(variables: Sequence[Variable]) -> None:
-    for node in [variable._owner for variable in variables if variable._owner is not None]:
+    for node in [variable.producer for variable in variables if variable.producer is not None]:
         if node.op_name in _REFUSED:
             raise ValueError(
                 f"{node.label} ({node.origin}) cannot be exported: {_REFUSED[node.op_name]}."

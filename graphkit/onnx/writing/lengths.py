@@ -1,7 +1,5 @@
 """Internal: symbolic sizes as arithmetic on int64 vectors of one element."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Internal: whole graphs as ONNX nodes. A loop is a `Scan` or a `Loop`, with a graph inside."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

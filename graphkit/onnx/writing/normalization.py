@@ -1,7 +1,5 @@
 """Internal: normalisation layers and dropout as ONNX's operators for them."""
 
-from __future__ import annotations
-
 from graphkit import ir
 from graphkit.ir import FLOAT32, Node, Op, TensorType
 from graphkit.ir.rewrite import Rules

@@ -4,8 +4,6 @@ First, rewrites express whatever ONNX lacks in ops that it has. Then `write` spe
 may look past an operand to use one operator for both; what is left unused is dropped later.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +16,7 @@ from graphkit.ir.rewrite import Rules
 from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.writing.builder import Builder, element_type
 from graphkit.ops import composites
-from graphkit.ops.error_function import Erf
+from graphkit.ops.math.error_function import Erf
 
 _FUNCTIONS = {
     **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"},

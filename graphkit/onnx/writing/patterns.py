@@ -4,8 +4,6 @@ A pattern is a name, which stands for any one node, or a tuple of an op and its 
 The op is an elementwise function's name or a class.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Internal: a loop that is a plain LSTM or GRU as that operator, which runtimes do much faster."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 

@@ -5,8 +5,6 @@ a spare name, and only then are the old weights overwritten. At every moment, th
 names weights that are its own.
 """
 
-from __future__ import annotations
-
 import glob
 import secrets
 import shutil

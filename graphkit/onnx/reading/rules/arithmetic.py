@@ -1,7 +1,5 @@
 """Elementwise operators, and matrix products. They are plain IEEE, without CNTK's guards."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any
@@ -13,7 +11,7 @@ from graphkit.ir import BOOL, FLOAT16, FLOAT32, FLOAT64, Node, ShapeError
 from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.reading.call import Call, aligned, dtype_of, rule, same_size
 from graphkit.ops import composites
-from graphkit.ops.error_function import Erf
+from graphkit.ops.math.error_function import Erf
 
 _PRIMITIVES = {
     **{

@@ -1,7 +1,5 @@
 """If, Loop and Scan."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 

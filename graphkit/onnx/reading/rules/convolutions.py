@@ -1,7 +1,5 @@
 """Convolutions, and the placing of windows that pooling shares with them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

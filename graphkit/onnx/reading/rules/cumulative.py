@@ -1,7 +1,5 @@
 """Running sums and products."""
 
-from __future__ import annotations
-
 from graphkit import ir
 from graphkit.ir import FLOAT64, Node
 from graphkit.onnx.reading.call import Call, axis_of, rule

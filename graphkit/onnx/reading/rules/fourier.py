@@ -1,7 +1,5 @@
 """The discrete Fourier transform, as products with the matrices of its cosines and sines."""
 
-from __future__ import annotations
-
 import math
 
 from graphkit import ir

@@ -1,7 +1,5 @@
 """Operators that read at positions which come from the data."""
 
-from __future__ import annotations
-
 from graphkit import ir
 from graphkit.ir import INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, axis_of, rule

@@ -1,9 +1,7 @@
 """Scaling by statistics."""
 
-from __future__ import annotations
-
 from graphkit import ir
-from graphkit.graph.dtypes import working_dtype
+from graphkit.graph.nodes import working_dtype
 from graphkit.ir import Node, ShapeError
 from graphkit.onnx.reading.call import Call, aligned, axis_of, dtype_of, rule
 from graphkit.onnx.reading.rules.arithmetic import converted

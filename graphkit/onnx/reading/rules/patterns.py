@@ -1,7 +1,5 @@
 """Operators whose result depends on where an element is: borders, triangles and one-hot rows."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from graphkit import ir

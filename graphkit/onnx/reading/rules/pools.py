@@ -1,7 +1,5 @@
 """Pooling, and its partial inverse."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from graphkit import ir

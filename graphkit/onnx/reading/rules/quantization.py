@@ -1,7 +1,5 @@
 """Small integers that stand for floats: `(integer - zero) * scale`."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from graphkit import ir

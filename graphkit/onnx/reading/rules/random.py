@@ -1,7 +1,5 @@
 """Random numbers. A seed makes them repeatable, but ONNX leaves the generator open."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from graphkit import ir

@@ -1,7 +1,5 @@
 """RNN, GRU and LSTM: a loop for each direction, after one product that projects all the inputs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,11 +1,9 @@
 """Operators that work along axes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from graphkit import ir
-from graphkit.graph.dtypes import working_dtype
+from graphkit.graph.nodes import working_dtype
 from graphkit.ir import BOOL, FLOAT64, INT32, INT64, Node
 from graphkit.onnx.reading.call import Call, axes_of, axis_of, rule
 from graphkit.ops import composites

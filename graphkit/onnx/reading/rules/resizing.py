@@ -1,7 +1,5 @@
 """Resize and Upsample: an interpolation along one axis after another."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

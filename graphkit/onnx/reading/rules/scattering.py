@@ -4,8 +4,6 @@ The IR can only add at positions, which would spoil -0.0, infinity and NaN. So t
 update each position gets, and gather it.
 """
 
-from __future__ import annotations
-
 from graphkit import ir
 from graphkit.ir import BOOL, FLOAT64, INT64, Node, ShapeError
 from graphkit.onnx.reading.call import Call, Unsupported, axis_of, rule

@@ -1,7 +1,5 @@
 """Operators that make constants, read shapes, or rearrange elements."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,16 +1,15 @@
 """Dropout and batch normalisation, which do one thing in training and another in evaluation."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends.residence import on_host
-from graphkit.graph.primitive import ACROSS_RANKS
-from graphkit.graph.tensor import BATCH_AXIS, Steps, Tensor
+from graphkit.backends.buffer import Buffer
+from graphkit.graph import upward
+from graphkit.graph.lower import Steps, Tensor
+from graphkit.graph.nodes import BATCH_AXIS
 from graphkit.ir import BOOL, INT64, Node, ShapeError
 from graphkit.onnx.reading.call import Call, Unsupported, rule
 from graphkit.onnx.reading.rules.convolutions import per_channel
@@ -61,31 +60,29 @@ class _Statistics:
         self._first = {3: inputs[3], 4: inputs[4]}
         if count is not None:
             self._first[5] = ir.literal(count, ir.FLOAT64)
-        self._arrays: dict[int, np.ndarray] = {}
+        self._arrays: dict[int, Buffer] = {}
         #: For each array of the node's own, whether training has written it.
-        self._flags: dict[int, np.ndarray] = {}
+        self._flags: dict[int, Buffer] = {}
         for position, first in self._first.items():
             if first in self._scope.stored and inputs.count(first) == 1:
                 self._arrays[position] = self._scope.stored[first]
             else:
                 key = " ".join([call.node.output[0], *call.node.input[1:], str(position)])
-                own = np.zeros(call.numbers(first.shape), first.dtype)
+                own = Buffer(np.zeros(call.numbers(first.shape), first.dtype))
                 self._arrays[position] = self._scope.statistics.setdefault(key, own)
-                flag = np.zeros((), np.int64)
+                flag = Buffer(np.zeros((), np.int64))
                 self._flags[position] = self._scope.statistics.setdefault(f"{key} is set", flag)
 
     def count(self) -> float:
         """The running count at this moment."""
-        return float(
-            on_host(self._arrays[5]) if on_host(self._flags[5]) else self._first[5].op.value
-        )
+        return float(self._arrays[5].read() if self._flags[5].read() else self._first[5].op.value)
 
     def latest_operand(self, position: int) -> Node:
         lowering, first, array = self._lowering, self._first[position], self._arrays[position]
         if position not in self._flags:
             return lowering.latest(array) if lowering.is_training else first
         if isinstance(lowering, KeepingTraining):
-            return lowering.read(on_host(array)) if on_host(self._flags[position]) else first
+            return lowering.read(array) if self._flags[position].read() else first
         return ir.select(lowering.latest(self._flags[position]) > 0, lowering.latest(array), first)
 
     def overwrite_operand(self, position: int, value: Node) -> None:
@@ -102,7 +99,7 @@ class _Statistics:
             self._lowering.write(self._flags[position], ir.literal(1, INT64))
 
     def sum_over_ranks(self, *nodes: Node) -> Sequence[Node]:
-        return ACROSS_RANKS["sums"](self._lowering, nodes)
+        return upward.sum_over_ranks(self._lowering, nodes)
 
 
 @rule("BatchNormalization")

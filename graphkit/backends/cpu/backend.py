@@ -1,0 +1,55 @@
+"""The CPU as a backend."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit.backends.allocation import aligned_empty
+from graphkit.backends.buffer import Buffer
+from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES
+from graphkit.backends.cpu.runtime import guards, threads
+from graphkit.backends.cpu.runtime.binding import Binding, GuardedBinding
+from graphkit.backends.cpu.runtime.planning import planner_for
+from graphkit.backends.cpu.runtime.table import Table
+from graphkit.backends.interface import Run
+from graphkit.backends.runtime import Compiled, CompilingBackend
+from graphkit.compiler.schedule import Schedule
+from graphkit.compiler.target import Target
+from graphkit.ir import Program
+
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuBackend(CompilingBackend):
+    """If it `is_timed`, the driver returns after every step."""
+
+    is_guarded: bool = False
+    is_timed: bool = False
+
+    target = Target()
+
+    def load(self, program: Program, residents: Sequence[Buffer], observer: Any = None) -> Compiled:
+        backend = CpuBackend(guards.are_wanted(), observer is not None)
+        return Compiled(backend, program, residents, observer)
+
+    def setting(self) -> int | None:
+        return threads.requested
+
+    def placer(self, schedule: Schedule, fed_count: int) -> Callable[[dict[str, int]], Table]:
+        planners = [planner_for(step, self.is_guarded) for step in schedule.steps]
+        return lambda sizes: Table(
+            schedule, planners, fed_count, sizes, self.is_timed, self.is_guarded
+        )
+
+    def allocate(self, size: int, placement: Table) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            return aligned_empty((size,), _BYTE), aligned_empty((SCRATCH_BYTES,), _BYTE)
+        except MemoryError:
+            raise placement.too_large() from None
+
+    def bind(self, placement: Table, arena: Any, executable: Compiled) -> Run:
+        kind = GuardedBinding if self.is_guarded else Binding
+        return kind(placement, arena[0], arena[1], executable).run

@@ -1,0 +1,160 @@
+"""Running a table: copying the data in, calling the driver, and copying the results out."""
+
+import ctypes
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.backends.allocation import aligned_empty
+from graphkit.backends.buffer import Buffer
+from graphkit.backends.cpu.runtime import guards, threads
+from graphkit.backends.cpu.runtime.driver import PAUSED
+from graphkit.backends.cpu.runtime.table import Table
+from graphkit.backends.interface import Callback, check_error
+from graphkit.backends.runtime import Compiled
+from graphkit.compiler.schedule import Step
+from graphkit.ir import FLOAT64, Node
+
+_DriverFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+
+
+class Binding:
+    """A table with the addresses of one workspace filled in."""
+
+    def __init__(
+        self, table: Table, arena: np.ndarray, scratch: np.ndarray, executable: Compiled
+    ) -> None:
+        self._table, self._arena, self._scratch = table, arena, scratch
+        self._observer = observer = executable.observer
+        self._buffers, self._updated = executable.residents, executable.updated
+        self._residents = dict(zip(table.residents, map(Buffer.read, self._buffers), strict=True))
+        self._driver = _DriverFunction(table.driver)
+        self._words = words = table.words.copy()
+        words[table.arena_words] += arena.ctypes.data
+        words[[segment.start + 1 for segment in table.segments]] = scratch.ctypes.data
+        for buffer, array in self._residents.items():
+            self._point(buffer, array)
+        self._segments = [ctypes.c_void_p(words[start:].ctypes.data) for start, _ in table.segments]
+        self._inputs = [self._in_arena(buffer, buffer.shape) for buffer in table.fed]
+        self._outputs = [self._in_arena(*output) for output in table.schedule.outputs]
+        steps = table.schedule.steps
+        self._is_simple = (
+            len(self._segments) == 1
+            and not (table.is_parallel or observer or isinstance(steps[-1].work, ir.HostCall))
+            and all(view is not None for view in (*self._inputs, *self._outputs))
+        )
+
+    def run(self, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
+        """The outputs for these inputs."""
+        if not Buffer.are_all_on_host:
+            self._fetch()
+        for buffer in self._updated:
+            buffer.version += 1
+        if not self._is_simple:
+            return self._run_in_general(fed, callbacks)
+        # Small programs spend most of their time in Python, so their path is kept short.
+        for position, view in enumerate(self._inputs):
+            view[...] = fed[position]
+        if status := self._driver(self._segments[0]):
+            self._go_on(status)
+        return list(map(np.ndarray.copy, self._outputs))
+
+    def _fetch(self) -> None:
+        for buffer in self._buffers:
+            buffer.read()
+
+    def _run_in_general(
+        self, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]
+    ) -> list[np.ndarray]:
+        table, schedule = self._table, self._table.schedule
+        outside = self._exchange_arrays(fed)
+        if table.is_parallel:
+            threads.ensure_started()
+        for address, (_, number) in zip(self._segments, table.segments, strict=True):
+            began, step = time.perf_counter(), schedule.steps[number]
+            self._go_on(self._driver(address))
+            if isinstance(step.work, ir.HostCall):
+                self._call_host(step, callbacks[step.work.callback], outside)
+            if self._observer:
+                self._observer(schedule, number, time.perf_counter() - began)
+        pairs = zip(schedule.outputs, self._outputs, strict=True)
+        return [outside[buffer] if view is None else view.copy() for (buffer, _), view in pairs]
+
+    def _exchange_arrays(self, fed: Sequence[np.ndarray]) -> dict[Node, np.ndarray]:
+        """Stage the small inputs. Return the large ones, and new arrays for the large outputs."""
+        table, outside = self._table, {}
+        for buffer, view, array in zip(table.fed, self._inputs, fed, strict=True):
+            if view is None:
+                array = np.asarray(array, order="C")
+                outside[buffer] = array if array.flags.aligned else array.copy()
+            else:
+                view[...] = array
+        for (buffer, shape), view in zip(table.schedule.outputs, self._outputs, strict=True):
+            if view is None:
+                outside[buffer] = aligned_empty(table.shape(shape), buffer.dtype)
+        for buffer, array in outside.items():
+            self._point(buffer, array)
+        return outside
+
+    def _call_host(self, step: Step, callback: Callback, outside: dict[Node, np.ndarray]) -> None:
+        def array(buffer: Node) -> np.ndarray:
+            if buffer in self._table.offsets:
+                return self._in_arena(buffer, buffer.shape)
+            found = outside[buffer] if buffer in outside else self._residents[buffer]
+            return found.reshape(self._table.shape(buffer.shape))
+
+        results = callback(*[array(buffer).copy() for buffer in step.reads])
+        for buffer, result in zip(step.writes[1:], results, strict=True):
+            array(buffer)[...] = result
+
+    def _in_arena(self, buffer: Node, shape: ir.Shape) -> Any:
+        """A view of a buffer, or None if it is not in the arena."""
+        if buffer not in self._table.offsets:
+            return None
+        start, known = self._table.offsets[buffer], self._table.shape(shape)
+        memory = self._arena[start : start + math.prod(known) * buffer.dtype.itemsize]
+        return memory.view(buffer.dtype).reshape(known)
+
+    def _point(self, buffer: Node, array: np.ndarray) -> None:
+        address = array.ctypes.data
+        for word, offset in self._table.mentions.get(buffer, ()):
+            self._words[word] = address + offset
+
+    def _go_on(self, status: int) -> None:
+        """Finish what the driver has begun. Python handles signals in its pauses."""
+        while status == PAUSED:
+            status = self._driver(self._scratch.ctypes.data)
+        if status:
+            index, bound = self._scratch.view(FLOAT64)[:2]
+            raise check_error(index, int(bound))
+
+
+class GuardedBinding(Binding):
+    """Works on copies of the residents, so that they too lie between guard zones."""
+
+    def __init__(self, table: Table, arena: np.ndarray, *others: Any) -> None:
+        super().__init__(table, arena, *others)
+        self._zones = guards.Zones(arena, table.offsets, table.sizes)
+        self._written = {buffer for step in table.schedule.steps for buffer in step.writes}
+        self._copies = {
+            buffer: self._in_arena(buffer, array.shape)
+            for buffer, array in self._residents.items()
+            if buffer in table.offsets
+        }
+        for buffer, copy in self._copies.items():
+            self._point(buffer, copy)
+
+    def run(self, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
+        self._zones.fill()
+        self._fetch()
+        for buffer, copy in self._copies.items():
+            copy[...] = self._residents[buffer]
+        results = super().run(fed, callbacks)
+        self._zones.check()
+        for buffer in self._written & self._copies.keys():
+            self._residents[buffer][...] = self._copies[buffer]
+        return results

@@ -1,0 +1,1 @@
+"""Internal: a kernel for each kind of step, and its way to PTX."""

@@ -1,0 +1,1 @@
+"""Internal: NVIDIA's driver and libraries."""

@@ -1,0 +1,1 @@
+"""Internal: running kernels: the GPU's memory, its stream and its graphs."""

@@ -1,0 +1,172 @@
+"""One GPU: its memory, its stream, and the kernels and graphs that are loaded on it."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from graphkit.backends.cuda.kernels import ptx
+from graphkit.backends.cuda.kernels.launches import Chip
+from graphkit.backends.cuda.kernels.source import Kernel
+from graphkit.backends.cuda.libraries import blas, driver
+
+#: The toolkit of the cuda extra writes PTX for this version of CUDA, and for GPUs from Turing on.
+_CUDA_VERSION, _OLDEST_CAPABILITY = 13, (7, 5)
+_THREADS, _BLOCKS_PER_PROCESSOR = 256, 8
+
+
+def problem_with(number: int) -> str | None:
+    """Why a GPU cannot be used, or None if it can."""
+    try:
+        driver.call("cuInit", 0)
+    except (OSError, RuntimeError) as error:
+        return f"NVIDIA's driver (libcuda.so.1) is not installed, or cannot be used: {error}"
+    if (version := driver.call("cuDriverGetVersion") // 1000) < _CUDA_VERSION:
+        return f"the driver is for CUDA {version}, and CUDA {_CUDA_VERSION} is needed"
+    if not 0 <= number < (count := driver.call("cuDeviceGetCount")):
+        return f"the driver finds {count}, numbered from 0"
+    if (capability := describe(number)[1:3]) < _OLDEST_CAPABILITY:
+        return f"its compute capability is {capability}, and {_OLDEST_CAPABILITY} is needed"
+    return None
+
+
+def _attribute(number: int, name: str) -> int:
+    which = getattr(driver.ATTRIBUTE, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return driver.call("cuDeviceGetAttribute", which, driver.call("cuDeviceGet", number))
+
+
+def describe(number: int) -> tuple[str, int, int, int, int]:
+    """A GPU's name, the two parts of its compute capability, its cores, and its memory in MB."""
+    device = driver.call("cuDeviceGet", number)
+    name = driver.call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
+    major, minor = [_attribute(number, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR")]
+    cores = _attribute(number, "MULTIPROCESSOR_COUNT") * (64 if (major, minor) <= (8, 0) else 128)
+    return name, major, minor, cores, driver.call("cuDeviceTotalMem", device) // 2**20
+
+
+class Owned:
+    """Memory or a graph on a GPU, which is released when this object goes."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+
+class Gpu:
+    """All work goes through one stream, inside `with gpu.current()`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", number))
+        self._capability, self._lock = describe(number)[1:3], threading.RLock()
+        self._functions: dict[Kernel, Any] = {}
+        #: The garbage collector may run during a capture, which a release would break.
+        self._to_release: list[tuple[str, int]] = []
+        with self.current():
+            self._stream = driver.call("cuStreamCreate", driver.STREAM_NON_BLOCKING)
+            if library := blas.find_library():
+                self._workspace = self.allocate(blas.WORKSPACE_BYTES)
+                self.blas = blas.Blas(library, int(self._stream), self._workspace.handle)
+        self.chip = Chip(
+            threads=min(_THREADS, _attribute(number, "MAX_THREADS_PER_BLOCK")),
+            blocks=_BLOCKS_PER_PROCESSOR * _attribute(number, "MULTIPROCESSOR_COUNT"),
+            has_blas=library is not None,
+        )
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """This thread has the GPU. Other libraries find their own current context afterwards."""
+        with self._lock:
+            driver.call("cuCtxPushCurrent", self._context)
+            try:
+                yield
+            finally:
+                driver.call("cuCtxPopCurrent")
+
+    def wait(self, for_other_libraries: bool = False) -> None:
+        """Until the stream, or all streams, are idle."""
+        if for_other_libraries:
+            driver.call("cuCtxSynchronize")
+        else:
+            driver.call("cuStreamSynchronize", self._stream)
+
+    # ---- Memory
+
+    def allocate(self, size: int) -> Owned:
+        """Uninitialised memory."""
+        while self._to_release:
+            driver.call(*self._to_release.pop())
+        try:
+            return self._owned(driver.call("cuMemAlloc", max(size, 1)), "cuMemFree")
+        except MemoryError:
+            raise MemoryError(
+                f"GPU {self.number} has no room for another {size / 2**20:,.0f} MB. The model is "
+                "as it was; try a smaller minibatch."
+            ) from None
+
+    def _owned(self, handle: Any, release: str) -> Owned:
+        owned = Owned(int(handle))
+        weakref.finalize(owned, self._to_release.append, (release, owned.handle))
+        return owned
+
+    def upload(self, target: int, array: np.ndarray) -> None:
+        """Copy a contiguous array, which may be changed as soon as this returns."""
+        if array.size:
+            self._on_stream("cuMemcpyHtoDAsync", target, array.ctypes.data, array.nbytes)
+
+    def download(self, array: np.ndarray, source: int) -> np.ndarray:
+        """Fill a contiguous array, once the stream's work is done."""
+        if array.size:
+            self._on_stream("cuMemcpyDtoHAsync", array.ctypes.data, source, array.nbytes)
+        self.wait()
+        return array
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """From device memory to device memory."""
+        self._on_stream("cuMemcpyDtoDAsync", target, source, size)
+
+    def clear(self, target: int, size: int) -> None:
+        """Write zeros."""
+        self._on_stream("cuMemsetD8Async", target, 0, size)
+
+    def _on_stream(self, name: str, *arguments: Any) -> None:
+        driver.call(name, *arguments, self._stream)
+
+    # ---- Kernels and graphs
+
+    def load(self, kernel: Kernel) -> None:
+        """Compile a kernel, unless that has been done."""
+        if kernel not in self._functions:
+            code = ptx.compiled(kernel, self._capability, self.chip.threads)
+            module = driver.call("cuModuleLoadData", code)
+            name = ptx.entry_name(code)
+            self._functions[kernel] = driver.call("cuModuleGetFunction", module, name)
+
+    def launch(self, kernel: Kernel, blocks: int, threads: int, words: Sequence[int]) -> None:
+        """Start a loaded kernel. Each of its parameters is one 64-bit word."""
+        values = np.array(words, np.int64)
+        pointers = values.ctypes.data + values.itemsize * np.arange(len(values))
+        grid = blocks, 1, 1, threads, 1, 1, 0
+        function, parameters = self._functions[kernel], pointers.ctypes.data
+        driver.call("cuLaunchKernel", function, *grid, self._stream, parameters, 0)
+
+    def capture(self, issue: Callable[[], None]) -> Owned:
+        """A graph of what `issue` puts on the stream. None of it runs."""
+        driver.call("cuStreamBeginCapture", self._stream, driver.CAPTURE_RELAXED)
+        try:
+            issue()
+        finally:
+            graph = driver.call("cuStreamEndCapture", self._stream)
+            self._to_release.append(("cuGraphDestroy", int(graph)))
+        ready = driver.call("cuGraphInstantiate", graph, 0)
+        return self._owned(ready, "cuGraphExecDestroy")
+
+    def replay(self, graph: Owned) -> None:
+        """Run a captured graph."""
+        self._on_stream("cuGraphLaunch", graph.handle)
+
+
+open_gpu = functools.cache(Gpu)

@@ -1,0 +1,127 @@
+"""What the backends that compile share: remembering schedules, placements and memory.
+
+    program --the compiler--> schedule --sizes--> placement --memory--> binding --data--> results
+
+Each step is kept, so a call like an earlier one takes only the last.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit.backends.buffer import Buffer
+from graphkit.backends.interface import Backend, Callback, Executable, Run
+from graphkit.compiler.schedule import Schedule, build_schedule
+from graphkit.compiler.target import Target
+from graphkit.ir import Program, Shape
+from graphkit.ir.sizes import evaluate
+
+#: How many programs, and how many sets of sizes for each, are remembered.
+_MAX_PROGRAMS, _MAX_SIZES = 128, 64
+
+
+class Placement:
+    """Everything about a run that depends on sizes but not on addresses."""
+
+    #: The memory that a run borrows.
+    arena_bytes: int
+
+    def __init__(self, schedule: Schedule, fed_count: int, sizes: Mapping[str, int]) -> None:
+        self.schedule, self.sizes = schedule, sizes
+        self.fed, self.residents = schedule.inputs[:fed_count], schedule.inputs[fed_count:]
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        """A shape with numbers for its symbols."""
+        return tuple([evaluate(size, self.sizes) for size in shape])
+
+
+class CompilingBackend(Backend):
+    """A device that runs schedules. Backends that are equal share what they have compiled."""
+
+    target: Target
+
+    def load(self, program: Program, residents: Sequence[Buffer]) -> Executable:
+        return Compiled(self, program, residents)
+
+    def setting(self) -> Hashable:
+        """What the user can change that a placement depends on."""
+        return None
+
+    def placer(self, schedule: Schedule, fed_count: int) -> Callable[[dict[str, int]], Placement]:
+        """The function from sizes to the schedule's placement."""
+        raise NotImplementedError
+
+    def allocate(self, size: int, placement: Any) -> Any:
+        """An arena of `size` bytes, for this placement and any smaller one."""
+        raise NotImplementedError
+
+    def bind(self, placement: Any, arena: Any, executable: Compiled) -> Run:
+        """Fill in the addresses."""
+        raise NotImplementedError
+
+
+schedule_for = functools.lru_cache(maxsize=_MAX_PROGRAMS)(build_schedule)
+
+
+@functools.lru_cache(maxsize=_MAX_PROGRAMS)
+def _placer(backend: CompilingBackend, program: Program, fed_count: int) -> Callable[..., Any]:
+    place = backend.placer(schedule_for(program, backend.target), fed_count)
+    return functools.lru_cache(maxsize=_MAX_SIZES)(lambda sizes, setting: place(dict(sizes)))
+
+
+class Compiled(Executable):
+    """A program with its schedule. `observer` is told how many seconds each step took."""
+
+    def __init__(
+        self,
+        backend: CompilingBackend,
+        program: Program,
+        residents: Sequence[Buffer],
+        observer: Callable[[Schedule, int, float], None] | None = None,
+    ) -> None:
+        super().__init__(program, residents)
+        self.backend, self.observer = backend, observer
+        self._place = _placer(backend, program, self.fed_count)
+        self._idle: list[_Workspace] = []
+
+    def for_sizes(self, sizes: Mapping[str, int]) -> Run:
+        known, setting, idle = tuple(sizes.items()), self.backend.setting, self._idle
+        placement = self._place(known, planned_for := setting())
+
+        def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
+            nonlocal placement, planned_for
+            if planned_for != setting():
+                placement, planned_for = self._place(known, setting()), setting()
+            try:
+                workspace = idle.pop()
+            except IndexError:  # the first call, or one beside or inside another
+                workspace = _Workspace()
+            try:
+                bound = workspace.bindings.get(placement) or workspace.bind(placement, self)
+                return bound(fed, callbacks)
+            finally:
+                idle.append(workspace)
+
+        return run
+
+
+class _Workspace:
+    """The memory of one call. All sizes share its arena, which grows to fit the largest."""
+
+    def __init__(self) -> None:
+        self._arena, self._size = None, -1
+        self.bindings: dict[Placement, Run] = {}
+
+    def bind(self, placement: Placement, executable: Compiled) -> Run:
+        if placement.arena_bytes > self._size or len(self.bindings) >= _MAX_SIZES:
+            self.bindings.clear()
+        if placement.arena_bytes > self._size:
+            self._arena, self._size = None, -1  # the old memory goes first
+            self._arena = executable.backend.allocate(placement.arena_bytes, placement)
+            self._size = placement.arena_bytes
+        self.bindings[placement] = executable.backend.bind(placement, self._arena, executable)
+        return self.bindings[placement]

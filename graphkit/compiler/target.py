@@ -1,0 +1,25 @@
+"""`Target`: what a backend tells the compiler about its device."""
+
+import dataclasses
+
+from graphkit import ir
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Costs are counted in vector instructions. The defaults suit a processor with caches."""
+
+    #: The composites that it has kernels for. Each is a step, on operands in row-major order.
+    whole: tuple[type[ir.Composite], ...] = ()
+    #: What may be spent on an element each time it is read again, rather than store it.
+    reread_budget: int = 3
+    #: What a later nest may spend to compute a value again instead of loading it. Storing an array
+    #: with more than `cached_elements` costs more, because it leaves the cache.
+    recompute_budgets: tuple[int, int] = (6, 36)
+    cached_elements: int = 2**18
+    #: Compile time grows faster than a kernel does, and past this size registers spill anyway.
+    max_expression: int = 160
+    #: A stack of matrix products with this many terms each is faster as a fused loop.
+    tiny_product: int = 512
+    #: So is a convolution whose groups have no more channels than this, in or out.
+    thin_channels: int = 1

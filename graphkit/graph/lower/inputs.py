@@ -1,0 +1,51 @@
+"""The arrays that a program is fed.
+
+Each variable has one array, and after those come the extra ones: the indices of sparse variables,
+then the lengths on each sequence axis. Sequences are padded by repeating their last step.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphkit import ir
+from graphkit.axis import FreeDimension
+from graphkit.graph.lower.tensor import BATCH
+from graphkit.graph.nodes import Variable
+from graphkit.ir import INT64, TensorType
+
+
+class Feed:
+    """The arrays for `variables`. Symbols are numbered by position, so that like graphs match."""
+
+    def __init__(self, variables: Sequence[Variable], keeps_sparse: bool = True) -> None:
+        self.variables = list(variables)
+        self.sparse = [x for x in variables if keeps_sparse and _stays_sparse(x)]
+        self.axes = list(
+            dict.fromkeys(x.dynamic_axes[1] for x in variables if x.has_sequence_axis())
+        )
+        self.types = [
+            TensorType(self._shape(k, x), np.dtype(x.dtype)) for k, x in enumerate(variables)
+        ]
+        self.types += [
+            TensorType(self.types[self.variables.index(x)].shape, INT64) for x in self.sparse
+        ]
+        self.types += [TensorType((ir.symbol(BATCH),), INT64) for _ in self.axes]
+
+    def _shape(self, slot: int, variable: Variable) -> ir.Shape:
+        names = [
+            BATCH if x.is_batch_axis else f"steps{self.axes.index(x)}"
+            for x in variable.dynamic_axes
+        ]
+        static = [
+            ir.symbol(f"free{slot}_{axis}") if length == FreeDimension else length
+            for axis, length in enumerate(variable.shape)
+        ]
+        if variable in self.sparse:
+            static[-1] = ir.symbol(f"nonzeros{slot}")
+        return (*map(ir.symbol, names), *static)
+
+
+def _stays_sparse(variable: Variable) -> bool:
+    has_rows = bool(variable.shape) and min(variable.shape) > 0 and variable.has_batch_axis()
+    return variable.is_sparse and has_rows and not variable.needs_gradient

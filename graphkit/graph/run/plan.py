@@ -1,0 +1,201 @@
+"""A computation that is lowered once and run many times."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkit import backends, ir
+from graphkit.axis import FreeDimension
+from graphkit.graph import upward
+from graphkit.graph.lower import Lowering, Tensor
+from graphkit.graph.nodes import GraphNode, Variable
+from graphkit.graph.run.feeding import Feeder, match_keys, settle_from_data
+from graphkit.graph.run.stages import ReadyProgram, Stages
+
+#: Builds the results, and records any updates, in a lowering.
+Build = Callable[[Lowering], Sequence[ir.Node | Tensor]]
+
+_MAX_REMEMBERED = 256
+
+
+class Plan:
+    """Takes the user's data for `fed`, and runs what `build` describes.
+
+    `known` are the inputs that the user may name. For `is_detached`, see `Stages`.
+    """
+
+    def __init__(
+        self,
+        fed: Sequence[Variable],
+        known: Sequence[Variable],
+        build: Build,
+        is_training: bool = False,
+        is_detached: bool = False,
+    ) -> None:
+        self.fed, self._known, self._build = list(fed), list(known), build
+        self._is_training, self._is_detached = is_training, is_detached
+        #: For each `past_value`, the last steps of the last minibatch.
+        self.carried: dict[GraphNode, np.ndarray] = {}
+        self._feed: Feeder | None = None
+        #: For each kind of lowering, the one that holds for most sizes.
+        self._general: dict[type[Lowering], Stages] = {}
+        self._resuming: Plan | None = None
+        self._keys: dict[tuple[Any, ...], list[Any]] = {}
+        self._calls: dict[tuple[Any, ...], tuple[Stages, ReadyProgram]] = {}
+        self._ready: dict[tuple[Any, ...], tuple[ReadyProgram, list[Any]]] = {}
+
+    def run(self, arguments: Any) -> list[Any]:
+        """The results for the user's data."""
+        call, arrays = self.prepare(arguments)
+        return call(arrays)
+
+    def prepare(self, arguments: Any) -> tuple[ReadyProgram, list[np.ndarray]]:
+        """Check and convert the data, changing nothing. Data like the last needs neither."""
+        if type(arguments) is np.ndarray and len(self.fed) == 1:
+            arguments = {self.fed[0]: arguments}
+        signature: Any = [backends.in_force()]
+        try:
+            for key, data in arguments.items():
+                signature += key, type(data), data.shape, data.dtype
+            signature = tuple(signature)
+            call, keys = self._ready[signature]
+        except (AttributeError, KeyError, TypeError):
+            pass
+        else:
+            return call, list(map(arguments.__getitem__, keys))
+        arguments, keys = self.match(arguments)
+        given = [arguments[key] for key in keys]
+        if self._feed is None:
+            for variable, data in zip(self.fed, given, strict=True):
+                settle_from_data(variable, data)
+            self._feed = Feeder(self.fed)
+        arrays, continues = self._feed.arrays(given)
+        if continues is not None:
+            return self._resume(given, continues)
+        return self._finish(self._feed, arrays, signature, given, keys)
+
+    def _finish(
+        self,
+        feed: Feeder,
+        arrays: list[np.ndarray],
+        signature: Any,
+        given: list[Any],
+        keys: list[Any],
+    ) -> tuple[ReadyProgram, list[np.ndarray]]:
+        sizes = feed.sizes(arrays)
+        lowered = self._in_general(feed)
+        count = None
+        for number in itertools.count():
+            lowered, call = self._call(feed, lowered, number, sizes)
+            if not (questions := lowered.stages[number].questions):
+                break
+            for question, answer in zip(questions, call(arrays), strict=True):
+                if question.symbol:
+                    sizes[question.symbol] = answer.item()
+                elif question.complaint is None:
+                    count = answer.item()
+                elif answer.item():
+                    raise ValueError(question.complaint)
+        is_direct = number == 0 and len(arrays) == len(given)
+        if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
+            _remember(self._ready, signature, (call, keys))
+        return call if count is None else call._replace(sample_count=count), arrays
+
+    def match(self, arguments: Any) -> tuple[Mapping[Any, Any], list[Any]]:
+        """The data as a mapping, and its key for each of `fed`."""
+        if type(arguments) is dict and (keys := self._keys.get(tuple(arguments))) is not None:
+            return arguments, keys
+        arguments, keys = match_keys(arguments, self.fed, self._known)
+        _remember(self._keys, tuple(arguments), keys)
+        return arguments, keys
+
+    def _in_general(self, feed: Feeder) -> Stages:
+        if (kind := _kind_of_lowering()) not in self._general:
+            self._general[kind] = self._lower(feed, None)
+        return self._general[kind]
+
+    def _lower(self, feed: Feeder, sizes: Mapping[str, int] | None) -> Stages:
+        lowering = _kind_of_lowering()(feed, sizes, self._is_training)
+        results = self._build(lowering)
+        upward.require_same_data(lowering)
+        return Stages(lowering, results, self._is_detached, self.carried)
+
+    def _call(
+        self, feed: Feeder, lowered: Stages, stage: int, sizes: dict[str, int]
+    ) -> tuple[Stages, ReadyProgram]:
+        """A stage of `lowered` or, if that does not hold for these sizes, of one that does."""
+        key = (backends.in_force(), stage, *sizes.values())
+        if (found := self._calls.get(key)) is None:
+            if not lowered.stages[stage].holds_for(sizes):
+                # With numbers for its symbols, each op either copes or explains what is wrong.
+                lowered = self._lower(feed, sizes)
+            found = lowered, lowered.call(stage, dict(sizes))
+            _remember(self._calls, key, found)
+        return found
+
+    def _resume(
+        self, given: list[Any], continues: np.ndarray
+    ) -> tuple[ReadyProgram, list[np.ndarray]]:
+        """Prepare a twin of this plan, which is also fed what the last minibatch left."""
+        assert self._feed is not None
+        delays = self._in_general(self._feed).delays
+        last = continues.nonzero()[0][-1]
+        if any(delay not in self.carried or len(self.carried[delay]) <= last for delay in delays):
+            raise ValueError(
+                f"sequence {last} is marked as continued, but there is no earlier one."
+            )
+        if self._resuming is None:
+            self._resuming = self._resuming_twin(delays)
+        twin, rows = self._resuming, np.minimum(np.arange(len(continues)), last)
+        given = [*given, continues, *[self.carried[delay][rows] for delay in delays]]
+        assert twin._feed is not None
+        return twin._finish(twin._feed, twin._feed.arrays(given)[0], None, given, [])
+
+    def _resuming_twin(self, delays: list[GraphNode]) -> Plan:
+        flags = Variable((), np.float32)
+        earlier = {
+            delay: Variable(
+                (FreeDimension,) * (self.carried[delay].ndim - 1), self.carried[delay].dtype
+            )
+            for delay in delays
+        }
+        build = self._build
+
+        def build_resumed(lowering: Lowering) -> Sequence[ir.Node | Tensor]:
+            lowering.resumed = {delay: (flags, steps) for delay, steps in earlier.items()}
+            return build(lowering)
+
+        fed = [*self.fed, flags, *earlier.values()]
+        twin = Plan(fed, [], build_resumed, self._is_training, self._is_detached)
+        twin._feed, twin.carried = Feeder(fed), self.carried
+        return twin
+
+
+class Plans(dict[Any, Plan]):
+    """The plans of one owner. A copy starts empty, as plans point at the original's parameters."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plans, ()
+
+    def print_times(self) -> None:
+        """Print what the backends have measured of their programs."""
+        plans = [x for plan in self.values() for x in (plan, plan._resuming) if x]
+        for stage in [y for plan in plans for x in plan._general.values() for y in x.stages]:
+            for text in filter(None, [x.times() for x in stage.loaded.values()]):
+                print(text)
+
+
+def _kind_of_lowering() -> type[Lowering]:
+    """A debugging backend may bring its own."""
+    return getattr(backends.in_force(), "lowering", None) or Lowering
+
+
+def _remember(memory: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(memory) >= _MAX_REMEMBERED:
+        memory.clear()
+    memory[key] = value

@@ -1,0 +1,1 @@
+"""Internal: CNTK's text format."""

@@ -1,0 +1,1 @@
+"""Loops, branches, derivatives, and the user's own kernels."""

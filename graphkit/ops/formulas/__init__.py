@@ -1,0 +1,1 @@
+"""Tensors from formulas over their indices."""
