@@ -96,7 +96,7 @@ def test_resuming_in_a_new_process_after_rates_were_changed(tmp_path):
     run.train(1)
     run.trainer.save_checkpoint(tmp_path / "run")
     script = (
-        "import sys; from tests.formats.test_checkpoints import C, Run, checkpoint\n"
+        "import sys; from tests.formats.test_checkpoints import C, Run\n"
         "run = Run(); run.trainer.restore_from_checkpoint(sys.argv[1])\n"
         "with C.debugging.use_backend('reference'): print(run.train(2, 3))"
     )

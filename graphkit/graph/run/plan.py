@@ -184,7 +184,7 @@ class Plans(dict[Any, Plan]):
 
     def print_times(self) -> None:
         """Print what the backends have measured of their programs."""
-        plans = [x for plan in self.values() for x in (plan, plan._resuming) if x]
+        plans = dict.fromkeys(x for plan in self.values() for x in (plan, plan._resuming) if x)
         for stage in [y for plan in plans for x in plan._general.values() for y in x.stages]:
             for text in filter(None, [x.times() for x in stage.loaded.values()]):
                 print(text)
