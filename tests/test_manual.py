@@ -12,7 +12,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 import graphkit as C
-from graphkit import ir
 from graphkit.graph import operation
 
 ROOT = Path(__file__).parent.parent
@@ -55,9 +54,8 @@ def test_docstring_example(doc, namespace):
 def test_code_in_page(page, namespace, monkeypatch):
     if page.name == "cntk-files.md":
         shutil.copy(ROOT / "tests/cntk_files/models/convnet_bn.cntkmodel", "resnet.cntkmodel")
-    if page.name == "architecture.md":  # it quotes the source
+    if page.name == "architecture.md":  # it defines ops
         monkeypatch.setattr(operation, "OPERATIONS", {})
-        namespace |= {"operation": operation.operation, "ir": ir, "Node": ir.Node}
     for block in python_blocks(page):
         in_place = "\n" * (block.map[0] + 1) + block.content  # so a traceback has the page's lines
         exec(compile(in_place, page, "exec"), namespace)
