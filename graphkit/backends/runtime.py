@@ -7,6 +7,7 @@ Each step is kept, so a call like an earlier one takes only the last.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -15,13 +16,18 @@ import numpy as np
 
 from graphkit.backends.buffer import Buffer
 from graphkit.backends.interface import Backend, Callback, Executable, Run
-from graphkit.compiler.schedule import Schedule, build_schedule
+from graphkit.compiler.layouts import preferred_orders, with_orders
+from graphkit.compiler.planes import batches_that_matter
+from graphkit.compiler.schedule import build_schedule
+from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 from graphkit.ir import Program, Shape
 from graphkit.ir.sizes import evaluate
 
 #: How many programs, and how many sets of sizes for each, are remembered.
-_MAX_PROGRAMS, _MAX_SIZES = 128, 64
+_MAX_PROGRAMS, _MAX_SIZES = 128, 1024
+#: Below this many samples, some convolutions are better computed another way.
+_SMALL_BATCH = 4
 
 
 class Placement:
@@ -68,8 +74,8 @@ schedule_for = functools.lru_cache(maxsize=_MAX_PROGRAMS)(build_schedule)
 
 
 @functools.lru_cache(maxsize=_MAX_PROGRAMS)
-def _placer(backend: CompilingBackend, program: Program, fed_count: int) -> Callable[..., Any]:
-    place = backend.placer(schedule_for(program, backend.target), fed_count)
+def _placer(backend: CompilingBackend, program: Program, fed_count: int, target: Target) -> Any:
+    place = backend.placer(schedule_for(program, target), fed_count)
     return functools.lru_cache(maxsize=_MAX_SIZES)(lambda sizes, setting: place(dict(sizes)))
 
 
@@ -85,17 +91,30 @@ class Compiled(Executable):
     ) -> None:
         super().__init__(program, residents)
         self.backend, self.observer = backend, observer
-        self._place = _placer(backend, program, self.fed_count)
+        #: It counts as a change of every buffer that it updates.
+        self.runs_on_host = [0]
+        for buffer in self.updated:
+            buffer.counters.append(self.runs_on_host)
+        wishes = preferred_orders(program)
+        pairs = zip(program.inputs[self.fed_count :], residents, strict=True)
+        orders = {node: buffer.settle(wishes.get(node)) for node, buffer in pairs}
+        orders = {node: order for node, order in orders.items() if order != tuple(sorted(order))}
+        self._program = with_orders(program, orders) if orders else program
+        self._batches = batches_that_matter(program, backend.target)
         self._idle: list[_Workspace] = []
 
     def for_sizes(self, sizes: Mapping[str, int]) -> Run:
         known, setting, idle = tuple(sizes.items()), self.backend.setting, self._idle
-        placement = self._place(known, planned_for := setting())
+        target = self.backend.target
+        if any(evaluate(batch, sizes) < _SMALL_BATCH for batch in self._batches):
+            target = dataclasses.replace(target, typical_batch=1)
+        place = _placer(self.backend, self._program, self.fed_count, target)
+        placement = place(known, planned_for := setting())
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
             nonlocal placement, planned_for
             if planned_for != setting():
-                placement, planned_for = self._place(known, setting()), setting()
+                placement, planned_for = place(known, setting()), setting()
             try:
                 workspace = idle.pop()
             except IndexError:  # the first call, or one beside or inside another

@@ -6,9 +6,23 @@ from graphkit import ir
 from graphkit.ir import Node, Shape
 from graphkit.ir.sizes import estimate
 
+
+class Native(ir.Op):
+    """An op that only the compiler makes, for a target that has a kernel for it."""
+
+
 PRODUCTS = (ir.MatMul, ir.TensorProduct)
 #: Ops that run as a step of their own, on operands that are in memory.
-OPAQUE = (*PRODUCTS, ir.TopIndices, ir.HostCall, ir.NativeCall, ir.Scan, ir.Part, ir.Composite)
+OPAQUE = (
+    *PRODUCTS,
+    ir.TopIndices,
+    ir.HostCall,
+    ir.NativeCall,
+    ir.Scan,
+    ir.Part,
+    ir.Composite,
+    Native,
+)
 #: Ops that a loop nest can write, but whose elements are not ready until the nest has ended.
 COLLECTING = (ir.Reduce, ir.ScatterAdd, ir.Concatenate)
 

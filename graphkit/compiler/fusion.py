@@ -14,8 +14,8 @@ from graphkit.ir import Node, Program, Shape
 from graphkit.ir.sizes import estimate
 
 _UPDATE_STAGE = 2**62
-#: More updates than this share a nest only where they must.
-_MAX_UPDATES = 32
+#: More updates than this, or larger ones, share a nest only where they must.
+_MAX_UPDATES, _MAX_UPDATE_SIZE = 32, 2**14
 
 
 class Sink(NamedTuple):
@@ -110,8 +110,9 @@ def _group(sinks: list[Sink], stored: set[Node], limit: int) -> list[list[Sink]]
     first_visitor: dict[Node, int] = {}
     has_loops = bool(sinks[0].space)
     targets = {sink.node for sink in sinks if sink.is_update}
+    is_large = bool(targets) and estimate(ir.product(sinks[0].space)) > _MAX_UPDATE_SIZE
     for index, nodes in enumerate(visits):
-        for node in nodes & targets if len(targets) > _MAX_UPDATES else nodes:
+        for node in nodes & targets if is_large or len(targets) > _MAX_UPDATES else nodes:
             if node.size != 1 or not has_loops:  # sharing a scalar saves a loop nothing
                 leader[find(index)] = find(first_visitor.setdefault(node, index))
 

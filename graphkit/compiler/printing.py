@@ -4,7 +4,7 @@ from collections import Counter
 
 from graphkit import ir
 from graphkit.compiler.nest import Address, Check, Compute, Constant, Index, Load, Nest, loop_name
-from graphkit.compiler.schedule import Product, Repeat, Schedule, Step
+from graphkit.compiler.steps import Product, Repeat, Schedule, Step, Whole
 from graphkit.ir import Node, Shape
 
 _INFIX = {
@@ -22,6 +22,8 @@ def summary(step: Step) -> str:
         return f"matmul {stack}{_box((work.rows, work.depth))} @ {_box((work.depth, work.columns))}"
     if isinstance(work, Repeat):
         return f"{work.length} turns of {len(work.body.steps)} steps"
+    if isinstance(work, Whole):
+        return f"{type(work.node.op).__name__} {_box(work.node.shape)}"
     if not isinstance(work, Nest):
         return "user function" if isinstance(work, (ir.HostCall, ir.NativeCall)) else repr(work)
     costs: Counter[str] = Counter()

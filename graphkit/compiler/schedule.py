@@ -2,84 +2,33 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphkit import ir
-from graphkit.compiler.access import PRODUCTS
+from graphkit.compiler.access import PRODUCTS, Native
 from graphkit.compiler.fusion import fuse
-from graphkit.compiler.nest import Nest, copy_nest, zeros_nest
+from graphkit.compiler.nest import copy_nest, zeros_nest
 from graphkit.compiler.nest_building import build_nest
+from graphkit.compiler.ordering import in_running_order
 from graphkit.compiler.samples import sample_symbol
 from graphkit.compiler.simplify import simplify
+from graphkit.compiler.sparse_rows import with_sparse_rows
+from graphkit.compiler.steps import Matrices, Product, Repeat, Schedule, Step, Whole
 from graphkit.compiler.storage import choose_stored
 from graphkit.compiler.strides import Strides
 from graphkit.compiler.target import Target
-from graphkit.ir import Node, Program, Shape, Size
+from graphkit.ir import Node, Program, Size
 from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.ir.sizes import coefficient, evaluate
 
 
-class Matrices(NamedTuple):
-    """Where the elements of a stack of matrices are in a buffer."""
-
-    offset: Size
-    stack_stride: Size
-    row_stride: Size
-    column_stride: Size
-
-
-class Product(NamedTuple):
-    """`stack` products of (rows, depth) and (depth, columns) matrices, stored contiguously."""
-
-    stack: Size
-    rows: Size
-    depth: Size
-    columns: Size
-    left: Matrices
-    right: Matrices
-    #: If the left rows and depth run over several axes: their lengths and strides, innermost first.
-    left_rows: tuple[tuple[Size, Size], ...] = ()
-    left_depth: tuple[tuple[Size, Size], ...] = ()
-
-
-class Repeat(NamedTuple):
-    """`length` turns of a body. Its inputs and outputs are buffers outside, or slices of them."""
-
-    length: Size
-    is_reversed: bool
-    body: Schedule
-    #: For buffers of the body, the buffer outside that they are.
-    fixed: dict[Node, Node]
-    #: For buffers of the body, the buffer outside whose entry for the current step they are.
-    sliced: dict[Node, Node]
-    #: The buffer with the number that the steps stay below, if there is one.
-    stop: Node | None
-    #: The size that counts the samples, if any share of them can go through the loop alone.
-    samples: str | None
-
-
-class Step(NamedTuple):
-    """One piece of work. A buffer is named by the node whose value it holds."""
-
-    work: Nest | Product | Repeat | ir.Composite | ir.TopIndices | ir.HostCall | ir.NativeCall
-    reads: tuple[Node, ...]
-    writes: tuple[Node, ...]
-
-
-class Schedule(NamedTuple):
-    """Steps that leave each output in a buffer of its own. Those that overwrite inputs are last."""
-
-    inputs: tuple[Node, ...]
-    steps: tuple[Step, ...]
-    #: Each output's buffer and shape.
-    outputs: tuple[tuple[Node, Shape], ...]
-
-
-def build_schedule(program: Program, target: Target) -> Schedule:
-    """Run every pass of the compiler."""
+def build_schedule(program: Program, target: Target, is_body: bool = False) -> Schedule:
+    """Run every pass of the compiler. If a loop's body fails, its inputs need not stay whole."""
     shapes = [output.shape for output in program.outputs]
-    program = _separate_outputs(simplify(program, target))
+    program = simplify(program, target)
+    if ir.Put in target.whole and (sparse := with_sparse_rows(program)) != program:
+        program = simplify(sparse, target)
+    program = _separate_outputs(program)
     order = ir.toposort(program.roots)
     stored = choose_stored(program, order, target)
     nests = fuse(program, order, stored, target)
@@ -93,7 +42,12 @@ def build_schedule(program: Program, target: Target) -> Schedule:
             steps.append(_product_step(node, strides))
         elif isinstance(node.op, ir.Scan):
             steps += _loop_steps(node, parts[node], target)
-        elif isinstance(node.op, (ir.TopIndices, ir.Composite)):
+        elif isinstance(node.op, ir.Put):
+            copy = Step(copy_nest(node.size, node.dtype), node.inputs[:1], (node,))
+            steps += [copy, Step(Whole(node), (node, *node.inputs[1:]), (node,))]
+        elif isinstance(node.op, (ir.Composite, Native)):
+            steps.append(Step(Whole(node), node.inputs, (node,)))
+        elif isinstance(node.op, ir.TopIndices):
             steps.append(Step(node.op, node.inputs, (node,)))
         elif isinstance(node.op, ir.NativeCall):
             results = ir.results_of(node)
@@ -101,7 +55,7 @@ def build_schedule(program: Program, target: Target) -> Schedule:
         elif isinstance(node.op, ir.HostCall):
             steps.append(Step(node.op, node.inputs, (node, *ir.results_of(node))))
     outputs = tuple(zip(program.outputs, shapes, strict=True))
-    steps = _without_copies(_in_running_order(steps, program), program)
+    steps = in_running_order(steps, program, is_body)
     return Schedule(program.inputs, tuple(steps), outputs)
 
 
@@ -157,7 +111,7 @@ def _levels(axes: list[tuple[Size, Size]]) -> tuple[tuple[Size, Size], ...]:
 def _loop_steps(scan: Node, parts: list[Node], target: Target) -> list[Step]:
     """A copy of each state's first value, and the loop, which updates the copies in place."""
     op, program = scan.op, body_of(scan, parts)
-    body = build_schedule(program, target)
+    body = build_schedule(program, target, is_body=True)
     states = {state: ir.Final(state.op.slot)(scan) for state, _ in program.updates}
     steps = [
         Step(copy_nest(state.size, state.dtype), (scan.inputs[state.op.state],), (state,))
@@ -181,45 +135,3 @@ def _loop_steps(scan: Node, parts: list[Node], target: Target) -> list[Step]:
 
 def _clearing(buffers: list[Node]) -> list[Step]:
     return [Step(zeros_nest(x.size, x.dtype), (), (x,)) for x in buffers if x.size != 0]
-
-
-def _in_running_order(steps: list[Step], program: Program) -> list[Step]:
-    """Run each step as late as it can, which keeps buffers short-lived and in the cache."""
-    inputs = set(program.inputs)
-    writers: dict[Node, list[int]] = defaultdict(list)
-    updating = []
-    for number, step in enumerate(steps):
-        if not inputs.isdisjoint(step.writes):
-            updating.append(number)
-        for buffer in set(step.writes) - inputs:
-            writers[buffer].append(number)
-
-    def needs(number: int) -> list[int]:
-        return [writer for buffer in steps[number].reads for writer in writers[buffer]]
-
-    roots = [writer for output in program.outputs for writer in writers[output]]
-    order = ir.postorder([*roots, *updating], needs)
-    last = set(updating)
-    return [steps[number] for number in sorted(order, key=lambda number: number in last)]
-
-
-def _without_copies(steps: list[Step], program: Program) -> list[Step]:
-    """A transpose that is stored turns out to be a plain copy if its operand lay that way."""
-    # Other steps know a buffer by its shape, and not only by its address.
-    opaque = [step for step in steps if not isinstance(step.work, (Nest, Product))]
-    pinned = {*program.inputs, *program.outputs, *[x for step in opaque for x in step.reads]}
-    originals: dict[Node, Node] = {}
-    kept = []
-    for step in steps:
-        step = step._replace(reads=tuple(originals.get(x, x) for x in step.reads))
-        if _is_copied_view(step) and pinned.isdisjoint([*step.reads, *step.writes]):
-            originals[step.writes[0]] = step.reads[0]
-        else:
-            kept.append(step)
-    return kept
-
-
-def _is_copied_view(step: Step) -> bool:
-    return any(
-        isinstance(x.op, ir.View) and step.work == copy_nest(x.size, x.dtype) for x in step.writes
-    )

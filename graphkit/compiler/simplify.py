@@ -8,6 +8,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.compiler.access import PRODUCTS, merges_axes, squeezed
 from graphkit.compiler.convolutions import as_thin_sum
+from graphkit.compiler.planes import ToPlanes, through_planes
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
 from graphkit.compiler.target import Target
 from graphkit.ir import Node, Program
@@ -39,8 +40,10 @@ def _rules_for(target: Target) -> Rules:
 def _expand_composite(target: Target, node: Node) -> Node | None:
     if isinstance(node.op, target.whole):
         return None
-    thin = as_thin_sum(node, target.thin_channels)
-    return node.op.expand(*node.inputs) if thin is None else thin
+    better = as_thin_sum(node, target.thin_channels)
+    if better is None and ToPlanes in target.whole:
+        better = through_planes(node, target)
+    return node.op.expand(*node.inputs) if better is None else better
 
 
 # ---- Empty arrays: after these rules, no loop that computes anything has zero turns
@@ -121,6 +124,20 @@ def _merge_transposes(node: Node) -> Node | None:
     if not isinstance(x.op, ir.Transpose):
         return None
     return ir.transpose(x.inputs[0], [x.op.order[axis] for axis in node.op.order])
+
+
+@_rules.on(ir.Reshape)
+def _split_an_input_before_transposing(node: Node) -> Node | None:
+    """Then the transposes meet, and cancel for a buffer that lies as its kernels like."""
+    (x,) = node.inputs
+    if not (isinstance(x.op, ir.Transpose) and isinstance(x.inputs[0].op, ir.Input)):
+        return None
+    if (groups := node.op.groups(x)) is None:
+        return None
+    axes = [k for axis in range(x.rank) for k in range(node.rank)[groups[x.op.order.index(axis)]]]
+    axes += range(len(axes), node.rank)
+    split = ir.reshape(x.inputs[0], tuple(node.shape[k] for k in axes))
+    return ir.transpose(split, map(axes.index, range(node.rank)))
 
 
 @_rules.on(ir.Transpose)

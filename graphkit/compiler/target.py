@@ -9,8 +9,8 @@ from graphkit import ir
 class Target:
     """Costs are counted in vector instructions. The defaults suit a processor with caches."""
 
-    #: The composites that it has kernels for. Each is a step, on operands in row-major order.
-    whole: tuple[type[ir.Composite], ...] = ()
+    #: The composites and `Native` ops that it has kernels for. Each is a step of its own.
+    whole: tuple[type[ir.Op], ...] = ()
     #: What may be spent on an element each time it is read again, rather than store it.
     reread_budget: int = 3
     #: What a later nest may spend to compute a value again instead of loading it. Storing an array
@@ -23,3 +23,7 @@ class Target:
     tiny_product: int = 512
     #: So is a convolution whose groups have no more channels than this, in or out.
     thin_channels: int = 1
+    #: How many terms of a matrix product cost as much as writing an element and reading it back.
+    terms_per_element: int = 24
+    #: The batch for which to choose how a convolution is computed.
+    typical_batch: int = 12

@@ -16,7 +16,7 @@ from graphkit.backends.cpu.backend import CpuBackend
 from graphkit.backends.interface import Executable
 from graphkit.backends.runtime import schedule_for
 from graphkit.compiler import printing
-from graphkit.compiler.schedule import Schedule
+from graphkit.compiler.steps import Schedule
 from graphkit.debugging.times import Profile
 from graphkit.graph.lower import Lowering
 from graphkit.ir import Program

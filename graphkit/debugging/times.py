@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from graphkit.compiler import printing
-from graphkit.compiler.schedule import Schedule
+from graphkit.compiler.steps import Schedule
 
 
 class KernelTime(NamedTuple):

@@ -17,13 +17,14 @@ SEED_STEP = 0x1E3779B97F4A7C15
 def follow_values(variables: Sequence[Stored]) -> list[Stored]:
     """Give parameters and constants rank 0's values. Returns those that had others."""
     known = [x for x in variables if x.buffer is not None]
-    arrays = [x.storage().edit() for x in known]
-    job.meet(f"the copying of a model with {job.described(arrays)}")
-    return [
-        variable
-        for variable, array in zip(known, arrays, strict=True)
-        if array.tobytes() != job.sent_from(0, array).tobytes()
-    ]
+    job.meet(f"the copying of a model with {job.described([x.storage().read() for x in known])}")
+    changed = []
+    for variable in known:
+        values = job.sent_from(0, variable.storage().read().copy())  # in one order on all ranks
+        if values.tobytes() != variable.storage().read().tobytes():
+            variable.storage().edit()[...] = values
+            changed.append(variable)
+    return changed
 
 
 def follow_seeds(nodes: Sequence[OperationNode], apart: bool) -> None:

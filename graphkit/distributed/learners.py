@@ -147,7 +147,7 @@ class _BlockMomentum(DistributedLearner):
         self._samples = 0
 
     def _values(self) -> np.ndarray:
-        arrays = [x.storage().edit().reshape(-1) for x in self._learner._parameters]
+        arrays = [x.storage().read().reshape(-1) for x in self._learner._parameters]
         return np.concatenate(arrays, dtype=self._dtype)
 
     def _combined(self, gradients: np.ndarray) -> np.ndarray:

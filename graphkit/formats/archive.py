@@ -44,7 +44,7 @@ def write(path: Path, kind: str, document: Any) -> None:
         def store(array: np.ndarray) -> str:
             name = f"arrays/{len(archive.infolist()) - 1}.npy"
             with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(member, np.asarray(array, order="C"), allow_pickle=False)
             return name
 
         archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))

@@ -30,6 +30,7 @@ from graphkit.ir.node import (
     postorder,
     toposort,
 )
+from graphkit.ir.overwriting import Put, Unset
 from graphkit.ir.pooling import AveragePool, MaxPool
 from graphkit.ir.primitives.elementwise import (
     FUNCTIONS,

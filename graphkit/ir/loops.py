@@ -4,7 +4,7 @@ A `Scan` has no fixed list of results. `Stacked` can ask for any node of its bod
 loop reads what it needs from the forward one, and whatever nobody asks for is never kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from graphkit.ir.autodiff import gradients
 from graphkit.ir.bodies import close, downstream, hole
@@ -12,10 +12,11 @@ from graphkit.ir.convolution import Convolution
 from graphkit.ir.node import BOOL, Node, Op, ShapeError, TensorType, postorder, toposort
 from graphkit.ir.primitives.elementwise import Elementwise
 from graphkit.ir.primitives.external import HostCall, Part
+from graphkit.ir.primitives.indexing import Gather
 from graphkit.ir.primitives.reductions import MatMul, Reduce, matmul, transpose_matrix
 from graphkit.ir.primitives.sources import Input
 from graphkit.ir.primitives.views import Broadcast, Reshape, Transpose, View, full, reshape
-from graphkit.ir.sizes import Size
+from graphkit.ir.sizes import Size, estimate
 
 
 class Scan(Op):
@@ -202,7 +203,7 @@ class _Backward:
         """`nodes` with the forward body's values read from the forward loop."""
         scan, loop = self._scan, self._loop
         varying = downstream(self._inputs[: self._constants], outputs)
-        saved = {node for node in varying if not _is_recomputed(node)}
+        saved = {node for node in varying if not _is_recomputed(node, varying)}
         moved = dict(holes)
         for node in postorder(nodes, lambda node: () if node in saved else node.inputs):
             if isinstance(node.op, Input) and node.op.slot >= self._states:
@@ -218,8 +219,10 @@ class _Backward:
         return [moved[node] for node in nodes]
 
 
-def _is_recomputed(node: Node) -> bool:
+def _is_recomputed(node: Node, varying: Container[Node]) -> bool:
     """Whether the backward loop computes a forward value again, which saves storing every step."""
+    if isinstance(node.op, Gather):  # or the whole of a table that is a state would be kept
+        return estimate(node.size) >= estimate(node.inputs[0].size) or node.inputs[0] not in varying
     return not isinstance(node.op, (Input, MatMul, Reduce, Convolution, Part))
 
 

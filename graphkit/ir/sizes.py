@@ -144,11 +144,11 @@ def coefficient(size: Size, name: str) -> Size:
     )
 
 
-def estimate(size: Size) -> int:
+def estimate(size: Size, typical: int = 128) -> int:
     """A typical value, for heuristics that must decide before the symbols are known."""
     if isinstance(size, int):
         return size
-    return max(1, evaluate(size, dict.fromkeys(symbols_of(size), 128)))
+    return max(1, evaluate(size, dict.fromkeys(symbols_of(size), typical)))
 
 
 def _terms(size: Size) -> dict[_Monomial, int]:

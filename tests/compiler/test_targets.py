@@ -4,7 +4,8 @@ import numpy as np
 
 import graphkit as C
 from graphkit import ir
-from graphkit.compiler.schedule import Product, build_schedule
+from graphkit.compiler.schedule import build_schedule
+from graphkit.compiler.steps import Product, Whole
 from graphkit.compiler.target import Target
 
 
@@ -17,9 +18,9 @@ def kinds_of_step(target, channels=4):
 
 
 def test_a_composite_that_the_target_keeps_is_a_step():
-    assert ir.Convolution not in kinds_of_step(Target())
+    assert Whole not in kinds_of_step(Target())
     kept = kinds_of_step(Target(whole=(ir.Convolution,)))
-    assert ir.Convolution in kept and Product not in kept
+    assert Whole in kept and Product not in kept
 
 
 def test_the_target_says_which_convolutions_are_thin():

@@ -11,11 +11,11 @@ from graphkit.backends.buffer import Buffer
 from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES
 from graphkit.backends.cpu.runtime import guards, threads
 from graphkit.backends.cpu.runtime.binding import Binding, GuardedBinding
-from graphkit.backends.cpu.runtime.planning import planner_for
+from graphkit.backends.cpu.runtime.planning import WHOLE, planner_for
 from graphkit.backends.cpu.runtime.table import Table
 from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
-from graphkit.compiler.schedule import Schedule
+from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 from graphkit.ir import Program
 
@@ -29,7 +29,7 @@ class CpuBackend(CompilingBackend):
     is_guarded: bool = False
     is_timed: bool = False
 
-    target = Target()
+    target = Target(whole=tuple(WHOLE))
 
     def load(self, program: Program, residents: Sequence[Buffer], observer: Any = None) -> Compiled:
         backend = CpuBackend(guards.are_wanted(), observer is not None)

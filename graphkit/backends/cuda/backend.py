@@ -8,7 +8,7 @@ from graphkit.backends.cuda.runtime.binding import Binding, Packing
 from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
 from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
-from graphkit.compiler.schedule import Schedule
+from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 
 

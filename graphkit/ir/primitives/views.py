@@ -65,14 +65,14 @@ class Reshape(View):
 
     def only_splits(self, x: Node) -> bool:
         """Whether no axes of `x` merge. Only then is `source_index` free of divisions."""
-        return self._groups(x) is not None
+        return self.groups(x) is not None
 
     def source_index(self, index: Shape, x: Node) -> Shape:
-        groups = self._groups(x)
+        groups = self.groups(x)
         assert groups is not None
         return tuple(dot(index[group], contiguous_strides(self.shape[group])) for group in groups)
 
-    def _groups(self, x: Node) -> list[slice] | None:
+    def groups(self, x: Node) -> list[slice] | None:
         """The run of result axes into which each axis of `x` splits."""
         groups, stop = [], 0
         for size in x.shape:

@@ -12,7 +12,7 @@ from graphkit.graph.lower import (
 )
 from graphkit.graph.nodes import Takes
 from graphkit.graph.operation import operation
-from graphkit.ir import INT64, Node, ShapeError
+from graphkit.ir import Node, ShapeError
 from graphkit.ops.tensor.indexing import to_index
 
 __all__ = ["scatter", "scatter_add"]
@@ -71,26 +71,4 @@ def scatter(target: Tensor, indices: Indices, updates: Tensor, axis: Any = 0) ->
     table, gather, positions, rows = _writes(target, indices, updates, axis)
     if positions.shape[-1] == 0:
         return table
-    # The IR can only add at positions, which would spoil -0.0, infinity and NaN. So each slice
-    # finds out which update is its own, and gathers it.
-    shape = table.node.shape
-    writer = _last_writers(positions, shape[gather.axis])
-    spaced = ir.with_axis(
-        (*positions.shape[:-1], *[1] * (len(shape) - gather.shared)),
-        gather.axis,
-        shape[gather.axis],
-    )
-    is_written = ir.reshape(writer >= 0, spaced)
-    return table.holding(ir.select(is_written, gather(rows, ir.maximum(writer, 0)), table.node))
-
-
-def _last_writers(positions: Node, length: ir.Size) -> Node:
-    """For each place on an axis of `length`, where `positions` last names it, or else -1."""
-    *samples, count = positions.shape
-    pick, final = ir.Gather(len(samples), len(samples)), ir.size_value(count - 1, INT64)
-    # Sorting brings the writes to each place together, and keeps their order.
-    order = ir.TopIndices(count)(positions)
-    places, rank = pick(positions, order), ir.Iota(count, INT64)()
-    following = pick(places, ir.broadcast(ir.minimum(rank + 1, final), places.shape))
-    is_last = ir.equal(rank, final) | ir.not_equal(places, following)
-    return ir.ScatterAdd(pick, (*samples, length))(places, ir.select(is_last, order + 1, 0)) - 1
+    return table.holding(ir.Put(gather)(table.node, positions, rows))

@@ -22,7 +22,7 @@ from graphkit.backends.cpu.kernels.block_writer import (
 )
 from graphkit.backends.cpu.kernels.merge import copy_stride, merge_kernel
 from graphkit.compiler.memory import Temporary
-from graphkit.compiler.schedule import Product
+from graphkit.compiler.steps import Product
 from graphkit.ir import Node
 from graphkit.ir.sizes import evaluate
 

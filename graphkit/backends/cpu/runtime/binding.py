@@ -16,7 +16,7 @@ from graphkit.backends.cpu.runtime.driver import PAUSED
 from graphkit.backends.cpu.runtime.table import Table
 from graphkit.backends.interface import Callback, check_error
 from graphkit.backends.runtime import Compiled
-from graphkit.compiler.schedule import Step
+from graphkit.compiler.steps import Step
 from graphkit.ir import FLOAT64, Node
 
 _DriverFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -30,8 +30,8 @@ class Binding:
     ) -> None:
         self._table, self._arena, self._scratch = table, arena, scratch
         self._observer = observer = executable.observer
-        self._buffers, self._updated = executable.residents, executable.updated
-        self._residents = dict(zip(table.residents, map(Buffer.read, self._buffers), strict=True))
+        self._buffers, self._runs = executable.residents, executable.runs_on_host
+        self._residents = dict(zip(table.residents, map(Buffer.memory, self._buffers), strict=True))
         self._driver = _DriverFunction(table.driver)
         self._words = words = table.words.copy()
         words[table.arena_words] += arena.ctypes.data
@@ -52,8 +52,7 @@ class Binding:
         """The outputs for these inputs."""
         if not Buffer.are_all_on_host:
             self._fetch()
-        for buffer in self._updated:
-            buffer.version += 1
+        self._runs[0] += 1
         if not self._is_simple:
             return self._run_in_general(fed, callbacks)
         # Small programs spend most of their time in Python, so their path is kept short.

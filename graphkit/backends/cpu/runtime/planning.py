@@ -10,13 +10,16 @@ from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel, 
 from graphkit.backends.cpu.codegen.machine import host
 from graphkit.backends.cpu.kernels.fused import Fused
 from graphkit.backends.cpu.kernels.matmul import MatMul
+from graphkit.backends.cpu.kernels.put import put_launches
+from graphkit.backends.cpu.kernels.tile_maps import tile_map_launches
 from graphkit.backends.cpu.kernels.top import Top
 from graphkit.backends.cpu.runtime.shares import side_by_side
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.backends.cpu.runtime.turn import Moving, repeated
 from graphkit.compiler.memory import Temporary, byte_count, place_apart, place_buffers
 from graphkit.compiler.nest import Nest
-from graphkit.compiler.schedule import Product, Repeat, Step
+from graphkit.compiler.planes import FromPlanes, ToPlanes
+from graphkit.compiler.steps import Product, Repeat, Step, Whole
 from graphkit.ir.sizes import evaluate, symbols_of
 
 Planner = Callable[[Mapping[str, int]], list[Launch]]
@@ -24,6 +27,14 @@ Planner = Callable[[Mapping[str, int]], list[Launch]]
 _fused = functools.lru_cache(maxsize=1024)(Fused)
 _matmul = functools.cache(MatMul)
 _top = functools.cache(Top)
+
+#: The ops that have kernels of their own: from a node, its buffers and the sizes to launches.
+WHOLE: dict[type[ir.Op], Callable[..., list[Launch]]] = {
+    ir.Put: put_launches,
+    ir.Unset: lambda *_: [],
+    ToPlanes: tile_map_launches,
+    FromPlanes: tile_map_launches,
+}
 
 #: Every share of a loop's samples reads all its weights. Unless those stay in a core's cache, that
 #: pays only for many samples.
@@ -42,6 +53,8 @@ def planner_for(step: Step, is_guarded: bool = False) -> Planner:
         return lambda sizes: kernel.launches(work, buffers, sizes, thread_count())
     if isinstance(work, Repeat):
         return _Loop(work, is_guarded)
+    if isinstance(work, Whole):
+        return functools.partial(WHOLE[type(work.node.op)], work.node, buffers)
     if isinstance(work, ir.NativeCall):
         from graphkit.backends.cpu.kernels import native
 

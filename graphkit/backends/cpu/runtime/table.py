@@ -15,7 +15,7 @@ from graphkit.backends.cpu.runtime.driver import FIRST_RECORD, Driver, Worker, r
 from graphkit.backends.cpu.runtime.planning import Planner, buffers_used
 from graphkit.backends.runtime import Placement
 from graphkit.compiler.memory import byte_count, place_apart, place_buffers
-from graphkit.compiler.schedule import Repeat, Schedule
+from graphkit.compiler.steps import Repeat, Schedule
 
 #: Inputs and outputs up to this size are copied through the arena, which is quicker than finding
 #: an array's address. Larger ones are used where they are.

@@ -15,7 +15,7 @@ from graphkit.backends.cuda.kernels.nests import merge_launches
 from graphkit.backends.cuda.kernels.source import Kernel, Source, constant, element, type_name
 from graphkit.backends.cuda.libraries.blas import Gemm, as_gemm
 from graphkit.compiler.memory import Temporary
-from graphkit.compiler.schedule import Matrices, Product
+from graphkit.compiler.steps import Matrices, Product
 from graphkit.ir import Node, Size
 from graphkit.ir.sizes import evaluate, symbols_of
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from graphkit.compiler.schedule import Matrices, Product
+from graphkit.compiler.steps import Matrices, Product
 from graphkit.ir import FLOAT32, FLOAT64, Node
 from graphkit.ir.sizes import evaluate
 

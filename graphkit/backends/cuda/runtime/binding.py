@@ -19,7 +19,7 @@ from graphkit.backends.cuda.runtime.planning import Actions
 from graphkit.backends.interface import Callback, check_error
 from graphkit.backends.runtime import Compiled, Placement
 from graphkit.compiler.memory import ALIGNMENT, byte_count
-from graphkit.compiler.schedule import Schedule
+from graphkit.compiler.steps import Schedule
 from graphkit.ir import FLOAT64, INT64, Shape
 
 _MAX_PARCELLED_BYTES = 2**15
@@ -60,7 +60,7 @@ class Binding:
         self._where |= {buffer: arena + offset for buffer, offset in packing.plan.offsets.items()}
         self._travelling, self._mirrored, updated = [], [], set(executable.updated)
         for node, buffer in zip(packing.residents, executable.residents, strict=True):
-            if (view := self._view(node, buffer.shape, buffer.dtype)) is not None:
+            if (view := self._view(node, node.shape, node.dtype)) is not None:
                 self._travelling.append((buffer, view, buffer in updated))
             else:
                 mirror = Mirror.of(buffer, gpu)
@@ -109,7 +109,7 @@ class Binding:
         for resident, mirror, _ in self._mirrored:
             mirror.catch_up(resident)
         for resident, view, _ in self._travelling:
-            view[...] = resident.read()
+            view[...] = resident.memory()
         self._failed[0], on_device = 0, []
         for buffer, view, array in zip(packing.fed, self._inputs, fed, strict=True):
             if isinstance(array, DeviceArray):
@@ -132,7 +132,7 @@ class Binding:
                 mirror.mark_changed(resident)
         for resident, view, is_updated in self._travelling:
             if is_updated:
-                resident.edit()[...] = view
+                resident.edit().transpose(resident.order)[...] = view
         return [
             gpu.download(np.empty(packing.shape(shape), buffer.dtype), self._where[buffer])
             if view is None

@@ -13,7 +13,7 @@ from graphkit.backends.cuda.runtime.planning import Actions, Loop
 from graphkit.backends.interface import Callback, check_error
 from graphkit.backends.reference import call_native
 from graphkit.compiler.memory import byte_count
-from graphkit.compiler.schedule import Step
+from graphkit.compiler.steps import Step
 from graphkit.ir import FLOAT64, INT64, Node
 from graphkit.ir.sizes import evaluate
 

@@ -28,7 +28,7 @@ class Mirror:
         """Take the buffer's values, unless it has them."""
         if self._version != buffer.version:
             self._version = buffer.version
-            self._gpu.upload(self.address, buffer.read())
+            self._gpu.upload(self.address, buffer.memory())
 
     def mark_changed(self, buffer: Buffer) -> None:
         """Note that a run has made this the newest copy."""

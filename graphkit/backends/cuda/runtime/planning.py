@@ -14,7 +14,7 @@ from graphkit.backends.cuda.kernels.top import top_launch
 from graphkit.backends.cuda.libraries.blas import Gemm
 from graphkit.compiler.memory import Temporary, byte_count, place_buffers
 from graphkit.compiler.nest import Nest
-from graphkit.compiler.schedule import Product, Repeat, Schedule, Step
+from graphkit.compiler.steps import Product, Repeat, Schedule, Step
 from graphkit.ir.sizes import evaluate
 
 #: A longer stream of launches would take more memory and time as a graph than it saves.

@@ -1,0 +1,71 @@
+"""What the compiler gives to a backend: steps over buffers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphkit import ir
+from graphkit.compiler.nest import Nest
+from graphkit.ir import Node, Shape, Size
+
+
+class Matrices(NamedTuple):
+    """Where the elements of a stack of matrices are in a buffer."""
+
+    offset: Size
+    stack_stride: Size
+    row_stride: Size
+    column_stride: Size
+
+
+class Product(NamedTuple):
+    """`stack` products of (rows, depth) and (depth, columns) matrices, stored contiguously."""
+
+    stack: Size
+    rows: Size
+    depth: Size
+    columns: Size
+    left: Matrices
+    right: Matrices
+    #: If the left rows and depth run over several axes: their lengths and strides, innermost first.
+    left_rows: tuple[tuple[Size, Size], ...] = ()
+    left_depth: tuple[tuple[Size, Size], ...] = ()
+
+
+class Repeat(NamedTuple):
+    """`length` turns of a body. Its inputs and outputs are buffers outside, or slices of them."""
+
+    length: Size
+    is_reversed: bool
+    body: Schedule
+    #: For buffers of the body, the buffer outside that they are.
+    fixed: dict[Node, Node]
+    #: For buffers of the body, the buffer outside whose entry for the current step they are.
+    sliced: dict[Node, Node]
+    #: The buffer with the number that the steps stay below, if there is one.
+    stop: Node | None
+    #: The size that counts the samples, if any share of them can go through the loop alone.
+    samples: str | None
+
+
+class Whole(NamedTuple):
+    """An op that the target has a kernel for, on row-major operands. A `Put` works in place."""
+
+    node: Node
+
+
+class Step(NamedTuple):
+    """One piece of work. A buffer is named by the node whose value it holds."""
+
+    work: Nest | Product | Repeat | Whole | ir.TopIndices | ir.HostCall | ir.NativeCall
+    reads: tuple[Node, ...]
+    writes: tuple[Node, ...]
+
+
+class Schedule(NamedTuple):
+    """Each output gets a buffer of its own. Inputs are overwritten after all checks."""
+
+    inputs: tuple[Node, ...]
+    steps: tuple[Step, ...]
+    #: Each output's buffer and shape.
+    outputs: tuple[tuple[Node, Shape], ...]

@@ -1,0 +1,94 @@
+"""Changing a few rows costs those rows, and inputs are overwritten only when that is safe."""
+
+import re
+
+import numpy as np
+import pytest
+
+import graphkit as C
+from tests.compiler.listings import compared
+
+ROWS = 2**17
+LEARNERS = {
+    "sgd": lambda x: C.sgd(x, 0.1),
+    "momentum": lambda x: C.momentum_sgd(x, 0.1, 0.9),
+    "adam": lambda x: C.adam(x, 0.1, 0.9),
+    "decay": lambda x: C.sgd(x, 0.1, l2_regularization_weight=0.01),
+}
+
+
+def passes_over_the_table(steps):
+    return [x for x in steps if x.startswith("loops") and re.search(rf"{ROWS}|{ROWS * 8}", x)]
+
+
+def table_trainer(learner, dtype=np.float32):
+    first, second = C.input_variable(3, np.int64), C.input_variable((), np.int64)
+    table = C.parameter((ROWS, 8), C.normal(1, seed=1), dtype)
+    loss = C.reduce_sum(C.tanh(C.gather(table, first)) * C.gather(table, second))
+    return table, C.Trainer(None, loss, learner([table])), first, second
+
+
+def trained(learner, dtype=np.float32):
+    table, trainer, first, second = table_trainer(learner, dtype)
+    for last in (5, 9):
+        rows = np.array([[1, 1, last], [-1, 0, 1]])
+        trainer.train_minibatch({first: rows, second: np.array([1, ROWS - 1])})
+    return [table.value]
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_rows_that_repeat_get_the_arithmetic_of_the_whole_table(name):
+    passes = passes_over_the_table(compared(lambda: trained(LEARNERS[name]), 1e-6))
+    assert not [x for x in passes if "scatter" in x]
+    assert bool(passes) == (name != "sgd")
+
+
+def test_a_bad_index_leaves_the_table_whole():
+    table, trainer, first, second = table_trainer(LEARNERS["sgd"])
+    before = table.value
+    with pytest.raises(IndexError):
+        trainer.train_minibatch({first: np.array([[1, 2, 3]]), second: np.array([ROWS])})
+    np.testing.assert_array_equal(table.value, before)
+
+
+def test_a_loop_writes_and_reads_its_state_in_place(rng):
+    start = C.input_variable((ROWS, 8), dynamic_axes=[], needs_gradient=True)
+    places = C.constant(np.array([[3], [7], [3], [0]]), dtype=np.int64)
+
+    def step(state, place):
+        row = C.tanh(C.gather(state, place + 4)) + C.gather(state, place)
+        return C.scatter(state, place, row), row
+
+    _, rows = C.scan(step, start, places)
+    loss, feed = C.reduce_sum_square(rows), {start: rng.normal(size=start.shape).astype("f")}
+    compared(lambda: [loss.eval(feed), loss.grad(feed)])
+    with C.debugging.profile() as report:
+        loss.grad(feed)
+    bodies = [line for line in report.listing().splitlines() if line.startswith("  | step")]
+    assert any("Put" in x for x in bodies) and not [
+        x for x in bodies if "loops" in x and re.search(rf"{ROWS}|{ROWS * 8}", x)
+    ]
+
+
+def test_a_table_that_is_read_again_is_not_overwritten(rng):
+    x = C.input_variable((6, 2), dynamic_axes=[])
+    table = C.exp(x)
+    first, second = [C.scatter(table, [k], [[9.0, 9.0]]) for k in (1, 2)]
+    both, feed = (
+        C.combine([first * table, second + first]),
+        {x: rng.normal(size=(6, 2)).astype("f")},
+    )
+    compared(lambda: list(both.eval(feed).values()))
+
+
+def test_the_gradients_of_a_deep_network_share_their_memory():
+    x = C.input_variable(200)
+    loss = C.reduce_sum(C.layers.For(range(6), lambda: C.layers.Dense(200, C.tanh))(x))
+    trainer = C.Trainer(None, loss, C.sgd(loss.parameters, 0.1))
+    with C.debugging.profile() as report:
+        trainer.train_minibatch(np.ones((4, 200), "f"))
+    steps = [kernel.summary for kernel in sorted(report.kernels, key=lambda x: x.step)]
+    products = [k for k, step in enumerate(steps) if step.startswith("matmul [200, batch]")]
+    updates = [k for k, step in enumerate(steps) if step.startswith("loops [40000]")]
+    assert len(products) == len(updates) == 6
+    assert all(update < product for update, product in zip(updates, products[1:], strict=False))
