@@ -26,6 +26,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/models/run.py
 
 # For a machine with an NVIDIA GPU: the tests on it, then small and chip-filling benchmarks.
 gpu: .venv/.dev .venv/.bench .venv/.cuda
