@@ -23,7 +23,7 @@ def summary(step: Step) -> str:
     if isinstance(work, Repeat):
         return f"{work.length} turns of {len(work.body.steps)} steps"
     if isinstance(work, Whole):
-        return f"{type(work.node.op).__name__} {_box(work.node.shape)}"
+        return f"{type(work.node.op).__name__} {_box(step.writes[0].shape)}"
     if not isinstance(work, Nest):
         return "user function" if isinstance(work, (ir.HostCall, ir.NativeCall)) else repr(work)
     costs: Counter[str] = Counter()

@@ -46,7 +46,8 @@ def build_schedule(program: Program, target: Target, is_body: bool = False) -> S
             copy = Step(copy_nest(node.size, node.dtype), node.inputs[:1], (node,))
             steps += [copy, Step(Whole(node), (node, *node.inputs[1:]), (node,))]
         elif isinstance(node.op, (ir.Composite, Native)):
-            steps.append(Step(Whole(node), node.inputs, (node,)))
+            results = ir.results_of(node) if node.op.has_parts else [node]
+            steps.append(Step(Whole(node), node.inputs, tuple(results)))
         elif isinstance(node.op, ir.TopIndices):
             steps.append(Step(node.op, node.inputs, (node,)))
         elif isinstance(node.op, ir.NativeCall):

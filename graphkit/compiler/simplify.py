@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.compiler.access import PRODUCTS, merges_axes, squeezed
+from graphkit.compiler.attention import Attend, tile_by_tile
 from graphkit.compiler.convolutions import as_thin_sum
 from graphkit.compiler.planes import ToPlanes, through_planes
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
@@ -43,6 +44,8 @@ def _expand_composite(target: Target, node: Node) -> Node | None:
     better = as_thin_sum(node, target.thin_channels)
     if better is None and ToPlanes in target.whole:
         better = through_planes(node, target)
+    if better is None and Attend in target.whole:
+        better = tile_by_tile(node)
     return node.op.expand(*node.inputs) if better is None else better
 
 

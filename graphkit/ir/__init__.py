@@ -4,6 +4,7 @@ It has none of CNTK's habits. Every axis is explicit, a size is a number or an e
 symbols, and nodes are immutable. This module gathers the names that graphs are built with.
 """
 
+from graphkit.ir.attention import Attention, AttentionGradient, attention_weights
 from graphkit.ir.autodiff import gradients, tangents
 from graphkit.ir.bodies import with_gradient
 from graphkit.ir.comparisons import (
@@ -121,4 +122,5 @@ from graphkit.ir.primitives.views import (
 from graphkit.ir.primitives.windows import Window, Windows, slide
 from graphkit.ir.program import Program
 from graphkit.ir.sizes import Shape, Size, product, symbol
+from graphkit.ir.softmax import LogSoftmax, LogSumExp, Softmax, log_of_sum_of_exp
 from graphkit.ir.sparse import Sparse

@@ -4,7 +4,7 @@ Every rule builds ordinary nodes, so a gradient is fused, exported and different
 other value.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphkit.ir.node import Node, toposort
@@ -46,10 +46,20 @@ def tangents(
     outputs: Sequence[Node], wrt: Sequence[Node], directions: Sequence[Node]
 ) -> list[Node]:
     """Forward mode. A gradient is linear in its seeds; its gradient for them is the transpose."""
-    taken = [x.op.label for x in toposort([*outputs, *directions]) if isinstance(x.op, Distinct)]
-    labels = range(min([0, *taken]) - len(outputs), 0)
-    seeds = [Distinct(k)(full(x.shape, 0, x.dtype)) for k, x in zip(labels, outputs, strict=False)]
+    seeds = _apart([full(x.shape, 0, x.dtype) for x in outputs], [*outputs, *directions])
     return gradients(gradients(outputs, wrt, seeds), seeds, directions)
+
+
+def partials(formula: Callable[..., Node], inputs: Sequence[Node], grad: Node) -> list[Node]:
+    """A formula's gradient for each of its inputs, even if one is computed from another."""
+    own = _apart(inputs, [*inputs, grad])
+    return gradients([formula(*own)], own, [grad])
+
+
+def _apart(nodes: Sequence[Node], others: Sequence[Node]) -> list[Node]:
+    """The same values, as new nodes that `others` are not computed from."""
+    taken = [x.op.label for x in toposort(others) if isinstance(x.op, Distinct)]
+    return [Distinct(k)(x) for k, x in enumerate(nodes, min([0, *taken]) - len(nodes))]
 
 
 def _dependents(order: list[Node], wrt: Sequence[Node]) -> set[Node]:

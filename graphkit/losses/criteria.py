@@ -56,7 +56,7 @@ def cross_entropy_with_softmax(
     axes = reduced_axes(scores, axis)
     is_ruled_out = ir.equal(scores.node, -math.inf) & ir.equal(target.node, 0)
     picked = ir.reduce_sum(target.node * ir.select(is_ruled_out, 0, scores.node), axes)
-    loss = scores.holding(composites.LogSumExp(axes)(scores.node) - picked)
+    loss = scores.holding(ir.LogSumExp(axes)(scores.node) - picked)
     is_dropped = axis is None or (isinstance(axis, Axis) and not axis.is_static_axis)
     return without_axes(loss, axes) if is_dropped else loss
 

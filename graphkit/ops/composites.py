@@ -4,7 +4,6 @@ Each has a derivative of its own, where that of its expansion would differ from 
 accuracy, and exporters can recognise it. None of the guards turns NaN into a number.
 """
 
-import math
 from collections.abc import Sequence
 
 from graphkit import ir
@@ -89,69 +88,6 @@ def _difference(x: Node, y: Node) -> Node:
     """x - y, but 0 for two equal infinities."""
     is_infinite = ir.equal(ir.absolute(x), float("inf"))
     return x if ir.is_literal(y, 0) else ir.select(ir.equal(x, y) & is_infinite, 0, x - y)
-
-
-def _shifted(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
-    """`x` less its largest element, which keeps exponentials in range, and that element."""
-    largest = ir.reduce("maximum", x, axes)
-    shift = ir.select(ir.equal(ir.absolute(largest), float("inf")), 0, largest)
-    return x - shift, shift
-
-
-def _without_empty_rows(y: Node, x: Node, axes: tuple[int, ...], fill: float = 0) -> Node:
-    """A row of `x` that is all -inf has no softmax. Its NaN must not reach a gradient."""
-    return ir.select(ir.equal(ir.reduce("maximum", x, axes), -math.inf), fill, y)
-
-
-def log_of_sum_of_exp(x: Node, axes: tuple[int, ...]) -> Node:
-    """Leaving a term of 1 out of the sum keeps the digits of a result close to 0."""
-    is_zero = ir.equal(x, 0)
-    others = ir.reduce_sum(ir.exp(x) - ir.cast(is_zero, x.dtype), axes)
-    ones = ir.reduce_sum(ir.cast(is_zero, x.dtype), axes)
-    return ir.select(
-        ones > 0, ir.log1p(ir.select(ones > 0, others + (ones - 1), 0)), ir.log(others + ones)
-    )
-
-
-class Softmax(Composite):
-    """Exponentials that sum to 1 along `axes`."""
-
-    axes: tuple[int, ...]
-
-    def expand(self, x: Node) -> Node:
-        grown = ir.exp(_shifted(x, self.axes)[0])
-        return grown / ir.reduce_sum(grown, self.axes)
-
-    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
-        shares = _without_empty_rows(out, x, self.axes)
-        return [shares * (grad - ir.reduce_sum(grad * shares, self.axes))]
-
-
-class LogSoftmax(Composite):
-    """The logarithm of the softmax along `axes`."""
-
-    axes: tuple[int, ...]
-
-    def expand(self, x: Node) -> Node:
-        shifted = _shifted(x, self.axes)[0]
-        return shifted - log_of_sum_of_exp(shifted, self.axes)
-
-    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
-        shares = ir.exp(_without_empty_rows(out, x, self.axes, -math.inf))
-        return [grad - shares * ir.reduce_sum(grad, self.axes)]
-
-
-class LogSumExp(Composite):
-    """log(sum(exp(x))) along `axes`, which keep length 1."""
-
-    axes: tuple[int, ...]
-
-    def expand(self, x: Node) -> Node:
-        shifted, shift = _shifted(x, self.axes)
-        return shift + ir.log(ir.reduce_sum(ir.exp(shifted), self.axes))
-
-    def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
-        return [grad * _without_empty_rows(Softmax(self.axes)(x), x, self.axes)]
 
 
 class Norm(Composite):

@@ -6,7 +6,7 @@ import graphkit as C
 
 
 def compared(run, tolerance=1e-5):
-    """The steps of `run`, whose arrays agree on both backends, relative to their largest element."""
+    """The steps of `run`. Its arrays must agree on both backends, relative to the largest."""
     with C.debugging.use_backend("reference"):
         wanted = run()
     with C.debugging.profile() as report:

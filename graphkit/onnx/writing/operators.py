@@ -49,7 +49,7 @@ def keep(*composites: type) -> Callable[[_Condition], _Condition]:
 
 keep(composites.Relu, composites.Sigmoid, ir.RandomUniform)(lambda node: True)
 keep(Erf)(lambda node: node.dtype == FLOAT32)
-keep(composites.Softmax, composites.LogSoftmax)(lambda node: len(node.op.axes) == 1)
+keep(ir.Softmax, ir.LogSoftmax)(lambda node: len(node.op.axes) == 1)
 
 
 @TO_ONNX_OPS.on(ir.Composite)
@@ -156,7 +156,7 @@ def _activation(op: composites.Relu | composites.Sigmoid | Erf, graph: Builder, 
 
 
 @write.register
-def _softmax(op: composites.Softmax | composites.LogSoftmax, graph: Builder, node: Node) -> str:
+def _softmax(op: ir.Softmax | ir.LogSoftmax, graph: Builder, node: Node) -> str:
     return graph.op(type(op).__name__, *node.inputs, axis=op.axes[0])
 
 

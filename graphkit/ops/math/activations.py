@@ -128,14 +128,14 @@ def softmax(x: Tensor, axis: Any = None) -> Tensor:
     array([0.25, 0.75], dtype=float32)
     """
     axes = _default_axes(x) if axis is None else reduced_axes(x, axis)
-    return x.holding(composites.Softmax(axes)(x.node))
+    return x.holding(ir.Softmax(axes)(x.node))
 
 
 @operation("LogSoftmax/log_softmax")
 def log_softmax(x: Tensor, axis: Any = None) -> Tensor:
     """The logarithm of the softmax along `axis`, by default the last."""
     axes = tuple(x.static_axes[-1:]) if axis is None else reduced_axes(x, axis)
-    return x.holding(composites.LogSoftmax(axes)(x.node))
+    return x.holding(ir.LogSoftmax(axes)(x.node))
 
 
 @operation("Hardmax/hardmax")

@@ -126,9 +126,7 @@ def reduce_min(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
 @operation("ReduceElements/reduce_log_sum_exp")
 def reduce_log_sum_exp(x: Tensor, axis: Any = None, keepdims: bool = True) -> Tensor:
     """log(sum(exp(x))), without overflow."""
-    return reduced(
-        lambda node, axes: composites.LogSumExp(axes)(node), -math.inf, x, axis, keepdims
-    )
+    return reduced(lambda node, axes: ir.LogSumExp(axes)(node), -math.inf, x, axis, keepdims)
 
 
 @operation("ReduceL1/reduce_l1", takes=Takes.WIDE_NUMBERS)

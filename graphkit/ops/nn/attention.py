@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from graphkit import ir
+from graphkit.axis import Axis
 from graphkit.graph.function import Function
 from graphkit.graph.lower import Context, Tensor, align, common_size
 from graphkit.graph.operation import operation
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.ir import INT64, Node, ShapeError
-from graphkit.ops import composites
 from graphkit.ops.math.products import stacked_product
 from graphkit.ops.nn.causality import require_separate_positions
 from graphkit.ops.nn.noise import dropped, require_rate
@@ -19,13 +17,11 @@ __all__ = ["scaled_dot_product_attention"]
 
 
 def _as_rows(x: Tensor, takes_steps: bool) -> tuple[Tensor, Tensor]:
-    """`x` with a row for each position, and how many real rows are left from each one on."""
+    """`x` with a row for each position, and how many of those rows are real."""
     if takes_steps:
-        batch = x.axes[:1]
-        return Tensor(x.node, batch), Tensor(x.steps.column - x.positions, batch)
+        return Tensor(x.node, x.axes[:1]), Tensor(x.steps.column, x.axes[:1])
     rows = x.with_rank(2)
-    count = rows.shape[-2]
-    return rows, Tensor(ir.size_value(count, INT64) - ir.Iota(count, INT64)())
+    return rows, Tensor(ir.size_value(rows.shape[-2], INT64))
 
 
 def _swapped(x: Tensor, axis: int) -> Tensor:
@@ -63,17 +59,47 @@ def _mask_of_scores(mask: Tensor, key: Tensor, scores: Tensor) -> Tensor:
     return mask.holding(ir.not_equal(mask.node, 0))
 
 
-def _masked_softmax(scores: Tensor, masks: list[Tensor]) -> Tensor:
-    """Along the last axis, over the elements that all masks allow. Without any, a row is 0."""
-    (node, *flags), axes = align(scores, *masks)
+def _causal_limits(queries: Tensor, query_count: Tensor, key_count: Tensor) -> Tensor:
+    """How many keys each query sees. The last sees all, and so does padding."""
+    (real_queries, real_keys), axes = align(query_count.with_rank(2), key_count.with_rank(2))
+    positions = ir.positions((queries.shape[-2], 1), 0, INT64)
+    return Tensor(real_keys - ir.maximum(real_queries - 1 - positions, 0), axes)
 
-    def masked(x: Node, fill: float) -> Node:
-        for is_allowed in flags:
-            x = ir.select(is_allowed, x, fill)
-        return x
 
-    lowest = float(np.finfo(node.dtype).min)  # a row of -inf would give NaN
-    return Tensor(masked(composites.Softmax((node.rank - 1,))(masked(node, lowest)), 0), axes)
+def _stacked(
+    queries: Tensor, keys: Tensor, values: Tensor, *masks: Tensor
+) -> tuple[list[Node], tuple[Axis, ...]]:
+    """The operands of `ir.Attention`, and the dynamic axes of its result."""
+    # As (..., queries, keys, width), they line up as for an elementwise op.
+    matrices, axes = align(
+        queries.reshaped((*queries.shape[:-1], 1, queries.shape[-1])),
+        *[x.reshaped((*x.shape[:-2], 1, *x.shape[-2:])) for x in (keys, values)],
+        *[x.reshaped((*x.with_rank(2).shape, 1)) for x in masks],
+        keep=-1,
+    )
+    *stack, rows, columns = ir.broadcast_shapes(*[x.shape[:-1] for x in matrices])
+    width = common_size([queries.shape[-1], keys.shape[-1]]) or 0
+    nodes = []
+    for x, count, last in zip(
+        matrices, (rows, columns, columns), (width, width, values.shape[-1]), strict=False
+    ):
+        x = ir.reshape(x, (*x.shape[:-3], x.shape[-3] * x.shape[-2], x.shape[-1]))
+        nodes.append(ir.broadcast(ir.assume_shape(x, (*x.shape[:-1], last)), (*stack, count, last)))
+    return [*nodes, *[ir.reshape(x, x.shape[:-1]) for x in matrices[3:]]], axes
+
+
+def _attended(operands: list[Node], axes: Any, rate: float, seed: int, context: Context) -> Tensor:
+    queries, keys, values, *masks = operands
+    if rate:
+        weights = plain = ir.attention_weights(queries, keys, *masks)
+        share = ir.literal(rate, plain.dtype)
+        if context.is_training:
+            weights = dropped(Tensor(plain, axes), share, seed, context).node
+        else:
+            weights = context.lowering.idle_dropout(plain, share)
+        if weights is not plain:
+            return Tensor(ir.matmul(weights, values), axes)
+    return Tensor(ir.Attention()(*operands), axes)
 
 
 @operation(
@@ -92,31 +118,22 @@ def _scaled_dot_product_attention(
         raise ShapeError("needs keys and values along the same axis.")
     if keys_are_steps and key.steps.current is not None:
         raise ShapeError("cannot attend to the steps of a recurrence from inside it.")
-    keys, keys_left = _as_rows(key, keys_are_steps)
+    keys, key_count = _as_rows(key, keys_are_steps)
     values, _ = _as_rows(value, keys_are_steps)
     queries_are_steps = _is_step_by_step(query) and not (keys.is_sequence or values.is_sequence)
-    queries, queries_left = _as_rows(query, queries_are_steps)
+    queries, query_count = _as_rows(query, queries_are_steps)
     if common_size([keys.shape[-2], values.shape[-2]]) is None:
         raise ShapeError("needs as many values as keys.")
 
     queries, keys, values = [_split_heads(x, num_heads) for x in (queries, keys, values)]
     scores = stacked_product(queries, _swapped(keys, -2))
-    scores = scores.holding(scores.node / ir.sqrt(ir.size_value(keys.shape[-1], query.node.dtype)))
     masks = [_mask_of_scores(mask, key, scores) for mask in given_masks]
-    if keys_are_steps:
-        masks.append(keys_left.holding(keys_left.node > 0))
     if causal:
         require_separate_positions(context.node)
-        (of_query, of_key), axes = align(queries_left.reshaped((*queries_left.shape, 1)), keys_left)
-        masks.append(Tensor(of_key >= of_query, axes))
-    weights = _masked_softmax(scores, masks)
-    if rate and context.is_training:
-        weights = dropped(weights, ir.literal(rate, query.node.dtype), seed, context)
-    elif rate:
-        idle = context.lowering.idle_dropout(weights.node, ir.literal(rate, query.node.dtype))
-        weights = weights.holding(idle)
-
-    result = _merge_heads(stacked_product(weights, values))
+        masks.append(_causal_limits(queries, query_count, key_count))
+    elif keys_are_steps:
+        masks.append(key_count)
+    result = _merge_heads(_attended(*_stacked(queries, keys, values, *masks), rate, seed, context))
     if not queries_are_steps:
         return result.reshaped((*result.shape[:-2], *query.shape[-2:-1], result.shape[-1]))
     steps = query.holding(ir.move_axis(result.node, result.node.rank - 2, 1))

@@ -10,7 +10,7 @@ from graphkit import ir
 from graphkit.graph.lower import Context, Tensor, settle_by_broadcasting, take_steps, turn_of
 from graphkit.graph.operation import operation
 from graphkit.ir import INT64, Node, ShapeError
-from graphkit.ops.composites import LogAddExp, LogSoftmax, LogSumExp, first_extreme
+from graphkit.ops.composites import LogAddExp, first_extreme
 from graphkit.ops.sequence.steps import at_most_measured, last_column, repeated_positions, running
 
 __all__ = ["forward_backward", "labels_to_graph"]
@@ -55,7 +55,7 @@ def forward_backward(
 
     state = ir.Iota(2 * labels.shape[1], INT64)()
     tokens = _interleaved(ir.full(labels.shape, blankTokenId, INT64), labels)
-    log_probabilities = ir.move_axis(LogSoftmax((2,))(features.node), 1, 0)
+    log_probabilities = ir.move_axis(ir.LogSoftmax((2,))(features.node), 1, 0)
     may_skip = ir.not_equal(tokens, _shifted(tokens, 2, blankTokenId))
     final_blank = 2 * ir.expand_dims(counts, 1)
 
@@ -73,7 +73,7 @@ def forward_backward(
     loop.update(alpha, ir.select(now < steps.column, ir.maximum(following, _IMPOSSIBLE), alpha))
 
     is_end = (state <= final_blank) & (state >= final_blank - 1)
-    total = LogSumExp((1,))(ir.select(is_end, loop.finish([])[1][alpha], _IMPOSSIBLE))
+    total = ir.LogSumExp((1,))(ir.select(is_end, loop.finish([])[1][alpha], _IMPOSSIBLE))
     losses = ir.select(total < _IMPOSSIBLE / 2, float("inf"), -total)
     context.lowering.sample_count = features.sample_count
     return Tensor(ir.reshape(ir.reduce_sum(losses, [0]), ()))

@@ -229,7 +229,7 @@ def reduce_max(seq: Tensor) -> Tensor:
 @operation("Sequence::Softmax/softmax")
 def softmax(seq: Tensor) -> Tensor:
     """Exponentials that sum to 1 over the steps."""
-    return seq.holding(composites.Softmax((1,))(seq.masked(float("-inf")))).repadded()
+    return seq.holding(ir.Softmax((1,))(seq.masked(float("-inf")))).repadded()
 
 
 @operation("Sequence::BroadcastAs/broadcast_as", takes=Takes.ANYTHING)

@@ -70,6 +70,14 @@ def exp(x: Number) -> Number:
     return _multiply_add(p, first, first) * second
 
 
+def exp_of_negative(x: Number) -> Number:
+    """The same for x <= 0, but 0 where the result would be subnormal, which is slow to multiply."""
+    n, p = _split_exponential(x)
+    scale = _power_of_two(n, x.dtype)
+    is_tiny = x < (2 - _FORMATS[x.dtype].bias) * math.log(2)
+    return is_tiny.select(0, _multiply_add(p, scale, scale))
+
+
 def _moderate_expm1(x: Number) -> Number:
     n, p = _split_exponential(x)
     scale = _power_of_two(n, x.dtype)

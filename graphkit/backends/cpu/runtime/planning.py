@@ -8,6 +8,7 @@ from typing import Any
 from graphkit import ir
 from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel, Launch
 from graphkit.backends.cpu.codegen.machine import host
+from graphkit.backends.cpu.kernels.attention import attention_launches
 from graphkit.backends.cpu.kernels.fused import Fused
 from graphkit.backends.cpu.kernels.matmul import MatMul
 from graphkit.backends.cpu.kernels.put import put_launches
@@ -16,6 +17,7 @@ from graphkit.backends.cpu.kernels.top import Top
 from graphkit.backends.cpu.runtime.shares import side_by_side
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.backends.cpu.runtime.turn import Moving, repeated
+from graphkit.compiler.attention import Attend, AttendBack
 from graphkit.compiler.memory import Temporary, byte_count, place_apart, place_buffers
 from graphkit.compiler.nest import Nest
 from graphkit.compiler.planes import FromPlanes, ToPlanes
@@ -34,6 +36,8 @@ WHOLE: dict[type[ir.Op], Callable[..., list[Launch]]] = {
     ir.Unset: lambda *_: [],
     ToPlanes: tile_map_launches,
     FromPlanes: tile_map_launches,
+    Attend: attention_launches,
+    AttendBack: attention_launches,
 }
 
 #: Every share of a loop's samples reads all its weights. Unless those stay in a core's cache, that

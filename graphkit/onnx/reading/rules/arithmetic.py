@@ -57,7 +57,7 @@ def _log(call: Call, x: Node) -> Node:
     if isinstance(total.op, ir.Reduce) and total.op.combine == "add" and total.dtype == x.dtype:
         terms = _unrounded(total.inputs[0])
         if terms.op == ir.Elementwise("exp") and terms.dtype == x.dtype:
-            return composites.log_of_sum_of_exp(terms.inputs[0], total.op.axes)
+            return ir.log_of_sum_of_exp(terms.inputs[0], total.op.axes)
     return ir.log(x)
 
 

@@ -34,7 +34,7 @@ _FOLDS: dict[str, Callable[[Node, _Axes], Node]] = {
     "ReduceSumSquare": lambda x, axes: ir.reduce_sum(x * x, axes),
     "ReduceL2": _in_floats(lambda x, axes: composites.Norm(axes)(x)),
     "ReduceLogSum": _in_floats(lambda x, axes: ir.log(ir.reduce_sum(x, axes))),
-    "ReduceLogSumExp": _in_floats(lambda x, axes: composites.LogSumExp(axes)(x)),
+    "ReduceLogSumExp": _in_floats(lambda x, axes: ir.LogSumExp(axes)(x)),
 }
 
 

@@ -1,0 +1,72 @@
+"""Attention for a target that computes it tile by tile, and so stores no scores.
+
+Its operands are queries, keys, values, how many of the first keys each query sees, and possibly
+flags of shape (..., keys, queries). The flags vary along one run of the leading axes.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from graphkit import ir
+from graphkit.compiler.access import Native
+from graphkit.ir import BOOL, Node, TensorType
+from graphkit.ir.sizes import estimate
+
+#: A kernel's vectors run along the queries, and a few rows of each operand must fit into the cache.
+_MIN_QUERIES, MAX_WIDTH = 12, 512
+
+
+class Attend(Native):
+    """The result, and for each query its largest score and 1 over its sum of exponentials."""
+
+    results: tuple[TensorType, ...]
+    has_parts = True
+
+    def infer(self, *inputs: Node) -> TensorType:
+        return TensorType((), BOOL)
+
+
+class AttendBack(Attend):
+    """The three gradients.
+
+    Its first operands are the result's gradient, the two statistics, and for each query the sum of
+    its result times that gradient.
+    """
+
+    results: tuple[TensorType, ...]
+
+
+def tile_by_tile(node: Node) -> Node | None:
+    """Attention or one of its gradients in this form, if that suits it."""
+    if not isinstance(node.op, (ir.Attention, ir.AttentionGradient)):
+        return None
+    queries, keys, values, *masks = node.inputs[isinstance(node.op, ir.AttentionGradient) :]
+    widths = keys.shape[-1], values.shape[-1]
+    is_narrow = all(isinstance(n, int) and n <= MAX_WIDTH for n in widths)
+    if not is_narrow or estimate(queries.shape[-2]) < _MIN_QUERIES:
+        return None
+    if node.dtype == ir.FLOAT16 or 0 in (*queries.shape, *values.shape):
+        return None
+    operands = queries, keys, values, *_limits_and_flags(queries, keys, masks)
+    column = TensorType((*queries.shape[:-1], 1), node.dtype)
+    types = ir.Attention().infer(*operands), column, column
+    result, *statistics = ir.results_of(Attend(types)(*operands))
+    if isinstance(node.op, ir.Attention):
+        return result
+    grad, back = node.inputs[0], AttendBack((queries.type, keys.type, values.type))
+    mean = ir.reduce_sum(grad * result, [grad.rank - 1])
+    return ir.results_of(back(grad, *statistics, mean, *operands))[node.op.operand]
+
+
+def _limits_and_flags(queries: Node, keys: Node, masks: Sequence[Node]) -> list[Node]:
+    *stack, count, _ = queries.shape
+    counts = [ir.size_value(keys.shape[-2], ir.INT64), *[x for x in masks if x.dtype != BOOL]]
+    limits = ir.broadcast(functools.reduce(ir.minimum, counts), (*stack, count, 1))
+    if not (given := [x for x in masks if x.dtype == BOOL]):
+        return [limits]
+    flags = functools.reduce(operator.and_, given)
+    *own, rows, _ = (1,) * (queries.rank - flags.rank) + flags.shape
+    if varying := [axis for axis, size in enumerate(own) if size != 1]:
+        own[varying[0] : varying[-1]] = stack[varying[0] : varying[-1]]
+    return [limits, ir.transpose_matrix(ir.broadcast(flags, (*own, rows, keys.shape[-2])))]
