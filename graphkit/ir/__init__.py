@@ -121,6 +121,7 @@ from graphkit.ir.primitives.views import (
 )
 from graphkit.ir.primitives.windows import Window, Windows, slide
 from graphkit.ir.program import Program
+from graphkit.ir.running_totals import RunningSum, running_total
 from graphkit.ir.sizes import Shape, Size, product, symbol
 from graphkit.ir.softmax import LogSoftmax, LogSumExp, Softmax, log_of_sum_of_exp
 from graphkit.ir.sparse import Sparse

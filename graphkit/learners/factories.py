@@ -34,7 +34,7 @@ __all__ = [
     "sgd",
 ]
 
-_DEFAULT_OPTIONS = Options(0.0, 0.0, 0.0, math.inf, True, None, None, None, math.inf)
+_DEFAULT_OPTIONS = Options(0.0, 0.0, 0.0, math.inf, True, None, None, None, math.inf, False)
 _DEFAULT_VARIANCE_MOMENTUM = momentum_as_time_constant_schedule(720000)
 _ONE_PER_SAMPLE = learning_parameter_schedule_per_sample(1)
 _unit_gain = True
@@ -68,12 +68,12 @@ def _learner(
     """
     positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
     _, *own = inspect.signature(make_rule).parameters.values()
-    *shared, size, epoch, norm = [
+    *shared, size, epoch, norm, lazy = [
         inspect.Parameter(k, positional, default=v) for k, v in defaults._asdict().items()
     ]
-    norm = norm.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+    last = [size, epoch, *[x.replace(kind=x.KEYWORD_ONLY) for x in (norm, lazy)]]
     late = [x.replace(kind=positional) for x in own if x.kind != positional]
-    signature = inspect.Signature([*own[: len(own) - len(late)], *shared, *late, size, epoch, norm])
+    signature = inspect.Signature([*own[: len(own) - len(late)], *shared, *late, *last])
 
     @functools.wraps(make_rule, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
     def factory(*args: Any, **kwargs: Any) -> Learner:

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     minibatch_size: int | None
     epoch_size: int | None
     gradient_clipping_global_norm: float
+    lazy: bool
 
     @property
     def reference_size(self) -> int | None:
@@ -162,14 +163,13 @@ class StandardLearner(Learner):
                 ir.cast(x, gradient.dtype) for x in scalars
             ]
             value = lowering.latest(parameter.storage())
+            before, is_touched = [value, *map(lowering.read, buffers)], ir.not_equal(gradient, 0)
             if self.is_compatible_mode():
                 gradient = gradient * scale
             gradient = self._clipped(gradient, threshold)
             if self._options.l2_regularization_weight:
                 gradient = gradient + l2 * value
-            step, *state = self._rule.step(
-                gradient, rate, numbers, list(map(lowering.read, buffers))
-            )
+            step, *state = self._rule.step(gradient, rate, numbers, before[1:])
             if self._rule.weight_decay:
                 step = step + decay * value
             value = value - step
@@ -178,8 +178,10 @@ class StandardLearner(Learner):
                 value = value + noise * standard_normal(draw)
             if self._options.l1_regularization_weight:
                 value = value - composites.clip(value, -l1, l1)
-            for buffer, new in zip([parameter.storage(), *buffers], [value, *state], strict=True):
-                lowering.write(buffer, new)
+            targets = parameter.storage(), *buffers
+            for buffer, old, new in zip(targets, before, [value, *state], strict=True):
+                is_lazy = self._options.lazy
+                lowering.write(buffer, ir.select(is_touched, new, old) if is_lazy else new)
 
     def _clipped(self, gradient: Node, threshold: Node) -> Node:
         if self._options.gradient_clipping_threshold_per_sample == math.inf:

@@ -14,6 +14,7 @@ from graphkit.backends.cpu.runtime.driver import Driver, Worker
 from graphkit.compiler.nest import Nest
 from graphkit.compiler.schedule import build_schedule
 from graphkit.compiler.target import Target
+from tests.compiler.listings import compared, kinds
 from tests.compiler.random_programs import RandomProgram
 
 
@@ -135,3 +136,13 @@ def test_kernels_translate_for_arm():
     assembly = target.emit_assembly(binding.parse_assembly(str(module)))
     assert "fmla" in assembly
     assert ".4s" in assembly
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int64])
+def test_running_sums_are_one_kernel(axis, dtype, rng):
+    x = C.input_variable((3, 5, 1029), dtype)
+    sums = [C.cumsum(x, axis, exclusive, reverse) for exclusive in (0, 1) for reverse in (0, 1)]
+    data = rng.integers(-3, 4, (2, *x.shape)).astype(dtype)
+    steps = compared(lambda: list(C.combine(sums).eval(data).values()), tolerance=0)
+    assert kinds(steps) <= {"RunningSum", "loops"}

@@ -13,6 +13,7 @@ LEARNERS = {
     "sgd": lambda x: C.sgd(x, 0.1),
     "momentum": lambda x: C.momentum_sgd(x, 0.1, 0.9),
     "adam": lambda x: C.adam(x, 0.1, 0.9),
+    "lazy": lambda x: C.adamw(x, 0.1, lazy=True),
     "decay": lambda x: C.sgd(x, 0.1, l2_regularization_weight=0.01),
 }
 
@@ -40,7 +41,15 @@ def trained(learner, dtype=np.float32):
 def test_rows_that_repeat_get_the_arithmetic_of_the_whole_table(name):
     passes = passes_over_the_table(compared(lambda: trained(LEARNERS[name]), 1e-6))
     assert not [x for x in passes if "scatter" in x]
-    assert bool(passes) == (name != "sgd")
+    assert bool(passes) == (name not in ("sgd", "lazy"))
+
+
+def test_a_lazy_learner_leaves_unused_rows_and_their_state(backend):
+    w = C.parameter(init=[1, 1])
+    learner = C.momentum_sgd([w], 1, 0.5, False, lazy=True)
+    for gradient, wanted in [([1, 1], [0, 0]), ([0, 1], [0, -1.5]), ([1, 0], [-1.5, -1.5])]:
+        learner.update({w: np.float32(gradient)}, 1)
+        assert w.value.tolist() == wanted
 
 
 def test_a_bad_index_leaves_the_table_whole():

@@ -13,7 +13,7 @@ from graphkit.graph.function import Function
 from graphkit.graph.lower import Tensor
 from graphkit.graph.nodes import Constant, Takes, default_dtype, require_known
 from graphkit.graph.operation import operation
-from graphkit.ir import FLOAT64, INT64, Node, ShapeError
+from graphkit.ir import FLOAT64, INT64, ShapeError
 from graphkit.ops.tensor.structure import alias
 
 __all__ = ["arange", "cumsum", "linspace"]
@@ -64,24 +64,12 @@ def cumsum(x: Tensor, axis: Any = -1, exclusive: bool = False, reverse: bool = F
 
     An `exclusive` sum leaves out its own element. With `reverse`, sums run from the end.
     """
+    options = bool(exclusive), bool(reverse)
     if not (isinstance(axis, Axis) and axis.is_dynamic_axis()):
-        return x.holding(_running_sum(x.node, x.node_axis(axis), exclusive, reverse))
+        return x.holding(ir.RunningSum(x.node_axis(axis), *options)(x.node))
     if x.axes[-1:] != (axis,):
         raise ShapeError(
             f"cannot work along {axis!r}.\nGive a static axis or the last dynamic one."
         )
-    totals = x.holding(_running_sum(x.masked(0), len(x.axes) - 1, exclusive, reverse))
+    totals = x.holding(ir.RunningSum(len(x.axes) - 1, *options)(x.masked(0)))
     return totals.repadded() if x.is_sequence else totals
-
-
-def _running_sum(x: Node, axis: int, exclusive: bool, reverse: bool) -> Node:
-    if x.size == 0:
-        return x
-    terms = ir.move_axis(x, axis, 0)
-    loop = ir.Loop(terms.shape[0], bool(reverse))
-    wide = FLOAT64 if x.dtype.kind == "f" else x.dtype  # or a long sum loses its small terms
-    before = loop.state(ir.full(terms.shape[1:], 0, wide))
-    after = before + ir.cast(loop.slice(terms), wide)
-    loop.update(before, after)
-    (totals,), _ = loop.finish([ir.cast(before if exclusive else after, x.dtype)])
-    return ir.move_axis(totals, 0, axis)

@@ -12,6 +12,7 @@ from graphkit.backends.cpu.kernels.attention import attention_launches
 from graphkit.backends.cpu.kernels.fused import Fused
 from graphkit.backends.cpu.kernels.matmul import MatMul
 from graphkit.backends.cpu.kernels.put import put_launches
+from graphkit.backends.cpu.kernels.running_sum import running_sum_launches
 from graphkit.backends.cpu.kernels.tile_maps import tile_map_launches
 from graphkit.backends.cpu.kernels.top import Top
 from graphkit.backends.cpu.runtime.shares import side_by_side
@@ -34,6 +35,7 @@ _top = functools.cache(Top)
 WHOLE: dict[type[ir.Op], Callable[..., list[Launch]]] = {
     ir.Put: put_launches,
     ir.Unset: lambda *_: [],
+    ir.RunningSum: running_sum_launches,
     ToPlanes: tile_map_launches,
     FromPlanes: tile_map_launches,
     Attend: attention_launches,
