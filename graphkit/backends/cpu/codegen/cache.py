@@ -14,11 +14,11 @@ from graphkit.backends import compiling
 from graphkit.backends.cpu.codegen.code import Routine
 from graphkit.backends.cpu.codegen.machine import host
 from graphkit.backends.store import Store
+from graphkit.backends.resources import core_share
+from graphkit.backends.cpu.codegen.jit import compile_routines
 
 _addresses: dict[str, int] = {}
 _engines: dict[str, binding.ExecutionEngine] = {}
-#: Ctrl-C gets through between bundles, and the compiler's memory is bounded.
-_MAX_BUNDLE = 32
 
 #: How many routines this process has had to compile.
 compiled_count = 0
@@ -29,31 +29,27 @@ def addresses(routines: Sequence[Routine]) -> list[int]:
     with compiling.lock:
         unknown = {x.name: x for x in routines if x.compiled is None and x.name not in _addresses}
         missing = [routine for name, routine in unknown.items() if not _load_from_disk(name)]
-        for start in range(0, len(missing), _MAX_BUNDLE):
+        for bundle, code in compile_routines(missing, host(), core_share()) if missing else ():
             with compiling.undisturbed():
-                _compile(missing[start : start + _MAX_BUNDLE])
+                _keep(bundle, code)
         return [_addresses[x.name] if x.compiled is None else x.compiled.address for x in routines]
 
 
-def _compile(routines: Sequence[Routine]) -> None:
+def _keep(routines: Sequence[Routine], code: bytes) -> None:
     global compiled_count
-    from graphkit.backends.cpu.codegen.jit import can_be_kept, compile_routines
-
-    code = compile_routines(routines, host())
     compiled_count += len(routines)
     bundle = hashlib.sha256(code).hexdigest()
     _engines[bundle] = engine = _link(code)
     _addresses.update({x.name: engine.get_function_address(x.name) for x in routines})
-    if can_be_kept():
-        _store().write(bundle, code)
-        for routine in routines:
-            _store().write(routine.name, bundle.encode())
+    _store().write(bundle, code)
+    for routine in routines:
+        _store().write(routine.name, bundle.encode())
 
 
 @functools.cache
 def _store() -> Store:
     """The store for this processor and this version of the code generator."""
-    return Store(host(), ["numba", "llvmlite"])
+    return Store(host(), ["llvmlite"])
 
 
 def _load_from_disk(name: str) -> bool:

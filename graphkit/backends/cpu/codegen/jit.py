@@ -1,34 +1,82 @@
-"""Compiling routines to object code with numba. It is imported only when the cache misses."""
+"""Compiling routines. llvmlite lets one thread work at a time, so more cores take more processes."""
 
-from collections.abc import Sequence
-from typing import Any
+import collections
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
-import numba
-from numba.extending import intrinsic
+import llvmlite
+from llvmlite import ir as llvm
 
+from graphkit.backends.compiling import undisturbed
+from graphkit.backends.cpu.codegen import assembler
 from graphkit.backends.cpu.codegen.code import Code, Routine
 from graphkit.backends.cpu.codegen.machine import Machine
 
+#: A bundle of this many lines takes several times as long to compile as a process takes to start.
+_BUNDLE_LINES = 5000
+#: Writing the text is a quarter of the work, so more processes than this would wait for it.
+_MAX_PROCESSES = 6
 
-def can_be_kept() -> bool:
-    """With `NUMBA_OPT=0` code is slow, and calls numba's runtime, which another process lacks."""
-    return numba.config.OPT != 0
+
+def compile_routines(
+    routines: Sequence[Routine], machine: Machine, cores: int
+) -> Iterator[tuple[list[Routine], bytes]]:
+    """Bundles of the routines, each with its object code."""
+    running: collections.deque[_Job] = collections.deque()
+    with ExitStack() as cleanup:
+        for bundle, text in _bundles(routines, machine):
+            job = _Job(bundle, [text, *machine])
+            if cores > 1 and bundle[-1] is not routines[-1]:
+                if len(running) >= min(cores, _MAX_PROCESSES):
+                    yield running.popleft().finish()
+                job.start(cleanup)
+                running.append(job)
+            else:
+                yield job.finish()
+        yield from map(_Job.finish, running)
 
 
-def compile_routines(routines: Sequence[Routine], machine: Machine) -> bytes:
-    """One object file that exports every routine. Together they compile faster than apart."""
+def _bundles(routines: Sequence[Routine], machine: Machine) -> Iterator[tuple[list[Routine], str]]:
+    bundle, module = [], llvm.Module()
+    for routine in routines:
+        routine.write(Code(module, routine.name, routine.arity, machine))
+        bundle.append(routine)
+        lines = sum(len(block.instructions) for x in module.functions for block in x.blocks)
+        if lines >= _BUNDLE_LINES or routine is routines[-1]:
+            yield bundle, str(module)
+            bundle, module = [], llvm.Module()
 
-    def write_routines(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        for routine in routines:
-            routine.write(Code(builder.module, routine.name, routine.arity, machine))
-        return context.get_dummy_value()
 
-    @intrinsic
-    def define_routines(typing_context: Any) -> Any:
-        return numba.void(), write_routines
+class _Job:
+    """A bundle to compile. Unless another process does that, this one does."""
 
-    def bundle() -> None:
-        define_routines()
+    def __init__(self, bundle: list[Routine], arguments: list[str]) -> None:
+        self._bundle, self._arguments = bundle, arguments
+        self._process: subprocess.Popen[bytes] | None = None
 
-    # numba has no public way to the object code; setup.cfg bounds its version for this call.
-    return numba.cfunc(numba.void())(bundle)._library._get_compiled_object()
+    def start(self, cleanup: ExitStack) -> None:
+        # A program that embeds Python may name itself as the executable.
+        if not Path(sys.executable or "").name.startswith("python"):
+            return
+        command = [sys.executable, "-P", "-S", assembler.__file__]
+        settings = os.environ | {"PYTHONPATH": str(Path(llvmlite.__file__).parent.parent)}
+        with suppress(OSError), tempfile.TemporaryFile("w+") as source:
+            json.dump(self._arguments, source)
+            source.seek(0)
+            process = subprocess.Popen(
+                command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=settings
+            )
+            self._process = cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+
+    def finish(self) -> tuple[list[Routine], bytes]:
+        if self._process and (code := self._process.communicate()[0]) and not self._process.wait():
+            return self._bundle, code
+        with undisturbed():
+            return self._bundle, assembler.object_code(*self._arguments)
