@@ -30,6 +30,8 @@ HostFunction = Callable[..., Sequence[np.ndarray]]
 
 #: Spreads the seeds of a loop's turns far apart.
 _SEED_STEP, _NESTED_STEP = 0x2545F4914F6CDD1D, 2**32 + 15
+#: Room for so few turns of a loop costs less than counting them does.
+_FEW_TURNS = 16
 
 
 class Question(NamedTuple):
@@ -67,6 +69,9 @@ class Lowering:
         self.residents: dict[Buffer, Node] = {}
         self.host_functions: list[HostFunction] = []
         self.questions: list[Question] = []
+        #: By its symbol, the limit of each loop whose turns may be counted before the program runs.
+        #: It is None if nobody will count them, as in an exported file.
+        self.turn_limits: dict[str, int] | None = None
         #: Expressions that were taken not to be negative, besides those that the nodes assume.
         self.assumed: set[Size] = set()
         #: The number of samples in a minibatch: a size, or a node if it depends on the data.
@@ -234,6 +239,14 @@ class Lowering:
         largest = ir.reduce("maximum", lengths, range(lengths.rank))
         self.questions.append(Question(ir.maximum(largest, 1), symbol=name))
         return self._sizes.get(name, ir.symbol(name))
+
+    def room_for_turns(self, limit: int) -> Size:
+        """The length for a loop that stops by itself, after `limit` turns at most."""
+        if self.turn_limits is None or limit <= _FEW_TURNS:
+            return limit
+        name = f"turns{len(self.turn_limits)}"
+        self.turn_limits[name] = limit
+        return ir.symbol(name)
 
     def require(self, holds: Node, complaint: str) -> None:
         """Have a call raise ValueError, before it changes anything, unless all of `holds` do."""

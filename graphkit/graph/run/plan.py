@@ -121,6 +121,7 @@ class Plan:
 
     def _lower(self, feed: Feeder, sizes: Mapping[str, int] | None) -> Stages:
         lowering = _kind_of_lowering()(feed, sizes, self._is_training)
+        lowering.turn_limits = {}
         results = self._build(lowering)
         upward.require_same_data(lowering)
         return Stages(lowering, results, self._is_detached, self.carried)
@@ -185,7 +186,7 @@ class Plans(dict[Any, Plan]):
     def print_times(self) -> None:
         """Print what the backends have measured of their programs."""
         plans = dict.fromkeys(x for plan in self.values() for x in (plan, plan._resuming) if x)
-        for stage in [y for plan in plans for x in plan._general.values() for y in x.stages]:
+        for stage in [y for plan in plans for x in plan._general.values() for y in x.all_stages]:
             for text in filter(None, [x.times() for x in stage.loaded.values()]):
                 print(text)
 

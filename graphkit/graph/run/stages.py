@@ -14,6 +14,7 @@ from graphkit.graph.data import StepLock, Value, pauses
 from graphkit.graph.lower import MAX_RANK, Lowering, Question, Tensor
 from graphkit.graph.nodes import GraphNode
 from graphkit.graph.run.out_of_memory import explained
+from graphkit.graph.run.turns import counters_for, counting_first
 from graphkit.ir.sizes import Size, estimate, evaluate
 
 #: Without inputs, an expression this small is done in NumPy sooner than a kernel is compiled.
@@ -66,9 +67,9 @@ class Stage:
             return False
         return not any(isinstance(bound, int) and bound < 0 for bound in bounds)
 
-    def run_for(self, sizes: Mapping[str, int]) -> backends.Run:
-        """The program on the backend in force."""
-        backend = backends.in_force() or backends.named("reference" if self._is_trivial else "cpu")
+    def run_for(self, backend: backends.Backend | None, sizes: Mapping[str, int]) -> backends.Run:
+        """The program on a backend, or on the default one."""
+        backend = backend or backends.named("reference" if self._is_trivial else "cpu")
         if backend not in self.loaded:
             _require_possible(self.program.nodes(), sizes)
             self.loaded[backend] = backend.load(self.program, self._residents)
@@ -118,17 +119,30 @@ class Stages:
             asked, questions = questions[:count], questions[count:]
             asking = ir.Program(program.inputs, tuple(x.value for x in asked))
             self.stages.append(Stage(asking, self._residents, lowering.assumed, asked))
-        if is_detached:
-            self.stages.append(Stage(program._replace(updates=()), [], lowering.assumed))
-        else:
-            self.stages.append(Stage(program, self._residents, lowering.assumed))
+        program = program._replace(updates=()) if is_detached else program
+        in_place = [] if is_detached else self._residents
+        self.stages.append(Stage(program, in_place, lowering.assumed))
+        self._limits = lowering.turn_limits or {}
+        self._counting = {
+            x: Stage(x.program, in_place, set()) for x in counters_for(program, self._limits)
+        }
+
+    @property
+    def all_stages(self) -> list[Stage]:
+        """With those that count the turns of loops."""
+        return [*self._counting.values(), *self.stages]
 
     def call(self, number: int, sizes: Mapping[str, int]) -> ReadyProgram:
         """A stage, ready to run."""
         stage = self.stages[number]
         explain = functools.partial(explained, shapes=self._shapes, sizes=sizes)
+        main, *counting = [
+            functools.partial(x.run_for, backends.in_force())
+            for x in (stage, *self._counting.values())
+        ]
+        counters = [] if stage.questions else list(zip(self._counting, counting, strict=True))
         try:
-            run = stage.run_for(sizes)
+            run = counting_first(main, counters, {**sizes, **self._limits})
         except MemoryError as error:
             raise explain(error) from None
         if stage.program.updates:

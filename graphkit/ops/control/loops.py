@@ -284,7 +284,8 @@ def _while_loop(
     if any(len(first.axes) < len(starts.axes) for first in firsts):
         raise ShapeError("needs states with the dynamic axes of its condition.")
     require_independence(context.node, starts.axes)
-    loop = ir.Loop(operator.index(max_steps), stop=_turns(_any(starts.node), max_steps))
+    room = context.lowering.room_for_turns(operator.index(max_steps))
+    loop = ir.Loop(room, stop=_turns(_any(starts.node), room))
     turn, active = loop.state(ir.literal(0, INT64)), starts.holding(loop.state(starts.node))
     states = [first.holding(loop.state(first.node)) for first in firsts]
     arguments = [_of_active(x, active) for x in (*states, *operands[count:])]
@@ -314,7 +315,7 @@ def while_loop(
     """The state after `while condition(state): state = body(state)`, from `init`.
 
     With a batch axis, each sample stops on its own. If one has not after `max_steps`, the call
-    raises ValueError. A gradient keeps room for the states of `max_steps` steps.
+    raises ValueError. A gradient keeps the states of the steps that run.
 
     >>> start = C.input_variable(())
     >>> C.while_loop(lambda x: x < 100, lambda x: 2 * x, start, max_steps=20).eval([1, 60])
