@@ -14,6 +14,7 @@ from graphkit.graph.lower.inputs import Feed
 from graphkit.graph.lower.lowering import Computation, Lowering, Question, new_random_stream
 from graphkit.graph.lower.operation_node import OperationNode
 from graphkit.graph.lower.recurrence import advance, delayed, turn_of
+from graphkit.graph.lower.sparse_rows import is_mostly_sparse, looked_up
 from graphkit.graph.lower.tensor import (
     BATCH,
     MAX_RANK,

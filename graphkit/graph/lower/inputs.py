@@ -1,10 +1,11 @@
 """The arrays that a program is fed.
 
-Each variable has one array, and after those come the extra ones: the indices of sparse variables,
-then the lengths on each sequence axis. Sequences are padded by repeating their last step.
+Each variable has one array, and after those come the extra ones: the other operands of sparse
+variables, then the lengths on each sequence axis. Sequences are padded by repeating their last
+step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -16,10 +17,18 @@ from graphkit.ir import INT64, TensorType
 
 
 class Feed:
-    """The arrays for `variables`. Symbols are numbered by position, so that like graphs match."""
+    """The arrays for `variables`. Symbols are numbered by position, so that like graphs match.
 
-    def __init__(self, variables: Sequence[Variable], keeps_sparse: bool = True) -> None:
-        self.variables = list(variables)
+    The sparse variables that are `in_pieces` become `SparseInPieces`, and the others `Sparse`.
+    """
+
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        keeps_sparse: bool = True,
+        in_pieces: Collection[Variable] = (),
+    ) -> None:
+        self.variables, self.in_pieces = list(variables), frozenset(in_pieces)
         self.sparse = [x for x in variables if keeps_sparse and _stays_sparse(x)]
         self.axes = list(
             dict.fromkeys(x.dynamic_axes[1] for x in variables if x.has_sequence_axis())
@@ -27,9 +36,14 @@ class Feed:
         self.types = [
             TensorType(self._shape(k, x), np.dtype(x.dtype)) for k, x in enumerate(variables)
         ]
-        self.types += [
-            TensorType(self.types[self.variables.index(x)].shape, INT64) for x in self.sparse
-        ]
+        for variable in self.sparse:
+            shape, dtype = self.types[slot := self.variables.index(variable)]
+            if variable in self.in_pieces:
+                self.types[slot] = TensorType((*shape[:-1], 1), INT64)
+                pieces = (ir.symbol(f"pieces{slot}"), shape[-1])
+                self.types += [TensorType(pieces, INT64), TensorType(pieces, dtype)]
+                shape = pieces[:1]
+            self.types.append(TensorType(shape, INT64))
         self.types += [TensorType((ir.symbol(BATCH),), INT64) for _ in self.axes]
 
     def _shape(self, slot: int, variable: Variable) -> ir.Shape:

@@ -24,6 +24,7 @@ from graphkit.graph.nodes import (
     working_dtype,
 )
 from graphkit.ir import INT64, Node, Program, Size
+from graphkit.ir.sparse import SparseInPieces
 
 #: A Python function that a program calls. Its first argument is a dict that lasts for one run.
 HostFunction = Callable[..., Sequence[np.ndarray]]
@@ -97,12 +98,18 @@ class Lowering:
         for shape, dtype in feed.types:
             self._new_input(tuple(ir.sizes.evaluate(size, self._sizes) for size in shape), dtype)
         extra = iter(self._inputs[len(feed.variables) :])
-        indices = {variable: next(extra) for variable in feed.sparse}
+        others = {
+            x: list(itertools.islice(extra, 3 if x in feed.in_pieces else 1)) for x in feed.sparse
+        }
         steps = {axis: Steps(axis.name, next(extra)) for axis in feed.axes}
         for variable, node in zip(feed.variables, self._inputs, strict=False):
             node = _for_arithmetic(node)
-            if variable in indices:
-                node = ir.Sparse(variable.shape[-1])(indices[variable], node)
+            if variable in feed.in_pieces:
+                indices, values, owners = others[variable]
+                values = _for_arithmetic(values)
+                node = SparseInPieces(variable.shape[-1])(node, indices, values, owners)
+            elif variable in others:
+                node = ir.Sparse(variable.shape[-1])(*others[variable], node)
             tensor = Tensor(node, tuple(steps.get(axis, axis) for axis in variable.dynamic_axes))
             self.tensors[variable] = tensor
             if tensor.is_sequence:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from graphkit import ir
 from graphkit.graph.lower.lowering import Lowering
+from graphkit.graph.lower.sparse_rows import with_rows_moved
 from graphkit.graph.lower.tensor import Steps, Tensor, per_step, take_steps
 from graphkit.graph.nodes import (
     GraphNode,
@@ -45,9 +46,9 @@ def delayed(lowering: Lowering, delay: GraphNode, x: Tensor, initial: Tensor) ->
         # Sparse rows stay so: the initial state is a number that is added to a row of zeros.
         position = position - max(offset, 0)
         is_own = (position >= 0) & (position < lengths)
-        indices, values = take_steps(steps, ir.select(is_own, position, 0)).inputs
-        is_own = per_step(is_own, values)
-        return steps.op(indices, ir.select(is_own, values, 0)) + ir.select(is_own, 0, fill)
+        rows = take_steps(steps, ir.select(is_own, position, 0))
+        is_own = per_step(is_own, rows)
+        return rows.op.kept_if(rows, is_own) + ir.select(is_own, 0, fill)
 
     position = ir.minimum(x.positions, lengths - 1)
     if offset > 0:
@@ -147,7 +148,11 @@ def _current_step(loop: ir.Loop, node: Node) -> Node:
         (x,) = node.inputs
         if x.rank < node.rank - 1 or x.shape[1 - node.rank] == 1:
             return ir.broadcast(x, ir.with_axis(node.shape, 1, 1))
-    return ir.expand_dims(loop.slice(ir.move_axis(node, 1, 0)), 1)
+
+    def sliced(steps: Node) -> Node:
+        return ir.expand_dims(loop.slice(ir.move_axis(steps, 1, 0)), 1)
+
+    return with_rows_moved(node, sliced) if node.rank > 2 else sliced(node)
 
 
 def _static_shape(lowering: Lowering, state: Variable) -> Shape:

@@ -16,6 +16,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.axis import Axis
+from graphkit.graph.lower.sparse_rows import with_rows_moved
 from graphkit.ir import Node, Shape, ShapeError, Size
 
 #: The symbol for the number of samples.
@@ -161,10 +162,10 @@ def per_step(values: Node, like: Node) -> Node:
 
 def take_steps(sequences: Node, positions: Node) -> Node:
     """Of each sequence, the steps at its row of `positions`, which are in range."""
-    if isinstance(sequences.op, ir.Sparse):
-        return sequences.op(*[take_steps(part, positions) for part in sequences.inputs])
     positions = ir.assume_shape(positions, (sequences.shape[0], *positions.shape[1:]))
-    return ir.Gather(1, 1)(sequences, positions)
+    if sequences.rank == 2:  # steps that are single numbers
+        return ir.Gather(1, 1)(sequences, positions)
+    return with_rows_moved(sequences, lambda x: ir.Gather(1, 1)(x, positions))
 
 
 def static_index(axis: Any) -> int:

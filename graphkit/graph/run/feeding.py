@@ -1,8 +1,8 @@
 """The user's data, checked and converted to the arrays that a program takes."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,12 @@ from graphkit import ir
 from graphkit.axis import Axis, InferredDimension
 from graphkit.backends.cuda import devices
 from graphkit.graph.data import DataFor, Value, as_array, is_sparse, padded, split_starts
-from graphkit.graph.lower import Feed
+from graphkit.graph.lower import BATCH, Feed
 from graphkit.graph.nodes import Variable, as_variable, is_symbolic
-from graphkit.ir import INT64, ShapeError
+from graphkit.graph.run.nonzeros import Nonzeros
+from graphkit.ir import ShapeError
+
+_BATCH = ir.symbol(BATCH)
 
 
 def match_keys(
@@ -68,23 +71,48 @@ def settle_from_data(variable: Variable, data: Any) -> None:
         variable.settle(tuple(new if old == InferredDimension else old for old, new in pairs))
 
 
+class Minibatch(NamedTuple):
+    """Data that has been checked and converted, but not yet padded."""
+
+    #: For each variable, all its samples or steps in a row: an array, or `Nonzeros`.
+    rows: list[Any]
+    #: For each sequence axis, the lengths, and the longest or at least 1.
+    lengths: dict[Axis, tuple[np.ndarray, int]]
+    #: Which sequences continue, if any do.
+    continues: np.ndarray | None
+    #: The sparse variables whose rows had better be cut into pieces.
+    uneven: list[Variable]
+
+
 class Feeder(Feed):
     """Converts the user's data."""
 
-    def __init__(self, variables: Sequence[Variable], keeps_sparse: bool = True) -> None:
-        super().__init__(variables, keeps_sparse)
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        keeps_sparse: bool = True,
+        in_pieces: Collection[Variable] = (),
+    ) -> None:
+        super().__init__(variables, keeps_sparse, in_pieces)
         self._is_plain = [not (x.has_sequence_axis() or x in self.sparse) for x in variables]
+        self._axis_of = [x.dynamic_axes[1] if x.has_sequence_axis() else None for x in variables]
         self._places = [
             (str(length), slot, axis)
-            for slot, (shape, _) in enumerate(self.types[: len(variables)])
+            for slot, (shape, _) in enumerate(self.types)
             for axis, length in enumerate(shape)
-            if not isinstance(length, int)
+            if not isinstance(length, int) and (slot < len(variables) or shape[0] != _BATCH)
         ]
 
     def arrays(self, given: Sequence[Any]) -> tuple[list[np.ndarray], np.ndarray | None]:
         """The arrays for the variables' data, and which sequences continue, if any do."""
-        main, indices, continues = [], [], None
-        lengths: dict[Axis, tuple[Variable, np.ndarray]] = {}
+        minibatch = self.converted(given)
+        return self.laid_out(minibatch), minibatch.continues
+
+    def converted(self, given: Sequence[Any]) -> Minibatch:
+        """The variables' data, checked."""
+        main: list[Any] = []
+        lengths: dict[Axis, tuple[np.ndarray, int]] = {}
+        continues, uneven = None, []
         for variable, data, is_plain in zip(self.variables, given, self._is_plain, strict=True):
             if is_plain and type(data) is np.ndarray:
                 main.append(_dense(variable, data))
@@ -96,18 +124,48 @@ class Feeder(Feed):
                     continue
                 data = np.asarray(data)
             rows, own, starts = _rows(variable, data)
-            parts = (
-                _nonzeros(variable, rows) if variable in self.sparse else [_dense(variable, rows)]
-            )
+            if variable in self.sparse:
+                main.append(_nonzeros(variable, rows))
+                uneven += [variable] if main[-1].is_uneven else []
+            else:
+                main.append(_dense(variable, rows))
             if own is not None:
-                first, agreed = lengths.setdefault(variable.dynamic_axes[1], (variable, own))
-                _require_same_lengths(first, agreed, variable, own)
-                parts = [padded(part, own, own.max(initial=1)) for part in parts]
+                if (axis := variable.dynamic_axes[1]) in lengths:
+                    self._require_same_lengths(variable, own, lengths[axis][0])
+                else:
+                    lengths[axis] = own, own.max(initial=1)
                 if starts is not None and not starts.all():
                     continues = ~starts
+        return Minibatch(main, lengths, continues, uneven)
+
+    def laid_out(self, minibatch: Minibatch) -> list[np.ndarray]:
+        """The arrays that the program takes."""
+        if not (self.axes or self.sparse):
+            return minibatch.rows
+        main, extra = [], []
+        for variable, rows, axis in zip(self.variables, minibatch.rows, self._axis_of, strict=True):
+            if variable in self.in_pieces:
+                firsts, *pieces = rows.in_pieces()
+                parts = [firsts]
+            else:
+                parts, pieces = rows.filled_up() if type(rows) is Nonzeros else [rows], []
+            if axis is not None:
+                parts = [padded(part, *minibatch.lengths[axis]) for part in parts]
             main.append(parts[0])
-            indices += parts[1:]
-        return [*main, *indices, *[own for _, own in lengths.values()]], continues
+            extra += parts[1:] + pieces
+        return [*main, *extra, *[own for own, _ in minibatch.lengths.values()]]
+
+    def _require_same_lengths(self, second: Variable, b: np.ndarray, a: np.ndarray) -> None:
+        if len(a) == len(b) and not (a != b).any():
+            return
+        first = self.variables[self._axis_of.index(second.dynamic_axes[1])]
+        if len(a) != len(b):
+            raise _different_counts([(first, len(a)), (second, len(b))])
+        k = (a != b).argmax()
+        raise ShapeError(
+            f"sequence {k} has {a[k]} steps in {first!r} and {b[k]} in {second!r}, but they share "
+            "an axis. Give one its own, with sequence_axis=C.Axis('name')."
+        )
 
     def sizes(self, arrays: Sequence[np.ndarray]) -> dict[str, int]:
         """The value of each size symbol."""
@@ -115,11 +173,13 @@ class Feeder(Feed):
         for name, slot, axis in self._places:
             if sizes.setdefault(name, arrays[slot].shape[axis]) != arrays[slot].shape[axis]:
                 pairs = zip(self.variables, arrays, strict=False)
-                counts = [f"{x!r} has {len(array)}" for x, array in pairs if x.has_batch_axis()]
-                raise ShapeError(
-                    f"all inputs need the same number of samples: {', '.join(counts)}."
-                )
+                raise _different_counts([(x, len(rows)) for x, rows in pairs if x.has_batch_axis()])
         return sizes
+
+
+def _different_counts(counts: list[tuple[Variable, int]]) -> ShapeError:
+    listed = ", ".join(f"{variable!r} has {count}" for variable, count in counts)
+    return ShapeError(f"all inputs need the same number of samples: {listed}.")
 
 
 def _rows(variable: Variable, data: Any) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
@@ -178,8 +238,7 @@ def _wrong_shape(variable: Variable, found: tuple[int, ...]) -> ShapeError:
     return ShapeError(f"the data for {variable!r} has shape {found}, where ({wanted}) is needed.")
 
 
-def _nonzeros(variable: Variable, rows: Any) -> list[np.ndarray]:
-    """The values and the indices of each row's nonzeros, filled up with zeros to equal counts."""
+def _nonzeros(variable: Variable, rows: Any) -> Nonzeros:
     *between, width = variable.shape
     if is_sparse(rows):
         if (
@@ -197,16 +256,5 @@ def _nonzeros(variable: Variable, rows: Any) -> list[np.ndarray]:
         flat = _dense(variable, rows).reshape(-1, width)
         places, columns = np.nonzero(flat)
         counts, found = np.bincount(places, minlength=len(flat)), flat[places, columns]
-    is_used = np.arange(counts.max(initial=1)) < counts[:, None]
-    values, indices = np.zeros(is_used.shape, variable.dtype), np.zeros(is_used.shape, INT64)
-    values[is_used], indices[is_used] = found, columns
-    return [part.reshape(-1, *between, is_used.shape[1]) for part in (values, indices)]
-
-
-def _require_same_lengths(first: Variable, a: np.ndarray, second: Variable, b: np.ndarray) -> None:
-    if len(a) == len(b) and (a != b).any():
-        k = (a != b).argmax()
-        raise ShapeError(
-            f"sequence {k} has {a[k]} steps in {first!r} and {b[k]} in {second!r}, but they share "
-            "an axis. Give one its own, with sequence_axis=C.Axis('name')."
-        )
+    found = found.astype(variable.dtype, copy=False)
+    return Nonzeros(found, columns, counts.reshape(-1, *between), int(counts.max(initial=1)))

@@ -14,7 +14,7 @@ from graphkit.axis import FreeDimension
 from graphkit.graph import upward
 from graphkit.graph.lower import Lowering, Tensor
 from graphkit.graph.nodes import GraphNode, Variable
-from graphkit.graph.run.feeding import Feeder, match_keys, settle_from_data
+from graphkit.graph.run.feeding import Feeder, Minibatch, match_keys, settle_from_data
 from graphkit.graph.run.stages import ReadyProgram, Stages
 
 #: Builds the results, and records any updates, in a lowering.
@@ -42,8 +42,10 @@ class Plan:
         #: For each `past_value`, the last steps of the last minibatch.
         self.carried: dict[GraphNode, np.ndarray] = {}
         self._feed: Feeder | None = None
-        #: For each kind of lowering, the one that holds for most sizes.
-        self._general: dict[type[Lowering], Stages] = {}
+        #: For minibatches with sparse rows of very different sizes.
+        self._feed_in_pieces: Feeder | None = None
+        #: For each feed and kind of lowering, the one that holds for most sizes.
+        self._general: dict[tuple[Feeder, type[Lowering]], Stages] = {}
         self._resuming: Plan | None = None
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._calls: dict[tuple[Any, ...], tuple[Stages, ReadyProgram]] = {}
@@ -74,19 +76,27 @@ class Plan:
             for variable, data in zip(self.fed, given, strict=True):
                 settle_from_data(variable, data)
             self._feed = Feeder(self.fed)
-        arrays, continues = self._feed.arrays(given)
-        if continues is not None:
-            return self._resume(given, continues)
-        return self._finish(self._feed, arrays, signature, given, keys)
+        minibatch = self._feed.converted(given)
+        if minibatch.continues is not None:
+            return self._resume(given, minibatch.continues)
+        return self._finish(minibatch, signature, given, keys)
+
+    def _feed_for(self, minibatch: Minibatch) -> Feeder:
+        assert self._feed is not None
+        if not minibatch.uneven:
+            return self._feed
+        # Inputs only ever join, since a program for each set of them would be too many.
+        feed = self._feed_in_pieces or self._feed
+        if not feed.in_pieces.issuperset(minibatch.uneven):
+            feed = Feeder(self.fed, in_pieces=feed.in_pieces.union(minibatch.uneven))
+            self._feed_in_pieces = feed
+        return feed
 
     def _finish(
-        self,
-        feed: Feeder,
-        arrays: list[np.ndarray],
-        signature: Any,
-        given: list[Any],
-        keys: list[Any],
+        self, minibatch: Minibatch, signature: Any, given: list[Any], keys: list[Any]
     ) -> tuple[ReadyProgram, list[np.ndarray]]:
+        feed = self._feed_for(minibatch)
+        arrays = feed.laid_out(minibatch)
         sizes = feed.sizes(arrays)
         lowered = self._in_general(feed)
         count = None
@@ -115,9 +125,9 @@ class Plan:
         return arguments, keys
 
     def _in_general(self, feed: Feeder) -> Stages:
-        if (kind := _kind_of_lowering()) not in self._general:
-            self._general[kind] = self._lower(feed, None)
-        return self._general[kind]
+        if (key := (feed, _kind_of_lowering())) not in self._general:
+            self._general[key] = self._lower(feed, None)
+        return self._general[key]
 
     def _lower(self, feed: Feeder, sizes: Mapping[str, int] | None) -> Stages:
         lowering = _kind_of_lowering()(feed, sizes, self._is_training)
@@ -130,7 +140,7 @@ class Plan:
         self, feed: Feeder, lowered: Stages, stage: int, sizes: dict[str, int]
     ) -> tuple[Stages, ReadyProgram]:
         """A stage of `lowered` or, if that does not hold for these sizes, of one that does."""
-        key = (backends.in_force(), stage, *sizes.values())
+        key = (backends.in_force(), feed, stage, *sizes.values())
         if (found := self._calls.get(key)) is None:
             if not lowered.stages[stage].holds_for(sizes):
                 # With numbers for its symbols, each op either copes or explains what is wrong.
@@ -155,7 +165,7 @@ class Plan:
         twin, rows = self._resuming, np.minimum(np.arange(len(continues)), last)
         given = [*given, continues, *[self.carried[delay][rows] for delay in delays]]
         assert twin._feed is not None
-        return twin._finish(twin._feed, twin._feed.arrays(given)[0], None, given, [])
+        return twin._finish(twin._feed.converted(given), None, given, [])
 
     def _resuming_twin(self, delays: list[GraphNode]) -> Plan:
         flags = Variable((), np.float32)

@@ -32,7 +32,7 @@ class Counter(NamedTuple):
 def counters_for(program: Program, limits: Mapping[str, int]) -> list[Counter]:
     """One for each loop whose turns are kept, in the order in which they must run."""
     counters: list[Counter] = []
-    for name in reversed(limits):  # an inner loop's count is kept for each turn of an outer one
+    for name in list(limits)[::-1]:  # an inner loop's count is kept for each turn of an outer one
         kept = sum(_kept_bytes(x, name) for x in (program, *[x.program for x in counters]))
         if kept == 0 or (turns := _most_turns(program.roots, ir.symbol(name))) is None:
             continue

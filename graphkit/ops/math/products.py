@@ -4,10 +4,17 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.axis import InferredDimension
-from graphkit.graph.lower import Tensor, align, common_size, per_step, share_dynamic_axes
+from graphkit.graph.lower import (
+    Tensor,
+    align,
+    common_size,
+    is_mostly_sparse,
+    looked_up,
+    share_dynamic_axes,
+)
 from graphkit.graph.nodes import Takes
 from graphkit.graph.operation import operation
-from graphkit.ir import Node, Shape, ShapeError
+from graphkit.ir import Shape, ShapeError
 from graphkit.ops.math.reductions import reduced
 
 __all__ = [
@@ -56,8 +63,8 @@ def contract(left: Tensor, right: Tensor, count: int) -> Tensor:
     axes, batch = share_dynamic_axes(left, right)
     a = ir.assume_shape(left.node, (*batch[: len(left.axes)], *rows, *summed))
     b = ir.assume_shape(right.node, (*batch[: len(right.axes)], *summed, *columns))
-    if count == 1 and not right.axes and (found := _looked_up(a, b)) is not None:
-        return Tensor(found, axes)
+    if count == 1 and not right.axes and is_mostly_sparse(a):
+        return Tensor(looked_up(a, b), axes)
     # A dynamic axis that only one side has joins its rows or columns, for one large product.
     shared = min(len(left.axes), len(right.axes))
     stack, own = batch[:shared], batch[shared:]
@@ -72,28 +79,6 @@ def contract(left: Tensor, right: Tensor, count: int) -> Tensor:
         product = ir.matmul(flat, ir.transpose_matrix(ir.reshape(a, (*stack, m, k))))
         product = ir.transpose_matrix(ir.reshape(product, (*batch, n, m)))
     return Tensor(ir.reshape(product, (*batch, *rows, *columns)), axes)
-
-
-def _looked_up(sparse: Node, table: Node) -> Node | None:
-    """The product of a table and rows that are sparse, perhaps plus one number each."""
-    if sparse.op == ir.Elementwise("add"):
-        rows, shift = sparse.inputs
-        if (
-            isinstance(rows.op, ir.Sparse)
-            and shift.shape[-1:] == (1,)
-            and rows.shape == sparse.shape
-        ):
-            found = _weighted_rows(rows, table)
-            shift = ir.reshape(shift, shift.shape[:-1] + (1,) * (table.rank - 1))
-            return found + shift * ir.reshape(ir.reduce_sum(table, [0]), table.shape[1:])
-    return _weighted_rows(sparse, table) if isinstance(sparse.op, ir.Sparse) else None
-
-
-def _weighted_rows(sparse: Node, table: Node) -> Node:
-    indices, values = sparse.inputs
-    weights, last = per_step(values, found := ir.Gather(0, 0)(table, indices)), indices.rank - 1
-    total = ir.reduce_sum(ir.select(ir.equal(weights, 0), 0, found * weights), [last])
-    return ir.reshape(total, (*indices.shape[:last], *table.shape[1:]))
 
 
 def _guess_times(left: Any, right: Any, output_rank: int, infer_input_rank_to_map: int) -> Any:
