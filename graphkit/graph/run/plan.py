@@ -15,12 +15,15 @@ from graphkit.graph import upward
 from graphkit.graph.lower import Lowering, Tensor
 from graphkit.graph.nodes import GraphNode, Variable
 from graphkit.graph.run.feeding import Feeder, Minibatch, match_keys, settle_from_data
-from graphkit.graph.run.stages import ReadyProgram, Stages
+from graphkit.graph.run.grouping import is_very_ragged
+from graphkit.graph.run.groups import InGroups
+from graphkit.graph.run.stages import ReadyProgram, Stages, take_answers
 
 #: Builds the results, and records any updates, in a lowering.
 Build = Callable[[Lowering], Sequence[ir.Node | Tensor]]
 
 _MAX_REMEMBERED = 256
+_ON_HOST = (type(None), backends.CpuBackend, backends.ReferenceBackend)
 
 
 class Plan:
@@ -46,6 +49,8 @@ class Plan:
         self._feed_in_pieces: Feeder | None = None
         #: For each feed and kind of lowering, the one that holds for most sizes.
         self._general: dict[tuple[Feeder, type[Lowering]], Stages] = {}
+        #: For each feed, the lowering for very ragged minibatches, or None if there can be none.
+        self._grouped: dict[Feeder, InGroups | None] = {}
         self._resuming: Plan | None = None
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._calls: dict[tuple[Any, ...], tuple[Stages, ReadyProgram]] = {}
@@ -96,6 +101,9 @@ class Plan:
         self, minibatch: Minibatch, signature: Any, given: list[Any], keys: list[Any]
     ) -> tuple[ReadyProgram, list[np.ndarray]]:
         feed = self._feed_for(minibatch)
+        groups = self._in_groups(feed) if is_very_ragged(minibatch) else None
+        if groups and (prepared := groups.prepare(minibatch)):
+            return prepared
         arrays = feed.laid_out(minibatch)
         sizes = feed.sizes(arrays)
         lowered = self._in_general(feed)
@@ -104,13 +112,7 @@ class Plan:
             lowered, call = self._call(feed, lowered, number, sizes)
             if not (questions := lowered.stages[number].questions):
                 break
-            for question, answer in zip(questions, call(arrays), strict=True):
-                if question.symbol:
-                    sizes[question.symbol] = answer.item()
-                elif question.complaint is None:
-                    count = answer.item()
-                elif answer.item():
-                    raise ValueError(question.complaint)
+            count = take_answers(questions, call(arrays), sizes)
         is_direct = number == 0 and len(arrays) == len(given)
         if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
             _remember(self._ready, signature, (call, keys))
@@ -128,6 +130,17 @@ class Plan:
         if (key := (feed, _kind_of_lowering())) not in self._general:
             self._general[key] = self._lower(feed, None)
         return self._general[key]
+
+    def _in_groups(self, feed: Feeder) -> InGroups | None:
+        # A GPU takes about as long for a step of few sequences as for one of many.
+        is_on_host = isinstance(backends.in_force(), _ON_HOST)
+        if self._is_detached or not is_on_host or _kind_of_lowering() is not Lowering:
+            return None
+        if feed not in self._grouped:
+            self._grouped[feed] = InGroups.lowered(
+                feed, self._build, self._is_training, self.carried
+            )
+        return self._grouped[feed]
 
     def _lower(self, feed: Feeder, sizes: Mapping[str, int] | None) -> Stages:
         lowering = _kind_of_lowering()(feed, sizes, self._is_training)
@@ -196,7 +209,8 @@ class Plans(dict[Any, Plan]):
     def print_times(self) -> None:
         """Print what the backends have measured of their programs."""
         plans = dict.fromkeys(x for plan in self.values() for x in (plan, plan._resuming) if x)
-        for stage in [y for plan in plans for x in plan._general.values() for y in x.all_stages]:
+        lowered = [x for y in plans for x in (*y._general.values(), *y._grouped.values()) if x]
+        for stage in [stage for x in lowered for stage in x.all_stages]:
             for text in filter(None, [x.times() for x in stage.loaded.values()]):
                 print(text)
 

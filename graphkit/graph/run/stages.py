@@ -1,8 +1,9 @@
 """A computation as programs on a backend: first those that answer its questions, then its own."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,7 +105,9 @@ class Stages:
         self._writing = StepLock(() if is_detached else lowering.written)
         self._shapes = lowering.shapes | {x: y.node.shape for x, y in lowering.tensors.items()}
         ragged = {k: x for k, x in enumerate(results) if isinstance(x, Tensor) and x.is_sequence}
-        self._ragged, self._count = list(ragged), len(results)
+        self._count = len(results)
+        #: For each result that is a sequence, the position of its lengths among the outputs.
+        self.ragged = {position: k for k, position in enumerate(ragged, len(results))}
         self.delays, self._carried = list(lowering.carried), {} if is_detached else carried
         outputs = [x.node if isinstance(x, Tensor) else x for x in results]
         outputs += [x.whole_steps.lengths for x in ragged.values()]
@@ -135,19 +138,29 @@ class Stages:
     def call(self, number: int, sizes: Mapping[str, int]) -> ReadyProgram:
         """A stage, ready to run."""
         stage = self.stages[number]
-        explain = functools.partial(explained, shapes=self._shapes, sizes=sizes)
         main, *counting = [
             functools.partial(x.run_for, backends.in_force())
             for x in (stage, *self._counting.values())
         ]
         counters = [] if stage.questions else list(zip(self._counting, counting, strict=True))
-        try:
+        with self.explaining_memory(sizes):
             run = counting_first(main, counters, {**sizes, **self._limits})
+        return self.ready(stage, run, sizes)
+
+    @contextlib.contextmanager
+    def explaining_memory(self, sizes: Mapping[str, int]) -> Iterator[None]:
+        """Within it, a MemoryError names the tensor that is too large."""
+        try:
+            yield
         except MemoryError as error:
-            raise explain(error) from None
+            raise explained(error, self._shapes, sizes) from None
+
+    def ready(self, stage: Stage, run: backends.Run, sizes: Mapping[str, int]) -> ReadyProgram:
+        """A stage whose outputs `run` gives. It may give a sequence as a `Value` already."""
+        explain = functools.partial(explained, shapes=self._shapes, sizes=sizes)
         if stage.program.updates:
             run = functools.partial(_one_at_a_time, self._writing, run)
-        if not stage.questions and (self._ragged or self.delays):
+        if not stage.questions and (self.ragged or self.delays):
             run = functools.partial(self._with_sequences, run)
         callbacks = functools.partial(_bind_all, self._functions) if self._functions else None
         count = (
@@ -157,11 +170,27 @@ class Stages:
 
     def _with_sequences(self, run: backends.Run, *arguments: Any) -> list[Any]:
         outputs: list[Any] = run(*arguments)
-        results, extra = outputs[: self._count], iter(outputs[self._count :])
-        for position in self._ragged:
-            results[position] = Value.from_padded(results[position], next(extra))
-        self._carried.update(zip(self.delays, extra, strict=True))
-        return results
+        for position, lengths in self.ragged.items():
+            if type(outputs[position]) is not Value:
+                outputs[position] = Value.from_padded(outputs[position], outputs[lengths])
+        carried = outputs[self._count + len(self.ragged) :]
+        self._carried.update(zip(self.delays, carried, strict=True))
+        return outputs[: self._count]
+
+
+def take_answers(
+    questions: Sequence[Question], answers: Sequence[np.ndarray], sizes: dict[str, int]
+) -> int | None:
+    """Raise any complaint, and add to `sizes`. Returns the number of samples if that was asked."""
+    count = None
+    for question, answer in zip(questions, answers, strict=True):
+        if question.symbol:
+            sizes[question.symbol] = answer.item()
+        elif question.complaint is None:
+            count = answer.item()
+        elif answer.item():
+            raise ValueError(question.complaint)
+    return count
 
 
 def _require_possible(nodes: Sequence[ir.Node], sizes: Mapping[str, int]) -> None:
