@@ -78,6 +78,10 @@ INDEPENDENT = {
     "dropout": lambda x: C.dropout(S.last(C.dropout(lstm(x), 0.5, seed=1)), 0.2, seed=2),
     "dropout in a cell": with_dropout_in_the_cell,
     "scan": lambda x: C.scan(lambda s, _: (L.Dense(3)(C.tanh(s)), None), x, length=3)[0],
+    "self-attention": lambda x: C.scaled_dot_product_attention(L.Dense(3)(x), x, x),
+    "cuDNN's cells": lambda x: C.optimized_rnnstack(
+        x, C.parameter((C.InferredDimension, 3), init=C.normal(0.3, seed=1)), 2, 2, True
+    ),
     "own gradient": lambda x: clipping_gradient(lstm(x)),
     "clipped sum of gradients": lambda x: x * clipping_gradient(C.parameter(3, init=1)),
 }
@@ -131,10 +135,11 @@ def test_a_learner_updates_once(learner, backend):
     assert compare(training(INDEPENDENT["tagger"], learner)) == 2
 
 
-def test_a_mean_loss_is_over_the_whole_batch(backend):
+@pytest.mark.parametrize("samples", [S.last, C.alias])
+def test_a_mean_loss_is_over_the_whole_batch(samples, backend):
     def job(rng):
         x = S.input_variable(3, np.float64)
-        loss = C.reduce_mean(C.square(S.last(lstm(x))), C.Axis.all_axes())
+        loss = C.reduce_mean(C.square(samples(lstm(x))), C.Axis.all_axes())
         trainer = C.Trainer(None, (loss, loss), C.sgd(loss.parameters, 1))
         data = {x: sequences(rng)}
         trainer.train_minibatch(data)
@@ -169,7 +174,7 @@ def test_sequences_continue_from_their_own_states(backend):
             y.eval((sequences(rng, n), flags)) for n, flags in zip(lengths, starts, strict=True)
         ]
 
-    assert compare(job) == 2
+    assert compare(job) == 3
 
 
 @pytest.mark.parametrize("longest_row", [3, 500])

@@ -82,14 +82,23 @@ class Cut(NamedTuple):
     shared: list[int]
 
 
-def cut(program: Program, questions: Sequence[Question], fed_count: int) -> Cut | None:
-    """The two programs, or None unless the samples provably meet in sums alone."""
-    batch, flow = ir.symbol(BATCH), SampleFlow()
+def _with_whole_counts(program: Program, feed: Feed) -> Program:
+    """A mean divides by the samples or steps of the whole minibatch, which are known beforehand."""
     counts = [x for x in ir.toposort(program.roots) if isinstance(x.op, ir.SizeValue)]
     whole = {
         x: ir.SizeValue(_of_whole(x.op.size))() for x in counts if varying(x.op.size) == {BATCH}
     }
-    program = program.with_roots(_substituted(program.roots, whole))
+    all_lengths = program.inputs[len(feed.types) - len(feed.axes) : len(feed.types)]
+    for axis, lengths in enumerate(all_lengths):
+        total = ir.SizeValue(ir.symbol(f"{WHOLE}total{axis}"))()
+        whole[ir.reduce_sum(lengths, [0])] = ir.reshape(total, (1,))
+    return program.with_roots(_substituted(program.roots, whole))
+
+
+def cut(program: Program, questions: Sequence[Question], feed: Feed) -> Cut | None:
+    """The two programs, or None unless the samples provably meet in sums alone."""
+    batch, flow, fed_count = ir.symbol(BATCH), SampleFlow(), len(feed.types)
+    program = _with_whole_counts(program, feed)
     if MIXED in map(flow.of, program.roots) or not all(
         _holds_per_group(x, flow) for x in questions
     ):

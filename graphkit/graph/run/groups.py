@@ -52,7 +52,7 @@ class InGroups:
             return None
         lowered = Stages(lowering, results, False, carried)
         questions = [question for stage in lowered.stages for question in stage.questions]
-        parts = cut(lowered.stages[-1].program, questions, len(feed.types))
+        parts = cut(lowered.stages[-1].program, questions, feed)
         if parts is None:
             return None
         # Only a sequence may have another shape in each group.
@@ -76,6 +76,7 @@ class InGroups:
         ):
             return None
         whole = {f"steps{k}": int(own.max()) for k, own in enumerate(lengths)}
+        whole |= {f"total{k}": int(own.sum()) for k, own in enumerate(lengths)}
         whole[BATCH] = len(lengths[0])
         named = {WHOLE + name: whole[name] for name in self._of_whole}
         arrays: list[np.ndarray] = []

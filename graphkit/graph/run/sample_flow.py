@@ -61,8 +61,8 @@ class SampleFlow:
             return self._loop(node, operands)
         if isinstance(op, (ir.Stacked, ir.Final)) and node.inputs[0] in self._bodies:
             (scan,) = node.inputs
-            is_final = isinstance(op, ir.Final)
-            inner = scan.op.body_inputs(scan.inputs)[op.state] if is_final else op.value
+            states = scan.op.body_inputs(scan.inputs)
+            inner = states[op.state] if isinstance(op, ir.Final) else op.value
             return self._bodies[scan].of(inner) if operands == [SHARED] else MIXED
         if all(x is SHARED for x in operands) and not _batch_axes(node):
             return SHARED
