@@ -127,10 +127,10 @@ def test_a_function_is_usable_after_too_large_a_batch():
 
 
 def test_the_steps_that_a_gradient_keeps(backend):
-    x = C.input_variable(1000, needs_gradient=True)
-    grown = C.while_loop(lambda v: C.less(v[0], 9), lambda v: v * v, x, max_steps=10**9)
-    with pytest.raises(MemoryError, match=r"steps that a loop keeps: .*\(1000000000, "):
-        grown.grad(np.full((1, 1000), 2, "f"))
+    x = C.input_variable(10**6, needs_gradient=True)
+    grown, _ = C.scan(lambda v, _: (v * v, None), x, length=10**6)
+    with pytest.raises(MemoryError, match=r"steps that a loop keeps: .*\(1000000, "):
+        grown.grad(np.full((1, 10**6), 2, "f"))
 
 
 def test_a_parameter_that_is_too_large_is_named():

@@ -71,9 +71,8 @@ class InGroups:
     def prepare(self, minibatch: Minibatch) -> tuple[ReadyProgram, list[np.ndarray]] | None:
         """As `Plan.prepare`, or None if this minibatch had better stay whole."""
         lengths = [own for own, _ in minibatch.lengths.values()]
-        if not self._has_one_batch_size(minibatch) or not (
-            groups := self._grouping.groups(lengths)
-        ):
+        groups = self._grouping.groups(lengths) if self._has_one_batch_size(minibatch) else None
+        if groups is None:
             return None
         whole = {f"steps{k}": int(own.max()) for k, own in enumerate(lengths)}
         whole |= {f"total{k}": int(own.sum()) for k, own in enumerate(lengths)}

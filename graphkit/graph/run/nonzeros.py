@@ -36,6 +36,9 @@ class Nonzeros(NamedTuple):
 
     def filled_up(self) -> list[np.ndarray]:
         """The values and the indices of `ir.Sparse`."""
+        if len(self.values) == self.most * self.counts.size:  # as for one-hot rows
+            shape = (*self.counts.shape, self.most)
+            return [self.values.reshape(shape), self.columns.astype(INT64).reshape(shape)]
         return self._placed(np.arange(self.most) < self.counts[..., None])
 
     def in_pieces(self) -> list[np.ndarray]:
