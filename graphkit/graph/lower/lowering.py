@@ -24,12 +24,15 @@ from graphkit.graph.nodes import (
     working_dtype,
 )
 from graphkit.ir import INT64, Node, Program, Size
+from graphkit.ir.sparse import SparseInPieces
 
 #: A Python function that a program calls. Its first argument is a dict that lasts for one run.
 HostFunction = Callable[..., Sequence[np.ndarray]]
 
 #: Spreads the seeds of a loop's turns far apart.
 _SEED_STEP, _NESTED_STEP = 0x2545F4914F6CDD1D, 2**32 + 15
+#: Room for so few turns of a loop costs less than counting them does.
+_FEW_TURNS = 16
 
 
 class Question(NamedTuple):
@@ -67,6 +70,9 @@ class Lowering:
         self.residents: dict[Buffer, Node] = {}
         self.host_functions: list[HostFunction] = []
         self.questions: list[Question] = []
+        #: By its symbol, the limit of each loop whose turns may be counted before the program runs.
+        #: It is None if nobody will count them, as in an exported file.
+        self.turn_limits: dict[str, int] | None = None
         #: Expressions that were taken not to be negative, besides those that the nodes assume.
         self.assumed: set[Size] = set()
         #: The number of samples in a minibatch: a size, or a node if it depends on the data.
@@ -92,12 +98,18 @@ class Lowering:
         for shape, dtype in feed.types:
             self._new_input(tuple(ir.sizes.evaluate(size, self._sizes) for size in shape), dtype)
         extra = iter(self._inputs[len(feed.variables) :])
-        indices = {variable: next(extra) for variable in feed.sparse}
+        others = {
+            x: list(itertools.islice(extra, 3 if x in feed.in_pieces else 1)) for x in feed.sparse
+        }
         steps = {axis: Steps(axis.name, next(extra)) for axis in feed.axes}
         for variable, node in zip(feed.variables, self._inputs, strict=False):
             node = _for_arithmetic(node)
-            if variable in indices:
-                node = ir.Sparse(variable.shape[-1])(indices[variable], node)
+            if variable in feed.in_pieces:
+                indices, values, owners = others[variable]
+                values = _for_arithmetic(values)
+                node = SparseInPieces(variable.shape[-1])(node, indices, values, owners)
+            elif variable in others:
+                node = ir.Sparse(variable.shape[-1])(*others[variable], node)
             tensor = Tensor(node, tuple(steps.get(axis, axis) for axis in variable.dynamic_axes))
             self.tensors[variable] = tensor
             if tensor.is_sequence:
@@ -234,6 +246,14 @@ class Lowering:
         largest = ir.reduce("maximum", lengths, range(lengths.rank))
         self.questions.append(Question(ir.maximum(largest, 1), symbol=name))
         return self._sizes.get(name, ir.symbol(name))
+
+    def room_for_turns(self, limit: int) -> Size:
+        """The length for a loop that stops by itself, after `limit` turns at most."""
+        if self.turn_limits is None or limit <= _FEW_TURNS:
+            return limit
+        name = f"turns{len(self.turn_limits)}"
+        self.turn_limits[name] = limit
+        return ir.symbol(name)
 
     def require(self, holds: Node, complaint: str) -> None:
         """Have a call raise ValueError, before it changes anything, unless all of `holds` do."""
