@@ -10,6 +10,10 @@ import numpy as np
 import pytest
 
 import graphkit as C
+from graphkit.backends.cpu.codegen import assembler, jit
+from graphkit.backends.cpu.codegen.machine import host
+from graphkit.backends.cpu.kernels.matmul import MatMul
+from graphkit.backends.cpu.runtime.driver import Driver
 
 SCRIPT = """
 import hashlib, json, os, sys
@@ -32,7 +36,7 @@ if "fork" in sys.argv:
             os._exit(digest() != first)
         assert os.waitpid(child, 0)[1] == 0
 compiled = C.debugging.compiled_kernel_count()
-print(json.dumps({"digest": first, "compiled": compiled, "numba": "numba" in sys.modules}))
+print(json.dumps({"digest": first, "compiled": compiled}))
 """
 
 
@@ -46,7 +50,7 @@ def run_script(*arguments, **settings):
 def test_a_warm_cache_needs_no_compiler_and_a_damaged_one_heals(tmp_path):
     cold, warm = [run_script(GRAPHKIT_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert cold["compiled"] > 0
-    assert warm == {"digest": cold["digest"], "compiled": 0, "numba": False}
+    assert warm == {"digest": cold["digest"], "compiled": 0}
     for file in tmp_path.glob("*/*"):
         if file.stat().st_size > 100:
             file.write_bytes(file.read_bytes()[:-50])
@@ -54,9 +58,19 @@ def test_a_warm_cache_needs_no_compiler_and_a_damaged_one_heals(tmp_path):
     assert run_script(GRAPHKIT_CACHE_DIR=str(tmp_path)) == warm
 
 
-def test_unoptimised_kernels_stay_out_of_the_cache(tmp_path):
-    slow = run_script(GRAPHKIT_CACHE_DIR=str(tmp_path), NUMBA_OPT="0")
-    assert run_script(GRAPHKIT_CACHE_DIR=str(tmp_path)) == slow
+@pytest.mark.parametrize("python", [sys.executable, "/no/such/python", "an-application"])
+def test_other_processes_compile_the_same_code_if_they_can(python, monkeypatch):
+    routines = [MatMul(np.dtype(name), host()) for name in "fd"] + [Driver()]
+    monkeypatch.setattr(jit, "_BUNDLE_LINES", 1)
+    alone = {x.name: code for (x,), code in jit.compile_routines(routines, host(), 1)}
+    compiled_here, object_code = [], assembler.object_code
+    monkeypatch.setattr(
+        assembler, "object_code", lambda *x: compiled_here.append(x) or object_code(*x)
+    )
+    can_share = python == sys.executable
+    monkeypatch.setattr(sys, "executable", python)
+    assert {x.name: code for (x,), code in jit.compile_routines(routines, host(), 2)} == alone
+    assert len(compiled_here) == (1 if can_share else 3)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):

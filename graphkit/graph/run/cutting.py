@@ -13,14 +13,7 @@ from graphkit import ir
 from graphkit.backends.buffer import Buffer
 from graphkit.graph.lower import BATCH, Feed, Lowering, Question
 from graphkit.graph.nodes import Variable
-from graphkit.graph.run.sample_flow import (
-    MIXED,
-    SHARED,
-    SUMMED,
-    Own,
-    SampleFlow,
-    named_sizes,
-)
+from graphkit.graph.run.sample_flow import MIXED, SHARED, SUMMED, Own, SampleFlow, named_sizes
 from graphkit.ir import INT64, Node, Program, Size
 from graphkit.ir.sizes import contiguous_strides, evaluate, symbols_of
 

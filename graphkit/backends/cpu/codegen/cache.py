@@ -12,10 +12,10 @@ from llvmlite import binding
 
 from graphkit.backends import compiling
 from graphkit.backends.cpu.codegen.code import Routine
-from graphkit.backends.cpu.codegen.machine import host
-from graphkit.backends.store import Store
-from graphkit.backends.resources import core_share
 from graphkit.backends.cpu.codegen.jit import compile_routines
+from graphkit.backends.cpu.codegen.machine import host
+from graphkit.backends.resources import core_share
+from graphkit.backends.store import Store
 
 _addresses: dict[str, int] = {}
 _engines: dict[str, binding.ExecutionEngine] = {}

@@ -70,7 +70,11 @@ class _Job:
             json.dump(self._arguments, source)
             source.seek(0)
             process = subprocess.Popen(
-                command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=settings
+                command,
+                stdin=source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=settings,
             )
             self._process = cleanup.enter_context(process)
             cleanup.callback(process.kill)
