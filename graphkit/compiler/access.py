@@ -84,6 +84,8 @@ def inlined(node: Node, stored: Container[Node], limit: int = 2**62) -> list[Nod
 
 #: Costs are counted in vector instructions.
 LOAD_COST, CHECK_COST, GATHER_COST = 1, 6, 16
+#: A gather of rows that are this long loads whole vectors.
+_ROW, _ROW_COST = 16, 4
 
 
 def is_cheap(node: Node, stored: Container[Node], budget: int) -> bool:
@@ -101,7 +103,8 @@ def _cost(node: Node, is_loaded: bool) -> int:
     if isinstance(node.op, ir.Elementwise):
         return ir.FUNCTIONS[node.op.name].cost
     if isinstance(node.op, ir.Gather):
-        return GATHER_COST
+        is_by_rows = estimate(ir.product(node.inputs[0].shape[node.op.axis + 1 :])) >= _ROW
+        return _ROW_COST if is_by_rows else GATHER_COST
     if isinstance(node.op, ir.ToIndex):
         return CHECK_COST
     return 0 if is_strided_view(node) else 1

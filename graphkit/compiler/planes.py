@@ -35,10 +35,14 @@ MAX_SIDE = 8
 
 
 class Tiles(NamedTuple):
-    """`window` cuts an axis into tiles, and `matrix` maps a tile's pixels to its planes."""
+    """`window` cuts an axis into tiles, and `matrix` maps a tile's pixels to its planes.
+
+    At each of the window's places there are `phases` tiles, each one pixel after the last.
+    """
 
     window: Window
     matrix: Matrix
+    phases: int = 1
 
 
 class ToPlanes(Native):
@@ -48,7 +52,7 @@ class ToPlanes(Native):
 
     def infer(self, images: Node) -> TensorType:
         planes = ir.product(len(x.matrix) for x in self.axes)
-        tiles = images.shape[0] * ir.product(x.window.places for x in self.axes)
+        tiles = images.shape[0] * ir.product(x.window.places * x.phases for x in self.axes)
         return TensorType((planes, tiles, images.shape[-1]), images.dtype)
 
 
@@ -147,13 +151,16 @@ def _best_sides(
     windows: Sequence[Window], batch: int, channels: int, outputs: int, target: Target
 ) -> tuple[int, ...] | None:
     """How many results along each axis a tile should give, unless the plain product is better."""
-    if any(window.stride > 1 or window.gap > 1 for window in windows):
+    if any(window.stride > 1 for window in windows):
         return None
     places, pairs = [estimate(window.places) for window in windows], channels * outputs
 
     def cost(sides: tuple[int, ...]) -> float:
         planes = math.prod(side + x.taps - 1 for side, x in zip(sides, windows, strict=True))
-        tiles = batch * math.prod(-(-n // side) for n, side in zip(places, sides, strict=True))
+        tiles = batch * math.prod(
+            -(-n // (side * x.gap)) * x.gap
+            for n, side, x in zip(places, sides, windows, strict=True)
+        )
         moved = tiles * (channels + outputs) + pairs
         return planes * (tiles * pairs + moved * target.terms_per_element)
 
@@ -165,13 +172,14 @@ def _best_sides(
 
 def _winograd(window: Window, side: int) -> tuple[Tiles, Tiles, Tiles]:
     """The tiles of the images, the filters and the maps along an axis, after Toom and Cook."""
-    count, size = (window.places + side - 1) // side, side + window.taps - 1
-    cuts = Window(count, side, size, 1, window.before), Window(1, window.taps, window.taps)
+    # A dilated convolution is a plain one for each remainder of the positions by the gap.
+    gap, stride, size = window.gap, side * window.gap, side + window.taps - 1
+    count = (window.places + stride - 1) // stride
     matrices = _matrices(side, window.taps) if size > 1 else [_identity(1)] * 3
     return (
-        Tiles(cuts[0], matrices[0]),
-        Tiles(cuts[1], matrices[1]),
-        Tiles(Window(count, side, side), matrices[2]),
+        Tiles(Window(count, stride, size, gap, window.before), matrices[0], gap),
+        Tiles(Window(1, window.taps, window.taps), matrices[1]),
+        Tiles(Window(count, stride, side, gap), matrices[2], gap),
     )
 
 

@@ -4,7 +4,7 @@ Images are (batch, channels, *lengths), and filters (outputs, channels per group
 ops are bilinear, and the gradients of each are the other two.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graphkit.ir.node import Composite, Node
 from graphkit.ir.primitives.reductions import TensorProduct
@@ -41,8 +41,23 @@ class TransposedConvolution(Composite):
     lengths: Shape
 
     def expand(self, maps: Node, filters: Node) -> Node:
-        # Pixels whose positions leave one remainder by the stride see the same taps. So each
-        # remainder is a channel of a convolution with stride 1, and they are interleaved after it.
+        return self.by_phases(maps, filters, self._convolved)
+
+    def _convolved(self, maps: Node, filters: Node, windows: tuple[Window, ...]) -> Node:
+        groups, spatial = self.forward.groups, len(windows)
+        split, inner = filters.shape[: spatial + 2], filters.shape[spatial + 2 :]
+        phases = Convolution(windows, groups)(maps, reshape(filters, (product(split), *inner)))
+        phases = reshape(phases, (maps.shape[0], *split, *phases.shape[2:]))
+        pairs = [axis for k in range(spatial) for axis in (3 + spatial + k, 2 + k)]
+        return transpose(phases, [0, *pairs, 1, 2 + spatial])
+
+    def by_phases(self, maps: Node, filters: Node, convolve: Callable[..., Node]) -> Node:
+        """Pixels whose positions leave one remainder by the stride, a phase, see the same taps.
+
+        So each phase is a convolution with stride 1. `convolve` gets the maps, filters with the
+        axes (group, *phases, channel, map, *taps), and the windows. Its result has the batch, a
+        window and a phase for each spatial axis, the group and the channel.
+        """
         groups, spatial = self.forward.groups, len(self.lengths)
         outputs, channels = filters.shape[:2]
         filters = reshape(filters, (groups, outputs // groups, *filters.shape[1:]))
@@ -65,14 +80,8 @@ class TransposedConvolution(Composite):
             windows.append(Window(count, 1, taps, gap, before, after))
         tap_axes, phase_axes = range(3, filters.rank, 2), range(4, filters.rank, 2)
         filters = transpose(filters, [0, *phase_axes, 2, 1, *tap_axes])
-        shape = (groups * product(strides) * channels, *filters.shape[spatial + 2 :])
-        phases = Convolution(tuple(windows), groups)(maps, reshape(filters, shape))
-
-        batch, counts = maps.shape[0], phases.shape[2:]
-        phases = reshape(phases, (batch, groups, *strides, channels, *counts))
-        pairs = [axis for k in range(spatial) for axis in (3 + spatial + k, 2 + k)]
-        merged = [count * stride for count, stride in zip(counts, strides, strict=True)]
-        images = transpose(phases, [0, *pairs, 1, 2 + spatial])
+        images, batch = convolve(maps, filters, tuple(windows)), maps.shape[0]
+        merged = [x.places * stride for x, stride in zip(windows, strides, strict=True)]
         images = move_axis(reshape(images, (batch, *merged, groups * channels)), spatial + 1, 1)
         for axis, (start, length) in enumerate(zip(starts, self.lengths, strict=True), 2):
             images = crop(images, axis, start, length)

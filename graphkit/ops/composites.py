@@ -124,6 +124,36 @@ class Standardize(Composite):
         return [for_x, for_scale, for_bias, None, None, None, None]
 
 
+def sum_in_groups(x: Node, axis: int, groups: int) -> Node:
+    """For each of `groups` runs along `axis`, its sum in place of each of its elements."""
+    split = (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+    return ir.reshape(ir.broadcast(ir.reduce_sum(ir.reshape(x, split), [axis + 1]), split), x.shape)
+
+
+class StandardizeGroups(Composite):
+    """The same, with statistics over the axes after `axis` and over `groups` runs along it.
+
+    Only sums are split into groups, so `x` keeps the layout that a convolution gave it.
+    """
+
+    axis: int
+    groups: int
+
+    def expand(self, x: Node, scale: Node, bias: Node, mean: Node, spread: Node, _: Node) -> Node:
+        return (x - mean) * (spread * scale) + bias
+
+    def vjp(self, grad: Node, out: Node, *inputs: Node) -> Sequence[Node | None]:
+        (x, scale, _, mean, spread, count), axes = inputs, range(self.axis + 1, grad.rank)
+        for_bias = ir.reduce_sum(grad, axes)
+        for_scale = ir.reduce_sum(grad * (x - mean), axes) * spread
+        offset, slope = [
+            sum_in_groups(total * scale, self.axis, self.groups) * spread / count
+            for total in (for_bias, for_scale * spread)
+        ]
+        for_x = grad * (spread * scale) - (offset + (x - mean) * slope)
+        return [for_x, for_scale, for_bias, None, None, None]
+
+
 class StraightThrough(Composite):
     """The sign, 0 counting as negative, with the slope that clipping to [-1, 1] would have."""
 

@@ -22,6 +22,8 @@ L = C.layers
         ((16, 13, 9), (4, 2), {"pad": False, "strides": (3, 2)}, 2),
         ((16, 8, 8), (1, 1), {"pad": True, "strides": 2}, 2),
         ((32, 3, 3), (3, 3), {"pad": True, "dilation": 2}, 4),
+        ((64, 21, 26), (3, 3), {"pad": True, "dilation": (2, 3)}, 4),
+        ((64, 20, 20), (3, 3), {"pad": False, "dilation": 2}, 4),
     ],
 )
 def test_values_and_gradients_stay_within_1e_5(shape, taps, options, batch, rng):

@@ -215,13 +215,16 @@ def group_normalization(
         or channels % groups
     ):
         raise ShapeError(f"cannot split the channels, its first axis, into {groups} equal groups.")
-    x = operand.reshaped((groups, channels // groups, *operand.shape[1:])).node
-    zero, one = ir.literal(0, dtype), ir.literal(1, dtype)
-    size = ir.size_value(ir.product(x.shape[first + 1 :]), dtype)
-    moments = _Moments.of(x, tuple(range(first + 1, x.rank)), one, size)
-    standard = ir.reshape(moments.standardize(x, one, zero, epsilon), operand.node.shape)
-    features = _features(operand.shape, spatial=True)
-    return operand.holding(standard * _per_feature(scale, features) + _per_feature(bias, features))
+    x, size = operand.node, ir.size_value(ir.product(operand.shape) // groups, dtype)
+
+    def mean_of(terms: Node) -> Node:
+        sums = ir.reduce_sum(terms, range(first + 1, x.rank))
+        return composites.sum_in_groups(sums, first, groups) / size
+
+    mean, features = mean_of(x), _features(operand.shape, spatial=True)
+    spread = 1 / ir.sqrt(mean_of((x - mean) * (x - mean)) + epsilon)
+    operands = x, _per_feature(scale, features), _per_feature(bias, features), mean, spread, size
+    return operand.holding(composites.StandardizeGroups(first, groups)(*operands))
 
 
 def _batch_moments(x: Tensor, features: Shape, ranks: Context | None) -> tuple[_Moments, Node]:

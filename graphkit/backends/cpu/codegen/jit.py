@@ -1,4 +1,4 @@
-"""Compiling routines. llvmlite lets one thread work at a time, so more cores take more processes."""
+"""Compiling routines. llvmlite lets one thread work at a time, so each core takes a process."""
 
 import collections
 import json

@@ -60,14 +60,20 @@ def _power_of_two(n: Number, dtype: np.dtype) -> Number:
     return ((n + form.bias) << form.fraction_bits).bits_as(dtype)
 
 
+def _exp_limit(x: Number) -> float:
+    form = _FORMATS[x.dtype]
+    return (form.bias + form.fraction_bits + 4) * math.log(2)
+
+
+def _scaled(n: Number, p: Number) -> Number:
+    # Scaling in two halves overflows and underflows exactly where the true result does.
+    first, second = _power_of_two(n >> 1, p.dtype), _power_of_two(n - (n >> 1), p.dtype)
+    return _multiply_add(p, first, first) * second
+
+
 def exp(x: Number) -> Number:
     """e to the power x."""
-    form = _FORMATS[x.dtype]
-    limit = (form.bias + form.fraction_bits + 4) * math.log(2)
-    n, p = _split_exponential(x.at_least(-limit).at_most(limit))
-    # Scaling in two halves overflows and underflows exactly where the true result does.
-    first, second = _power_of_two(n >> 1, x.dtype), _power_of_two(n - (n >> 1), x.dtype)
-    return _multiply_add(p, first, first) * second
+    return _scaled(*_split_exponential(x.at_least(-_exp_limit(x)).at_most(_exp_limit(x))))
 
 
 def exp_of_negative(x: Number) -> Number:
@@ -78,9 +84,8 @@ def exp_of_negative(x: Number) -> Number:
     return is_tiny.select(0, _multiply_add(p, scale, scale))
 
 
-def _moderate_expm1(x: Number) -> Number:
-    n, p = _split_exponential(x)
-    scale = _power_of_two(n, x.dtype)
+def _scaled_less_one(n: Number, p: Number) -> Number:
+    scale = _power_of_two(n, p.dtype)
     return _multiply_add(p, scale, scale - 1)
 
 
@@ -90,13 +95,13 @@ _SATURATED = 40
 
 def expm1(x: Number) -> Number:
     """exp(x) - 1, accurate near 0."""
-    moderate = _moderate_expm1(x.at_least(-_SATURATED).at_most(_SATURATED))
-    return (x > _SATURATED).select(exp(x), moderate)
+    parts = _split_exponential(x.at_least(-_SATURATED).at_most(_exp_limit(x)))
+    return (x > _SATURATED).select(_scaled(*parts), _scaled_less_one(*parts))
 
 
 def tanh(x: Number) -> Number:
     """The hyperbolic tangent."""
-    grown = _moderate_expm1((abs(x) * 2).at_most(_SATURATED))
+    grown = _scaled_less_one(*_split_exponential((abs(x) * 2).at_most(_SATURATED)))
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 

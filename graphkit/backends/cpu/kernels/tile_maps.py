@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, ceil_div, chunk_count, share_of
 from graphkit.backends.cpu.codegen.numbers import Number, Pointer
-from graphkit.compiler.planes import MAX_SIDE, Matrix, ToPlanes
-from graphkit.ir import FLOAT32, INT32, Node, Size, Window
+from graphkit.compiler.planes import MAX_SIDE, Matrix, Tiles, ToPlanes
+from graphkit.ir import FLOAT32, INT32, Node, Size
 from graphkit.ir.sizes import evaluate
 
 #: A whole cache line at a time, since the planes may all fall into one set of the cache.
@@ -47,24 +47,21 @@ class TileMap(Kernel):
             if self._adds:
                 with code.loop(0, down.length * across.length) as pixel, code.loop(*own) as channel:
                     (image + (pixel * channels + channel)).store(zeros, self._mask(channel))
-            with (
-                code.loop(*rows) as row,
-                code.loop(0, across.tiles) as column,
-                code.loop(*own) as channel,
-            ):
-                tile = (sample * down.tiles + row) * across.tiles + column
-                write = self._to_planes if self._is_forward else self._from_planes
-                places = image + channel, planes + (tile * channels + channel)
-                write(*places, (row, column), self._mask(channel))
+            write = self._to_planes if self._is_forward else self._from_planes
+            with code.loop(*rows) as row, code.loop(0, across.tiles) as column:
+                corner = down.first_pixel(row), across.first_pixel(column)
+                tile = planes + ((sample * down.tiles + row) * across.tiles + column) * channels
+                with code.loop(*own) as channel:
+                    write(image + channel, tile + channel, corner, self._mask(channel))
 
     def _mask(self, channel: Number) -> Number | None:
         left = (self._channels - channel).to(INT32)
         return self._code.ramp(_LANES, INT32) < left if self._has_rest else None
 
-    def _to_planes(self, image: Pointer, planes: Pointer, tile: Any, mask: Number | None) -> None:
+    def _to_planes(self, image: Pointer, planes: Pointer, corner: Any, mask: Number | None) -> None:
         code, (down, across) = self._code, self._matrices
         with code.loop(0, len(across[0])) as column:
-            pixels = [self._pixel(image, tile, (i, column), 0) for i in range(len(down[0]))]
+            pixels = [self._pixel(image, corner, (i, column), 0) for i in range(len(down[0]))]
             for i, value in enumerate(_mapped(down, [x.load(_LANES, mask) for x in pixels])):
                 self._halfway(i, column).store(value)
         with code.loop(0, len(down)) as row:
@@ -72,7 +69,9 @@ class TileMap(Kernel):
             for j, value in enumerate(_mapped(across, values)):
                 (planes + (row * len(across) + j) * self._plane).store(value, mask)
 
-    def _from_planes(self, image: Pointer, planes: Pointer, tile: Any, mask: Number | None) -> None:
+    def _from_planes(
+        self, image: Pointer, planes: Pointer, corner: Any, mask: Number | None
+    ) -> None:
         code, (down, across) = self._code, [tuple(zip(*x, strict=True)) for x in self._matrices]
         width = len(across[0])
         with code.loop(0, len(down[0])) as row:
@@ -82,18 +81,15 @@ class TileMap(Kernel):
         with code.loop(0, len(across)) as column:
             values = [self._halfway(i, column).load(_LANES) for i in range(len(down[0]))]
             for i, value in enumerate(_mapped(down, values)):
-                pixel = self._pixel(image, tile, (i, column), 1)
+                pixel = self._pixel(image, corner, (i, column), 1)
                 pixel.store(value + pixel.load(_LANES, mask) if self._adds else value, mask)
 
     def _halfway(self, row: Any, column: Any) -> Pointer:
         return self._scratch.pointer(FLOAT32) + (2 + row * MAX_SIDE + column) * _LANES
 
-    def _pixel(self, image: Pointer, tile: Any, place: Any, spare_line: int) -> Pointer:
+    def _pixel(self, image: Pointer, corner: Any, place: Any, spare_line: int) -> Pointer:
         (down, across), spare = self._axes, self._scratch + spare_line * _LANES * FLOAT32.itemsize
-        y, x = [
-            a.stride * t + a.gap * k - a.before
-            for a, t, k in zip(self._axes, tile, place, strict=True)
-        ]
+        y, x = [first + a.gap * k for a, first, k in zip(self._axes, corner, place, strict=True)]
         address = (image + (y * across.length + x) * self._channels).address()
         is_inside = y.is_below(down.length) & x.is_below(across.length)
         return is_inside.select(address, spare).pointer(FLOAT32)
@@ -105,6 +101,10 @@ class _Axis(NamedTuple):
     stride: Any
     gap: Any
     before: Any
+    phases: Any
+
+    def first_pixel(self, tile: Number) -> Number:
+        return tile // self.phases * self.stride + tile % self.phases - self.before
 
 
 def _mapped(matrix: Matrix, values: list[Number]) -> Iterator[Number]:
@@ -123,14 +123,14 @@ def tile_map_launches(
     node: Node, buffers: Sequence[Node], sizes: Mapping[str, int]
 ) -> list[Launch]:
     """For the operand and the result."""
-    is_forward, windows = isinstance(node.op, ToPlanes), [x.window for x in node.op.axes]
+    is_forward = isinstance(node.op, ToPlanes)
     shape = node.inputs[0].shape if is_forward else node.shape
     batch, *lengths, channels = [evaluate(size, sizes) for size in shape]
     axes = [
-        _Axis(length, *[evaluate(n, sizes) for n in (x.places, x.stride, x.gap, x.before)])
-        for length, x in zip(lengths, windows, strict=True)
+        _Axis(length, *[evaluate(n, sizes) for n in (x.places * k, x.stride, x.gap, x.before, k)])
+        for length, (x, _, k) in zip(lengths, node.op.axes, strict=True)
     ]
-    adds = not is_forward and not all(map(_covers_once, windows, shape[1:3]))
+    adds = not is_forward and not all(map(_covers_once, node.op.axes, shape[1:3]))
     matrices = tuple(x.matrix for x in node.op.axes)
     rows = batch if adds else batch * axes[0].tiles
     cycles = math.prod([batch, channels, *[x.tiles for x in axes], *map(len, matrices)])
@@ -142,6 +142,8 @@ def tile_map_launches(
     return [Launch(kernel, [*buffers[:: 1 if is_forward else -1], *numbers], chunks, cycles)]
 
 
-def _covers_once(window: Window, length: Size) -> bool:
+def _covers_once(tiles: Tiles, length: Size) -> bool:
+    window, _, phases = tiles
     enough = (length + window.stride - 1) // window.stride
-    return (window.stride, window.gap, window.before, window.places) == (window.taps, 1, 0, enough)
+    found = window.stride, window.gap, window.before, window.places
+    return found == (window.taps * phases, phases, 0, enough)

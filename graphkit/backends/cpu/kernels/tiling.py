@@ -30,6 +30,9 @@ _CACHED_ELEMENTS = 2**13
 _CROWDED = 1024
 #: Unrolling stops at these many turns and instructions, which bounds the time to compile.
 _MAX_UNROLLED_TURNS, _MAX_UNROLLED_BODY = 7, 128
+#: A series is a long chain in which each instruction waits for the last. So a large nest that has
+#: one takes several vectors in each turn.
+_SERIES, _INTERLEAVED, _LARGE = {"exp", "expm1", "log", "log1p", "tanh"}, 4, 2**14
 
 
 class Tiling(NamedTuple):
@@ -72,6 +75,7 @@ def choose_tiling(nest: Nest, machine: Machine) -> Tiling:
     inner = _inner_loops(nest, vector)
     outer = tuple(loop for loop in costs if loop != vector and loop not in inner)
     strip = lanes * (_SHORT_STRIP if inner else _LONG_STRIP)
+    together = _INTERLEAVED if _waits_for_itself(nest, vector, lanes) else 1
     strips = (nest.extents[vector] + strip - 1) // strip
     spanning = {*outer} if strips == 1 else {*outer, vector}
     private = {
@@ -80,7 +84,20 @@ def choose_tiling(nest: Nest, machine: Machine) -> Tiling:
         if write.combine
         and (write.address.lookup is not None or spanning.intersection(folded_loops(nest, write)))
     }
-    return Tiling(outer, inner, vector, lanes, strip, strips, private, costs[vector])
+    lanes, cycles = together * lanes, together * costs[vector]
+    return Tiling(outer, inner, vector, lanes, strip, strips, private, cycles)
+
+
+def _waits_for_itself(nest: Nest, vector: int, lanes: int) -> bool:
+    functions = {item.function for item in nest.body if isinstance(item, Compute)}
+    extent, width = nest.extents[vector], _INTERLEAVED * lanes
+    return (
+        not _SERIES.isdisjoint(functions)
+        and all(ir.FUNCTIONS[x].cost < 50 for x in functions - {"cast"})
+        and all(x.lookup is None and x.step(vector) in (0, 1) for x in nest.addresses())
+        and estimate(ir.product(nest.extents)) >= _LARGE
+        and (extent // width * width == extent or estimate(extent, 1) >= 8 * width)
+    )
 
 
 def folded_loops(nest: Nest, write: Write) -> list[int]:
