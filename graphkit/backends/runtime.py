@@ -16,16 +16,16 @@ import numpy as np
 
 from graphkit.backends.buffer import Buffer
 from graphkit.backends.interface import Backend, Callback, Executable, Run
+from graphkit.backends.schedules import MAX_PROGRAMS, schedule_for
 from graphkit.compiler.layouts import preferred_orders, with_orders
 from graphkit.compiler.planes import batches_that_matter
-from graphkit.compiler.schedule import build_schedule
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 from graphkit.ir import Program, Shape
 from graphkit.ir.sizes import evaluate
 
-#: How many programs, and how many sets of sizes for each, are remembered.
-_MAX_PROGRAMS, _MAX_SIZES = 128, 1024
+#: How many sets of sizes are remembered for each program.
+_MAX_SIZES = 1024
 #: Below this many samples, some convolutions are better computed another way.
 _SMALL_BATCH = 4
 
@@ -70,10 +70,7 @@ class CompilingBackend(Backend):
         raise NotImplementedError
 
 
-schedule_for = functools.lru_cache(maxsize=_MAX_PROGRAMS)(build_schedule)
-
-
-@functools.lru_cache(maxsize=_MAX_PROGRAMS)
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
 def _placer(backend: CompilingBackend, program: Program, fed_count: int, target: Target) -> Any:
     place = backend.placer(schedule_for(program, target), fed_count)
     return functools.lru_cache(maxsize=_MAX_SIZES)(lambda sizes, setting: place(dict(sizes)))
@@ -99,7 +96,8 @@ class Compiled(Executable):
         pairs = zip(program.inputs[self.fed_count :], residents, strict=True)
         orders = {node: buffer.settle(wishes.get(node)) for node, buffer in pairs}
         orders = {node: order for node, order in orders.items() if order != tuple(sorted(order))}
-        self._program = with_orders(program, orders) if orders else program
+        #: The program that is scheduled, which takes each resident as it lies in memory.
+        self.arranged = with_orders(program, orders) if orders else program
         self._batches = batches_that_matter(program, backend.target)
         self._idle: list[_Workspace] = []
 
@@ -108,7 +106,7 @@ class Compiled(Executable):
         target = self.backend.target
         if any(evaluate(batch, sizes) < _SMALL_BATCH for batch in self._batches):
             target = dataclasses.replace(target, typical_batch=1)
-        place = _placer(self.backend, self._program, self.fed_count, target)
+        place = _placer(self.backend, self.arranged, self.fed_count, target)
         placement = place(known, planned_for := setting())
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:

@@ -14,17 +14,16 @@ _CHECKSUM_BYTES, _BLOCK_BYTES = 32, 4096
 #: The store is measured once for about this share of its limit that is written.
 _SHARE_BETWEEN_TRIMS = 1 / 16
 _PREFIX = "graphkit-kernels-"
-_CODE_GENERATORS = ("ir", "compiler", "backends")
 
 
 def _digest_of_sources() -> bytes:
-    """Of all the code that decides a kernel, from the IR down. A kernel's name omits that."""
-    package = Path(__file__).parent.parent
-    paths = [x for part in _CODE_GENERATORS for x in sorted((package / part).rglob("*.py*"))]
+    """Of the whole package, since the name of a kernel or a schedule omits the code behind it."""
     digest = hashlib.sha256()
-    for path in paths:
-        if path.parent.name != "__pycache__":
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    for folder, folders, names in os.walk(Path(__file__).parent.parent):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(x for x in names if x.endswith((".py", ".pyc"))):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(hashlib.sha256(file.read()).digest())
     return digest.digest()
 
 

@@ -34,7 +34,7 @@ def as_thin_sum(node: Node, channels: int) -> Node | None:
 
 def _depthwise_phases(maps: Node, filters: Node, windows: tuple[ir.Window, ...]) -> Node:
     """Summed where the images want them, with the groups innermost, so no copy interleaves them."""
-    spatial, groups = len(windows), filters.shape[0]
+    spatial, groups = len(windows), estimate(filters.shape[0])
     phases, taps = filters.shape[1 : spatial + 1], filters.shape[spatial + 3 :]
     places = [size for x in windows for size in (x.places, 1)]
     patches = ir.move_axis(patches_of(maps, windows, groups), 0, 2 * spatial + 1)

@@ -16,6 +16,8 @@ from graphkit.ir.sizes import estimate
 _UPDATE_STAGE = 2**62
 #: More updates than this, or larger ones, share a nest only where they must.
 _MAX_UPDATES, _MAX_UPDATE_SIZE = 32, 2**14
+#: Each sum wants a register. Beyond this many results, nests that are alike compile far sooner.
+_MAX_SINKS = 12
 
 
 class Sink(NamedTuple):
@@ -121,7 +123,8 @@ def _group(sinks: list[Sink], stored: set[Node], limit: int) -> list[list[Sink]]
     for index, sink in enumerate(sinks):
         nest, nodes = open_nests.get(find(index), ([], set()))
         # Updates that read each other's old values are only right in one nest.
-        if not nest or (not sink.is_update and len(nodes | visits[index]) > limit):
+        is_full = len(nodes | visits[index]) > limit or (has_loops and len(nest) >= _MAX_SINKS)
+        if not nest or (is_full and not sink.is_update):
             nest, nodes = open_nests[find(index)] = [], set()
             nests.append(nest)
         nest.append(sink)

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graphkit.ir import INT64, Shape, Size
-from graphkit.ir.sizes import coefficient, evaluate, symbol, symbols_of
+from graphkit.ir.sizes import coefficient, constant_term, evaluate, symbol, symbols_of
 
 
 def loop_name(loop: int) -> str:
@@ -109,6 +109,11 @@ class Nest(NamedTuple):
         loads = [item.address for item in self.body if isinstance(item, Load)]
         return loads + [write.address for write in self.writes]
 
+    def dtypes(self) -> dict[int, np.dtype]:
+        """That of each buffer."""
+        found = {x.address.buffer: x.dtype for x in self.body if isinstance(x, Load)}
+        return found | {x.address.buffer: self.body[x.value].dtype for x in self.writes}
+
     def expressions(self) -> Iterator[Size]:
         """Every integer expression in the nest."""
         yield from self.extents
@@ -190,20 +195,33 @@ def collapse_loops(nest: Nest) -> Nest:
     return _map_positions(nest, lambda size: evaluate(size, renamed))._replace(extents=(*extents,))
 
 
+def without_starts(nest: Nest) -> tuple[Nest, dict[int, int]]:
+    """The nest for buffers that begin some bytes further on, and those bytes for each buffer.
+
+    Nests that work on different slices of a buffer are then equal, and share a kernel.
+    """
+    starts = {x.address.buffer: 0 for x in nest.writes if x.combine}
+    for address in nest.addresses():
+        starts.setdefault(address.buffer, constant_term(address.offset))
+    moved = _map_addresses(nest, lambda x: x._replace(offset=x.offset - starts[x.buffer]))
+    dtypes = nest.dtypes()
+    return moved, {k: start * dtypes[k].itemsize for k, start in starts.items() if start}
+
+
 def _position(item: Instruction) -> Size:
     if isinstance(item, Load):
         return item.address.offset
     return item.expression if isinstance(item, Index) else 0
 
 
+def _map_addresses(nest: Nest, change: Callable[[Address], Address]) -> Nest:
+    body = [x._replace(address=change(x.address)) if isinstance(x, Load) else x for x in nest.body]
+    writes = [write._replace(address=change(write.address)) for write in nest.writes]
+    return Nest(nest.extents, tuple(body), tuple(writes))
+
+
 def _map_positions(nest: Nest, change: Callable[[Size], Size]) -> Nest:
-    def moved(address: Address) -> Address:
-        return address._replace(offset=change(address.offset))
-
-    def changed(item: Instruction) -> Instruction:
-        if isinstance(item, Load):
-            return item._replace(address=moved(item.address))
-        return Index(change(item.expression)) if isinstance(item, Index) else item
-
-    writes = [write._replace(address=moved(write.address)) for write in nest.writes]
-    return Nest(nest.extents, tuple(map(changed, nest.body)), tuple(writes))
+    body = [Index(change(x.expression)) if isinstance(x, Index) else x for x in nest.body]
+    return _map_addresses(
+        nest._replace(body=(*body,)), lambda x: x._replace(offset=change(x.offset))
+    )

@@ -4,6 +4,7 @@ It asks for one element of a node at a time. A view passes the question on with 
 an elementwise op asks its operands, and a stored node answers with a load.
 """
 
+import functools
 from typing import NamedTuple
 
 from graphkit import ir
@@ -58,7 +59,12 @@ def build_nest(sinks: list[Sink], strides: Strides) -> tuple[Nest, list[Node], l
         )
     ]
     nest = Nest(sinks[0].space, tuple(builder.body), tuple(writes))
-    return collapse_loops(order_loops(nest)), reads, written
+    return _tidied(nest), reads, written
+
+
+@functools.lru_cache(maxsize=1024)
+def _tidied(nest: Nest) -> Nest:
+    return collapse_loops(order_loops(nest))
 
 
 def _loop_index(shape: Shape) -> Shape:

@@ -116,9 +116,10 @@ def batches_that_matter(program: Program, target: Target) -> set[Size]:
     if ToPlanes not in target.whole:
         return set()
     alone = dataclasses.replace(target, typical_batch=1)
+    composites = [x for x in ir.toposort(program.roots) if isinstance(x.op, ir.Composite)]
     return {
         node.inputs[0].shape[0]
-        for node in ir.toposort(program.roots)
+        for node in ir.one_of_each_kind(composites)
         if through_planes(node, target) is not through_planes(node, alone)
     }
 

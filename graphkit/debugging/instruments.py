@@ -14,7 +14,7 @@ from graphkit.backends import Backend, Callback, Run
 from graphkit.backends.buffer import Buffer
 from graphkit.backends.cpu.backend import CpuBackend
 from graphkit.backends.interface import Executable
-from graphkit.backends.runtime import schedule_for
+from graphkit.backends.schedules import schedule_for
 from graphkit.compiler import printing
 from graphkit.compiler.steps import Schedule
 from graphkit.debugging.times import Profile
@@ -78,7 +78,8 @@ class Instrumented(Executable):
         #: The times of this program alone, with `times_nodes`.
         self._switches, self._times, cpu = switches, Profile(), CpuBackend()
         if switches.lists_programs and not switches.lowering:
-            print(printing.listing(schedule_for(program, cpu.target)), file=sys.stderr)
+            arranged = cpu.load(program, residents).arranged
+            print(printing.listing(schedule_for(arranged, cpu.target)), file=sys.stderr)
         if switches.lowering:
             self._inner = backends.named("reference").load(program, residents)
         elif switches.is_profiled or switches.times_nodes:

@@ -28,6 +28,7 @@ from graphkit.ir.node import (
     Op,
     ShapeError,
     TensorType,
+    one_of_each_kind,
     postorder,
     toposort,
 )

@@ -108,7 +108,18 @@ class Composite(Op):
 
     def infer(self, *inputs: Node) -> TensorType:
         """The type of the expansion."""
-        return self.expand(*inputs).type
+        if not all(isinstance(size, int) for x in inputs for size in x.shape[1:]):
+            return self.expand(*inputs).type  # it may compare symbols
+        if (found := _types.get(key := (self, *[x.type for x in inputs]))) is None:
+            if len(_types) > _MAX_TYPES:
+                _types.clear()
+            found = _types[key] = self.expand(*inputs).type
+        return found
+
+
+#: A network repeats a few layers many times.
+_types: dict[Hashable, TensorType] = {}
+_MAX_TYPES = 4096
 
 
 class Node:
@@ -118,7 +129,7 @@ class Node:
     which keeps its meaning of identity.
     """
 
-    __slots__ = ("__weakref__", "dtype", "inputs", "op", "shape")
+    __slots__ = ("__weakref__", "dtype", "inputs", "op", "shape", "size")
 
     #: Set by the module that defines the elementwise primitive, which imports this one.
     elementwise: Callable[..., Node]
@@ -128,6 +139,8 @@ class Node:
         self.inputs = inputs
         self.shape = shape
         self.dtype = dtype
+        #: The number of elements.
+        self.size = product(shape)
 
     @property
     def type(self) -> TensorType:
@@ -138,11 +151,6 @@ class Node:
     def rank(self) -> int:
         """The number of axes."""
         return len(self.shape)
-
-    @property
-    def size(self) -> Size:
-        """The number of elements."""
-        return product(self.shape)
 
     def __repr__(self) -> str:
         return f"<{self.op!r}: {self.dtype}{list(self.shape)}>"
@@ -228,6 +236,11 @@ def postorder(roots: Iterable[_T], children: Callable[[_T], Iterable[_T]]) -> li
             if path:
                 order.append(path.pop())
     return order
+
+
+def one_of_each_kind(nodes: Iterable[Node]) -> list[Node]:
+    """Nodes that differ in their op, or in the types of their operands."""
+    return list({(x.op, *[y.type for y in x.inputs]): x for x in nodes}.values())
 
 
 def toposort(roots: Iterable[Node]) -> list[Node]:

@@ -7,8 +7,12 @@ equal.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
+
+#: A large program asks for the same few sums and products a million times.
+_remembered = functools.lru_cache(maxsize=2**13, typed=True)
 
 
 class Quotient(NamedTuple):
@@ -43,14 +47,10 @@ class Polynomial:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        return _collect([*self.terms.items(), *_terms(other).items()])
+        return _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        return _collect(
-            (tuple(sorted(left + right, key=str)), a * b)
-            for left, a in self.terms.items()
-            for right, b in _terms(other).items()
-        )
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -82,6 +82,7 @@ Size: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Size, ...]
 
 
+@_remembered
 def symbol(name: str) -> Polynomial:
     """An unknown integer. Names are chosen by graphkit, never taken from the user."""
     return Polynomial({(name,): 1})
@@ -89,17 +90,23 @@ def symbol(name: str) -> Polynomial:
 
 def product(sizes: Iterable[Size]) -> Size:
     """The product of `sizes`: for a shape, its number of elements."""
-    total: Size = 1
+    known = 1
+    rest: Size | None = None
     for size in sizes:
-        total = total * size
-    return total
+        if isinstance(size, int):
+            known *= size
+        else:
+            rest = size if rest is None else rest * size
+    return known if rest is None else rest * known
 
 
+@_remembered
 def contiguous_strides(shape: Shape) -> Shape:
     """How many elements apart neighbours are along each axis of a row-major array."""
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@_remembered
 def dot(index: Shape, strides: Shape) -> Size:
     """The offset of the element at `index`."""
     return sum(i * stride for i, stride in zip(index, strides, strict=True))
@@ -135,6 +142,7 @@ def symbols_of(*sizes: Size) -> set[str]:
     return found
 
 
+@_remembered
 def coefficient(size: Size, name: str) -> Size:
     """By how much `size`, which is linear in the symbol `name`, grows with each step of it."""
     return _collect(
@@ -144,6 +152,12 @@ def coefficient(size: Size, name: str) -> Size:
     )
 
 
+def constant_term(size: Size) -> int:
+    """The part of `size` that has no symbol."""
+    return _terms(size).get((), 0)
+
+
+@_remembered
 def estimate(size: Size, typical: int = 128) -> int:
     """A typical value, for heuristics that must decide before the symbols are known."""
     if isinstance(size, int):
@@ -157,8 +171,23 @@ def _terms(size: Size) -> dict[_Monomial, int]:
     return {(): size} if size else {}
 
 
+@_remembered
 def _sorted_terms(size: Polynomial) -> list[tuple[_Monomial, int]]:
     return sorted(size.terms.items(), key=lambda term: (not term[0], [*map(str, term[0])]))
+
+
+@_remembered
+def _sum(left: Polynomial, right: Size) -> Size:
+    return _collect([*left.terms.items(), *_terms(right).items()])
+
+
+@_remembered
+def _product(left: Polynomial, right: Size) -> Size:
+    return _collect(
+        (tuple(sorted(first + second, key=str)), a * b)
+        for first, a in left.terms.items()
+        for second, b in _terms(right).items()
+    )
 
 
 def _collect(terms: Iterable[tuple[_Monomial, int]]) -> Size:

@@ -103,3 +103,33 @@ def test_the_first_bad_index_is_reported_from_any_chunk():
     positions[300, 7], positions[499, 999] = 12, -11
     with pytest.raises(IndexError, match=r"index 12 .* length 10"):
         C.gather(table, index).eval(positions)
+
+
+DEEP = """
+import json, sys
+import numpy as np
+import graphkit as C
+from graphkit.backends import schedules
+
+built, build = [], schedules.build_schedule
+schedules.build_schedule = lambda *arguments: built.append(1) or build(*arguments)
+x = C.input_variable((16, 8))
+h = C.layers.For(range(60), lambda: C.layers.Dense(8, C.tanh, input_rank=1))(x)
+h = C.cumsum(C.scaled_dot_product_attention(h, h, h)) * int(sys.argv[1])
+slope = float(sys.argv[2])
+_, steps = C.scan(lambda total, row: (C.leaky_relu(total + row, slope),) * 2, np.zeros(8), h)
+found = C.reduce_sum(steps).grad(np.ones((1, 16, 8), "f"), h.parameters)
+print(json.dumps([len(built), sum(float(x.sum()) for x in found.values())]))
+"""
+
+
+def test_a_large_program_is_scheduled_once_and_never_mistaken_for_another(tmp_path):
+    def run(*numbers):
+        command = [sys.executable, "-c", DEEP, *map(str, numbers)]
+        environment = os.environ | {"GRAPHKIT_BACKEND": "cpu", "GRAPHKIT_CACHE_DIR": str(tmp_path)}
+        return json.loads(subprocess.check_output(command, env=environment))
+
+    built, total = run(-1, 0.1)
+    assert built == 1 and run(-1, 0.1) == [0, total]
+    built, other = run(-1, 0.2)
+    assert built == 1 and other != total

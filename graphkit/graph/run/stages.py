@@ -195,7 +195,7 @@ def take_answers(
 
 def _require_possible(nodes: Sequence[ir.Node], sizes: Mapping[str, int]) -> None:
     """These limits hold even for a value that is never stored."""
-    for node in nodes:
+    for node in ir.one_of_each_kind(nodes):
         if node.rank > MAX_RANK:
             raise ir.ShapeError(
                 f"the graph needs a tensor of {node.rank} axes, and one has at most {MAX_RANK}."

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -204,7 +205,12 @@ PARALLEL_CYCLES = 60_000
 
 def chunk_count(cycles: int, items: int) -> int:
     """Into how many chunks to cut some work. It depends on nothing but shapes, as results must."""
-    return 1 if cycles < PARALLEL_CYCLES else min(items, 64, 4 * cycles // PARALLEL_CYCLES)
+    return 1 if cycles < PARALLEL_CYCLES else min(items, tapered(4 * cycles // PARALLEL_CYCLES, 64))
+
+
+def tapered(count: int, knee: int) -> int:
+    """Past `knee`, it grows as the square root. Large jobs then suit many cores, and few alike."""
+    return min(count, math.isqrt(count * knee))
 
 
 def ceil_div(numerator: Any, denominator: Any) -> Any:

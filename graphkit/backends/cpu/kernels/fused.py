@@ -1,16 +1,25 @@
 """The kernel for a loop nest."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, chunk_count, fill, share_of
+from graphkit.backends.cpu.codegen.code import (
+    Code,
+    Kernel,
+    Launch,
+    chunk_count,
+    fill,
+    share_of,
+    tapered,
+)
 from graphkit.backends.cpu.codegen.machine import Machine
 from graphkit.backends.cpu.codegen.numbers import Number
 from graphkit.backends.cpu.kernels.merge import copy_stride, merge_kernel
 from graphkit.backends.cpu.kernels.nest_writer import NestWriter
 from graphkit.backends.cpu.kernels.tiling import choose_tiling, with_short_sums_unrolled
 from graphkit.compiler.memory import Temporary
-from graphkit.compiler.nest import Load, Nest
-from graphkit.ir import Node, identity_of, product
+from graphkit.compiler.nest import Nest
+from graphkit.ir import identity_of, product
 from graphkit.ir.sizes import evaluate
 
 
@@ -24,13 +33,12 @@ class Fused(Kernel):
         self._tiling = tiling = choose_tiling(nest, machine)
         self._size_symbols = nest.size_symbols()
         self._items = product(nest.extents[loop] for loop in tiling.outer) * tiling.strips
-        self._dtypes = {x.address.buffer: x.dtype for x in nest.body if isinstance(x, Load)}
-        self._dtypes |= {x.address.buffer: nest.body[x.value].dtype for x in nest.writes}
+        self._dtypes = nest.dtypes()
         self._private = {
             x.address.buffer: x for x in nest.writes if x.address.buffer in tiling.private
         }
 
-    def launches(self, buffers: Sequence[Node], sizes: Mapping[str, int]) -> list[Launch]:
+    def launches(self, buffers: Sequence[Any], sizes: Mapping[str, int]) -> list[Launch]:
         """This kernel, then a merge for each private buffer."""
         nest, tiling = self._nest, self._tiling
         elements, row = (
@@ -42,9 +50,9 @@ class Fused(Kernel):
         for buffer, write in self._private.items():
             # Clearing and merging the copies must stay cheap beside the work that fills them.
             updates = elements * sum(other.address.buffer == buffer for other in nest.writes)
-            worth = 16 if write.address.lookup is None else 2
-            most = 64 if write.address.lookup is None else 8
-            chunks = max(1, min(chunks, most, updates // (worth * evaluate(write.size, sizes))))
+            worth, knee = (16, 64) if write.address.lookup is None else (2, 8)
+            affordable = updates // (worth * evaluate(write.size, sizes))
+            chunks = max(1, min(chunks, tapered(affordable, knee)))
         copies, merges = [], []
         for buffer, write in self._private.items():
             merge = merge_kernel(str(write.combine), tiling.private[buffer], self._dtypes[buffer])

@@ -8,7 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Code, Kernel, Launch, ceil_div
+from graphkit.backends.cpu.codegen.code import (
+    PARALLEL_CYCLES,
+    Code,
+    Kernel,
+    Launch,
+    ceil_div,
+    tapered,
+)
 from graphkit.backends.cpu.codegen.machine import Machine
 from graphkit.backends.cpu.codegen.numbers import Number
 from graphkit.backends.cpu.kernels.block_writer import (
@@ -27,7 +34,6 @@ from graphkit.ir import Node
 from graphkit.ir.sizes import evaluate
 
 _NEAREST_CACHE, _SECOND_CACHE = 2**15, 2**19
-_MAX_PARTS = 16
 
 
 class MatMul(Kernel):
@@ -102,5 +108,5 @@ def _part_depth(stack: int, rows: int, depth: int, columns: int) -> int:
     beside the operands, and the cut depends on shapes alone, as the order of a sum must.
     """
     affordable = depth * (rows + columns) // (8 * rows * columns)
-    parts = max(1, min(_MAX_PARTS // stack, depth // STRETCH, affordable))
+    parts = max(1, tapered(stack * min(depth // STRETCH, affordable), 16) // stack)
     return ceil_div(depth, 1 << parts.bit_length() - 1)

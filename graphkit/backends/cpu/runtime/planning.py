@@ -20,7 +20,7 @@ from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.backends.cpu.runtime.turn import Moving, repeated
 from graphkit.compiler.attention import Attend, AttendBack
 from graphkit.compiler.memory import Temporary, byte_count, place_apart, place_buffers
-from graphkit.compiler.nest import Nest
+from graphkit.compiler.nest import Nest, without_starts
 from graphkit.compiler.planes import FromPlanes, ToPlanes
 from graphkit.compiler.steps import Product, Repeat, Step, Whole
 from graphkit.ir.sizes import evaluate, symbols_of
@@ -28,6 +28,7 @@ from graphkit.ir.sizes import evaluate, symbols_of
 Planner = Callable[[Mapping[str, int]], list[Launch]]
 
 _fused = functools.lru_cache(maxsize=1024)(Fused)
+_without_starts = functools.lru_cache(maxsize=1024)(without_starts)
 _matmul = functools.cache(MatMul)
 _top = functools.cache(Top)
 
@@ -53,7 +54,9 @@ def planner_for(step: Step, is_guarded: bool = False) -> Planner:
     """The function from sizes to a step's launches. Its kernels are the same for all sizes."""
     work, buffers = step.work, (*step.reads, *step.writes)
     if isinstance(work, Nest):
-        return functools.partial(_fused(work, host()).launches, buffers)
+        nest, starts = _without_starts(work)
+        places = [Inside(x, starts[k]) if k in starts else x for k, x in enumerate(buffers)]
+        return functools.partial(_fused(nest, host()).launches, places)
     if isinstance(work, Product):
         kernel = _matmul(buffers[0].dtype, host(), bool(work.left_rows))
         return lambda sizes: kernel.launches(work, buffers, sizes, thread_count())

@@ -98,5 +98,5 @@ def _softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
         grown = rounded(ir.exp(rounded(x - ir.reduce("maximum", x, [axis]))))
         result = grown / rounded(ir.reduce_sum(grown, [axis]))
     else:
-        result = getattr(composites, call.operator)((axis,))(x)
+        result = getattr(ir, call.operator)((axis,))(x)
     return ir.cast(ir.reshape(result, shape), dtype)
