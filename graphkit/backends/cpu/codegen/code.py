@@ -80,14 +80,16 @@ class Code:
         return self.builder.if_else(condition.llvm)
 
     @contextmanager
-    def repeat(self) -> Iterator[Callable[[Number], None]]:
+    def repeat(self, is_hot: bool = False) -> Iterator[Callable[[Number], None]]:
         """An endless loop. It gives a function that leaves the loop unless a condition holds."""
         builder = self.builder
         head, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
 
         def only_while(condition: Number) -> None:
             rest = builder.append_basic_block("turn")
-            builder.cbranch(condition.llvm, rest, after)
+            branch = builder.cbranch(condition.llvm, rest, after)
+            if is_hot:
+                branch.set_weights([2**14, 1])
             builder.position_at_end(rest)
 
         builder.branch(head)
@@ -97,10 +99,15 @@ class Code:
         builder.position_at_end(after)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Number]:
-        """`for counter in range(start, stop, step)`, with a positive step."""
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, is_hot: bool = False
+    ) -> Iterator[Number]:
+        """`for counter in range(start, stop, step)`, with a positive step.
+
+        LLVM gives registers to the deepest loops first, unless it is told that another `is_hot`.
+        """
         counter = self.variable(start)
-        with self.repeat() as only_while:
+        with self.repeat(is_hot) as only_while:
             current = counter.get()
             only_while(current < stop)
             yield current

@@ -240,7 +240,7 @@ class BlockWriter:
         code, lanes = self._code, self._lanes
         zero = code.number(0, self._dtype, lanes)
         totals = [[code.variable(zero) for _ in masks] for _ in starts]
-        with code.loop(0, self._stretch) as k:
+        with code.loop(0, self._stretch, is_hot=True) as k:
             vectors = [(right.start + (k * right.row + offset)).load(lanes) for offset in masks]
             column = self._left_column(k)
             for start, row_totals in zip(starts, totals, strict=True):

@@ -47,7 +47,7 @@ def multiply(
             starts = [left.at((top + n).at_most(rows - 1)) for n in range(height)]
             zeros = [code.number(0, left.start.dtype, width) for width in widths]
             totals = [[code.variable(zero) for zero in zeros] for _ in starts]
-            with code.loop(0, depth) as k:
+            with code.loop(0, depth, is_hot=True) as k:
                 vectors = [right.at(k, column + n * lanes).load(x) for n, x in enumerate(widths)]
                 for start, row_totals in zip(starts, totals, strict=True):
                     factor = (start + k * left.column).load()
