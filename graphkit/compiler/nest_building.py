@@ -36,6 +36,8 @@ class _Inside(NamedTuple):
 
     position: Size
     length: Size
+    #: Whether both fit into 32 bits, of which a vector holds twice as many.
+    is_narrow: bool
 
 
 class _Element(NamedTuple):
@@ -208,7 +210,10 @@ class _Builder:
         return guard
 
     def _condition(self, inside: _Inside) -> int:
-        zero, position, length = [self._add(Index(size)) for size in (0, *inside)]
+        numbers = [self._add(Index(size)) for size in (0, inside.position, inside.length)]
+        if inside.is_narrow:
+            numbers = [self._add(Compute("cast", (x,), ir.INT32)) for x in numbers]
+        zero, position, length = numbers
         above = self._add(Compute("less_equal", (zero, position), BOOL))
         below = self._add(Compute("less", (position, length), BOOL))
         return self._add(Compute("and", (above, below), BOOL))
@@ -216,4 +221,6 @@ class _Builder:
 
 def _inside(padded: _Element) -> _Inside:
     op, (x,) = padded.node.op, padded.node.inputs
-    return _Inside(padded.at[op.axis] - op.before, x.shape[op.axis])
+    sizes = op.before, x.shape[op.axis], padded.node.shape[op.axis]
+    is_narrow = all(isinstance(size, int) and abs(size) < 2**30 for size in sizes)
+    return _Inside(padded.at[op.axis] - op.before, x.shape[op.axis], is_narrow)

@@ -9,6 +9,7 @@ The left operand is read one element at a time, so for a convolution it can stay
 the offsets of a block's rows and of a stretch of its depth are then listed in scratch memory.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from graphkit.compiler.memory import ALIGNMENT
 from graphkit.ir import INT64
 
 TILE_ROWS = 6
+#: The last tile of a panel takes the lowest of these that holds its rows.
+_HEIGHTS = 1, 4, TILE_ROWS
 STRETCH = 256
 MAX_BLOCK_ROWS = 44 * TILE_ROWS
 #: A packed tile of the left operand has this many rows, so that one vector copies a column of it.
@@ -220,14 +223,11 @@ class BlockWriter:
             rows = (self._rows - tile * TILE_ROWS).at_most(TILE_ROWS)
             result = self._result + (tile * TILE_ROWS * columns + column)
             self._prefetch(tile, result, len(masks) * self._lanes)
-            with code.either(rows > 2) as (many, few):
-                with many:
+            for lower, height in itertools.pairwise((0, *_HEIGHTS)):
+                with code.when((rows > lower) & (rows <= height)):
                     # Rows past the end repeat the last one, and are not stored.
-                    starts = [self._left_row(tile, (rows - 1).at_most(n)) for n in range(TILE_ROWS)]
+                    starts = [self._left_row(tile, (rows - 1).at_most(n)) for n in range(height)]
                     self._tile(starts, right, result, rows, masks)
-                with few, code.loop(0, rows) as row:
-                    starts = [self._left_row(tile, row)]
-                    self._tile(starts, right, result + row * columns, code.number(1), masks)
 
     def _tile(
         self,

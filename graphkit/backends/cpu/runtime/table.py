@@ -22,6 +22,9 @@ from graphkit.compiler.steps import Repeat, Schedule
 _MAX_STAGED_BYTES = 2**15
 #: What it takes to start a kernel, however little it does.
 _LAUNCH_CYCLES = 20
+#: Without a launch this large, a program gains less from threads than it loses by moving its data
+#: between their caches.
+_WORTH_THREADS = 4 * PARALLEL_CYCLES
 
 
 class Segment(NamedTuple):
@@ -52,7 +55,8 @@ class Table(Placement):
         routines = [Driver(), Worker(), *kernels]
         self.driver, _, *addresses = cache.addresses(routines)
         self._addresses = dict(zip(kernels, addresses, strict=True))
-        self.is_parallel = False
+        largest = max([x.cycles for group in launches for x in group if x.chunks > 1], default=0)
+        self.is_parallel = largest >= _WORTH_THREADS and threads.thread_count() > 1
         self.segments: list[Segment] = []
         #: For each buffer, the words of the table that point into it, and how far.
         self.mentions: dict[Any, list[tuple[int, int]]] = defaultdict(list)
@@ -102,10 +106,8 @@ class Table(Placement):
 
     def _write_record(self, launch: Launch, cycles: int) -> None:
         is_large = launch.chunks > 1 and launch.cycles >= PARALLEL_CYCLES
-        is_parallel = is_large and threads.thread_count() > 1
-        self.is_parallel |= is_parallel
         words = self._words
-        for argument in record_of(launch, is_parallel, cycles):
+        for argument in record_of(launch, is_large and self.is_parallel, cycles):
             if isinstance(argument, int):
                 words.append(argument)
             elif isinstance(argument, Kernel):
