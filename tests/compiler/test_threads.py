@@ -8,6 +8,7 @@ import pytest
 
 import graphkit as C
 from graphkit.backends.cpu.runtime import planning
+from graphkit.backends.cpu.runtime.trial import Trial
 
 L = C.layers
 
@@ -95,3 +96,19 @@ def test_workers_come_and_go_with_the_count():
 def test_an_impossible_count_is_refused(count):
     with pytest.raises(ValueError, match="from 1 to 1024"):
         C.set_num_threads(count)
+
+
+def test_a_program_of_small_kernels_follows_the_quicker_way():
+    trial = Trial()
+    for threads_help in (False, True, False):
+        ways = []
+        for _ in range(1000):
+            ways.append(trial.uses_threads)
+            trial.record(1 if trial.uses_threads == threads_help else 2)
+        assert ways[200:].count(threads_help) > 0.95 * 800
+
+
+def test_its_results_are_the_same_both_ways(rng):
+    x, data = C.input_variable(64), rng.normal(size=(256, 64)).astype("f")
+    total = C.reduce_sum(C.layers.Dense(64, C.tanh)(x), axis=C.Axis.all_axes())
+    assert len({total.eval(data).item() for _ in range(12)}) == 1

@@ -14,6 +14,7 @@ from graphkit.backends.buffer import Buffer
 from graphkit.backends.cpu.runtime import guards, threads
 from graphkit.backends.cpu.runtime.driver import PAUSED
 from graphkit.backends.cpu.runtime.table import Table
+from graphkit.backends.cpu.runtime.trial import Trial
 from graphkit.backends.interface import Callback, check_error
 from graphkit.backends.runtime import Compiled
 from graphkit.compiler.steps import Step
@@ -42,6 +43,7 @@ class Binding:
         self._inputs = [self._in_arena(buffer, buffer.shape) for buffer in table.fed]
         self._outputs = [self._in_arena(*output) for output in table.schedule.outputs]
         steps = table.schedule.steps
+        self._trial = Trial() if table.is_marginal and len(self._segments) == 1 else None
         self._is_simple = (
             len(self._segments) == 1
             and not (table.is_parallel or observer or isinstance(steps[-1].work, ir.HostCall))
@@ -76,6 +78,10 @@ class Binding:
         for address, (_, number) in zip(self._segments, table.segments, strict=True):
             began, step = time.perf_counter(), schedule.steps[number]
             self._go_on(self._driver(address))
+            if trial := self._trial:
+                trial.record(time.perf_counter() - began)
+                pool = threads.POOL_ADDRESS if trial.uses_threads else threads.NO_POOL_ADDRESS
+                self._words[0] = pool
             if isinstance(step.work, ir.HostCall):
                 self._call_host(step, callbacks[step.work.callback], outside)
             if self._observer:

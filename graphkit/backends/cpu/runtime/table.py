@@ -22,9 +22,8 @@ from graphkit.compiler.steps import Repeat, Schedule
 _MAX_STAGED_BYTES = 2**15
 #: What it takes to start a kernel, however little it does.
 _LAUNCH_CYCLES = 20
-#: Without a launch this large, a program gains less from threads than it loses by moving its data
-#: between their caches.
-_WORTH_THREADS = 4 * PARALLEL_CYCLES
+#: Without a launch this large, moving data between the cores' caches may cost more than they save.
+_SURE_GAIN = 8 * PARALLEL_CYCLES
 
 
 class Segment(NamedTuple):
@@ -56,7 +55,8 @@ class Table(Placement):
         self.driver, _, *addresses = cache.addresses(routines)
         self._addresses = dict(zip(kernels, addresses, strict=True))
         largest = max([x.cycles for group in launches for x in group if x.chunks > 1], default=0)
-        self.is_parallel = largest >= _WORTH_THREADS and threads.thread_count() > 1
+        self.is_parallel = largest >= PARALLEL_CYCLES and threads.thread_count() > 1
+        self.is_marginal = self.is_parallel and largest < _SURE_GAIN
         self.segments: list[Segment] = []
         #: For each buffer, the words of the table that point into it, and how far.
         self.mentions: dict[Any, list[tuple[int, int]]] = defaultdict(list)

@@ -25,6 +25,9 @@ _staffing = threading.RLock()
 
 #: The address of the words that the driver and the workers share.
 POOL_ADDRESS: int = _pool.ctypes.data
+#: That of a pool that is always taken, so that a driver works alone.
+_no_pool = np.ones(driver.POOL_WORDS, INT64)
+NO_POOL_ADDRESS: int = _no_pool.ctypes.data
 #: The count that the program has asked for, if it has.
 requested: int | None = None
 
