@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 
 from graphkit import backends
-from graphkit.backends.cpu.codegen import cache
+from graphkit.backends.codegen.library import Library
 from graphkit.debugging.instruments import switched
 from graphkit.debugging.non_finite import NanLowering, NonFiniteLowering
 
@@ -34,4 +34,4 @@ def stop_at_nan(infinity: bool = True) -> AbstractContextManager[None]:
 
 def compiled_kernel_count() -> int:
     """How many kernels this process has compiled. Those found in the cache do not count."""
-    return cache.compiled_count
+    return Library.compiled_count

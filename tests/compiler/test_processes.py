@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from graphkit.backends.cpu.codegen import assembler, jit
+from graphkit.backends.codegen import assembler, jit
 from graphkit.backends.cpu.codegen.machine import host
 from graphkit.backends.cpu.kernels.matmul import MatMul
 from graphkit.backends.cpu.runtime.driver import Driver

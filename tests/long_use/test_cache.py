@@ -84,7 +84,7 @@ ENTRY = "from graphkit.backends.store import Store; store = Store('cpu', ['numpy
 
 
 @pytest.mark.parametrize(
-    "changed", ["ir/node.py", "ops/composites.py", "backends/cpu/codegen/code.py"]
+    "changed", ["ir/node.py", "ops/composites.py", "backends/codegen/numbers.py"]
 )
 def test_a_release_that_changes_the_compiler_finds_no_old_kernel(folder, changed):
     shutil.copytree(Path(graphkit.__file__).parent, folder / "release" / "graphkit")

@@ -1,1 +1,1 @@
-"""Internal: the small language that kernels are written in, and its way to machine code."""
+"""Internal: what the kernel language has on the CPU alone."""

@@ -1,25 +1,17 @@
-"""The language that kernels are written in: functions, variables, loops and branches."""
+"""Functions for the CPU, and how their work is cut into chunks."""
 
-import functools
-import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir as llvm
 
+from graphkit.backends.codegen.numbers import Number, Operand, Pointer, call, llvm_type
+from graphkit.backends.codegen.routine import Routine
+from graphkit.backends.codegen.statements import Statements
 from graphkit.backends.cpu.codegen.machine import Machine
-from graphkit.backends.cpu.codegen.numbers import (
-    Number,
-    Operand,
-    Pointer,
-    call,
-    constant,
-    llvm_type,
-)
 from graphkit.compiler.memory import Temporary
 from graphkit.ir import INT64
 
@@ -29,89 +21,13 @@ _WORD = llvm_type(INT64)
 SCRATCH_BYTES = 2**20
 
 
-class Mutable:
-    """A value that changes. LLVM keeps it in a register."""
-
-    def __init__(self, slot: llvm.Value, first: Number) -> None:
-        self._slot, self._first = slot, first
-        self.set(first)
-
-    def get(self) -> Number:
-        """The current value."""
-        return self._first.holding(self._first.builder.load(self._slot))
-
-    def set(self, value: Operand) -> None:
-        """Replace the value."""
-        value = value if isinstance(value, Number) else self._first.like(value)
-        self._first.builder.store(value.llvm, self._slot)
-
-
-class Code:
+class Code(Statements):
     """A function being written. It takes 64-bit integers and returns one."""
 
     def __init__(self, module: llvm.Module, name: str, arity: int, machine: Machine) -> None:
-        function = llvm.Function(module, llvm.FunctionType(_WORD, [_WORD] * arity), name)
-        function.attributes.add("nounwind")
+        super().__init__(llvm.Function(module, llvm.FunctionType(_WORD, [_WORD] * arity), name))
         self.machine = machine
-        self._entry = llvm.IRBuilder(function.append_basic_block("variables"))
-        self.builder = llvm.IRBuilder(function.append_basic_block("start"))
-        self._entry.position_before(self._entry.branch(self.builder.block))
-        self.parameters = [Number(self.builder, argument, INT64) for argument in function.args]
-
-    def number(self, value: Operand, dtype: np.dtype = INT64, lanes: int = 1) -> Number:
-        """A Python number as a constant. A `Number` stays as it is."""
-        return value if isinstance(value, Number) else constant(self.builder, value, dtype, lanes)
-
-    def ramp(self, lanes: int, dtype: np.dtype = INT64) -> Number:
-        """The vector 0, 1, ..."""
-        return Number(self.builder, llvm_type(dtype, lanes)(list(range(lanes))), dtype)
-
-    def variable(self, first: Operand) -> Mutable:
-        """A new variable, set to `first` here."""
-        value = self.number(first)
-        return Mutable(self._entry.alloca(value.llvm.type), value)
-
-    def when(self, condition: Number, likely: bool | None = None) -> AbstractContextManager[Any]:
-        """`with code.when(condition):` writes an `if`."""
-        return self.builder.if_then(condition.llvm, likely)
-
-    def either(self, condition: Number) -> AbstractContextManager[Any]:
-        """`with code.either(condition) as (then, otherwise):` gives a block for each outcome."""
-        return self.builder.if_else(condition.llvm)
-
-    @contextmanager
-    def repeat(self, is_hot: bool = False) -> Iterator[Callable[[Number], None]]:
-        """An endless loop. It gives a function that leaves the loop unless a condition holds."""
-        builder = self.builder
-        head, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
-
-        def only_while(condition: Number) -> None:
-            rest = builder.append_basic_block("turn")
-            branch = builder.cbranch(condition.llvm, rest, after)
-            if is_hot:
-                branch.set_weights([2**14, 1])
-            builder.position_at_end(rest)
-
-        builder.branch(head)
-        builder.position_at_end(head)
-        yield only_while
-        builder.branch(head).set_metadata("llvm.loop", _as_written(builder.module))
-        builder.position_at_end(after)
-
-    @contextmanager
-    def loop(
-        self, start: Operand, stop: Operand, step: Operand = 1, is_hot: bool = False
-    ) -> Iterator[Number]:
-        """`for counter in range(start, stop, step)`, with a positive step.
-
-        LLVM gives registers to the deepest loops first, unless it is told that another `is_hot`.
-        """
-        counter = self.variable(start)
-        with self.repeat(is_hot) as only_while:
-            current = counter.get()
-            only_while(current < stop)
-            yield current
-            counter.set(current + step)
+        self.parameters = [Number(self.builder, x, INT64) for x in self.builder.function.args]
 
     def call_c(self, name: str, result: np.dtype, *arguments: Number) -> Number:
         """Call a function of the C library."""
@@ -129,40 +45,22 @@ class Code:
         self.builder.ret(self.number(status).llvm)
 
 
-def _as_written(module: llvm.Module) -> llvm.MDValue:
-    """Loop metadata that stops LLVM from unrolling and vectorising what is already both."""
-    hints = [
-        module.add_metadata(["llvm.loop.unroll.disable"]),
-        module.add_metadata(["llvm.loop.isvectorized", llvm.IntType(32)(1)]),
-    ]
-    # A loop's node starts with a reference to itself, which llvmlite cannot build directly.
-    node = llvm.MDValue(module, (), str(len(module.metadata)))
-    node.operands = (node, *hints)
-    return node
-
-
-class Routine:
-    """A native function. Its class and its description say everything about its code."""
+class HostRoutine(Routine):
+    """One for the CPU."""
 
     arity = 1
     #: For one that is not written here, a numba `cfunc`.
     compiled: Any = None
 
-    def __init__(self, *description: object) -> None:
-        self._description = description
-
-    @functools.cached_property
-    def name(self) -> str:
-        """The symbol. It is made from the content, so equal routines are compiled once."""
-        digest = hashlib.sha256(repr(self._description).encode()).hexdigest()
-        return f"{type(self).__name__}_{digest[:32]}"
+    def define(self, module: llvm.Module, machine: Machine) -> None:
+        self.write(Code(module, self.name, self.arity, machine))
 
     def write(self, code: Code) -> None:
         """Write the whole function."""
         raise NotImplementedError
 
 
-class Kernel(Routine):
+class Kernel(HostRoutine):
     """A routine that does one chunk of a step.
 
     It returns 0, or 1 for an error, or else the number of words that the driver is to move by.
@@ -218,11 +116,6 @@ def chunk_count(cycles: int, items: int) -> int:
 def tapered(count: int, knee: int) -> int:
     """Past `knee`, it grows as the square root. Large jobs then suit many cores, and few alike."""
     return min(count, math.isqrt(count * knee))
-
-
-def ceil_div(numerator: Any, denominator: Any) -> Any:
-    """The quotient, rounded up, of integers or of a kernel's values."""
-    return (numerator + denominator - 1) // denominator
 
 
 def share_of(chunk: Number, chunks: Number, items: Operand) -> tuple[Number, Number]:

@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
+from graphkit.backends.codegen.numbers import Number
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.codegen.vector_math import exp_of_negative
 from graphkit.backends.cpu.codegen.code import (
     SCRATCH_BYTES,
     Code,
     Kernel,
     Launch,
-    ceil_div,
     chunk_count,
     fill,
     share_of,
 )
-from graphkit.backends.cpu.codegen.numbers import Number
-from graphkit.backends.cpu.codegen.vector_math import exp_of_negative
 from graphkit.backends.cpu.kernels.small_products import (
     Matrix,
     copy_back,

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES, Code, ceil_div
+from graphkit.backends.codegen.numbers import Number, Pointer, transposed
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES, Code
 from graphkit.backends.cpu.codegen.machine import Machine
-from graphkit.backends.cpu.codegen.numbers import Number, Pointer, transposed
 from graphkit.compiler.memory import ALIGNMENT
 from graphkit.ir import INT64
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from graphkit.backends.codegen.numbers import Number
 from graphkit.backends.cpu.codegen.code import (
     Code,
     Kernel,
@@ -13,7 +14,6 @@ from graphkit.backends.cpu.codegen.code import (
     tapered,
 )
 from graphkit.backends.cpu.codegen.machine import Machine
-from graphkit.backends.cpu.codegen.numbers import Number
 from graphkit.backends.cpu.kernels.merge import copy_stride, merge_kernel
 from graphkit.backends.cpu.kernels.nest_writer import NestWriter
 from graphkit.backends.cpu.kernels.tiling import choose_tiling, with_short_sums_unrolled

@@ -8,16 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from graphkit.backends.cpu.codegen.code import (
-    PARALLEL_CYCLES,
-    Code,
-    Kernel,
-    Launch,
-    ceil_div,
-    tapered,
-)
+from graphkit.backends.codegen.numbers import Number
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Code, Kernel, Launch, tapered
 from graphkit.backends.cpu.codegen.machine import Machine
-from graphkit.backends.cpu.codegen.numbers import Number
 from graphkit.backends.cpu.kernels.block_writer import (
     MAX_BLOCK_ROWS,
     STRETCH,

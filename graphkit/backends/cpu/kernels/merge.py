@@ -6,17 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.backends.cpu.codegen.code import (
-    Code,
-    Kernel,
-    Launch,
-    ceil_div,
-    chunk_count,
-    share_of,
-    sweep,
-)
-from graphkit.backends.cpu.codegen.functions import FUNCTIONS
-from graphkit.backends.cpu.codegen.numbers import Number
+from graphkit.backends.codegen.functions import FUNCTIONS
+from graphkit.backends.codegen.numbers import Number
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, chunk_count, share_of, sweep
 from graphkit.compiler.memory import Temporary
 from graphkit.ir import Node
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
-from graphkit.backends.cpu.codegen.code import Code, Mutable, ceil_div, sweep
-from graphkit.backends.cpu.codegen.functions import FUNCTIONS, cast
-from graphkit.backends.cpu.codegen.numbers import Number, Pointer
+from graphkit.backends.codegen.functions import FUNCTIONS, cast, to_index
+from graphkit.backends.codegen.numbers import Number, Pointer
+from graphkit.backends.codegen.statements import Mutable, ceil_div
+from graphkit.backends.cpu.codegen.code import Code, sweep
 from graphkit.backends.cpu.kernels.tiling import Tiling, folded_loops
 from graphkit.compiler.nest import (
     Address,
@@ -196,18 +197,12 @@ class NestWriter:
     def _check(self, item: Check, guard: Number | None, lanes: int) -> Number:
         code, bound = self._code, self._size(item.bound)
         value = self._values[item.value].spread(lanes)
-        # What does not fit the integer, NaN included, becomes its most negative value.
-        limit = 2.0 ** (8 * item.dtype.itemsize - 1)
-        number = value if value.is_float else value.to(FLOAT64)
-        whole = (abs(number) < limit).select(number, -limit).to(item.dtype)
-        index = (whole < 0).select(whole + bound.to(item.dtype), whole)
-        is_fail = isinstance(item.bound, int) and item.bound < 0
-        is_wrong = whole.differs_from(0) if is_fail else ~index.is_below(bound.to(item.dtype))
+        index, is_wrong = to_index(value, bound, item)
         wrong_lanes = (is_wrong if guard is None else is_wrong & guard).lane_bits()
         with code.when(wrong_lanes.differs_from(0), likely=False):
             first = ((wrong_lanes & -wrong_lanes) - 1).intrinsic("ctpop")
             report = self._scratch.pointer(FLOAT64)
-            report.store(number.lane(first))
+            report.store(value.lane(first))
             (report + 1).store(bound)
             code.leave(1)
         return index

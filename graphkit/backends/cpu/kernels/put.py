@@ -6,16 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends.cpu.codegen.code import (
-    Code,
-    Kernel,
-    Launch,
-    ceil_div,
-    chunk_count,
-    share_of,
-    sweep,
-)
-from graphkit.backends.cpu.codegen.numbers import Number
+from graphkit.backends.codegen.numbers import Number
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, chunk_count, share_of, sweep
 from graphkit.ir import INT64, Node
 from graphkit.ir.sizes import evaluate
 

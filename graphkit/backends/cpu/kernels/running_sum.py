@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from graphkit import ir
+from graphkit.backends.codegen.numbers import Number
+from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.cpu.codegen.code import (
     Code,
     Kernel,
     Launch,
-    ceil_div,
     chunk_count,
     fill,
     share_of,
     sweep,
 )
-from graphkit.backends.cpu.codegen.numbers import Number
 from graphkit.ir import Node
 from graphkit.ir.running_totals import total_dtype
 from graphkit.ir.sizes import evaluate

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from graphkit.backends.codegen.numbers import Number, Operand, Pointer, transposed
 from graphkit.backends.cpu.codegen.code import Code
-from graphkit.backends.cpu.codegen.numbers import Number, Operand, Pointer, transposed
 
 
 class Matrix(NamedTuple):

@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, ceil_div, chunk_count, share_of
-from graphkit.backends.cpu.codegen.numbers import Number, Pointer
+from graphkit.backends.codegen.numbers import Number, Pointer
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, chunk_count, share_of
 from graphkit.compiler.planes import MAX_SIDE, Matrix, Tiles, ToPlanes
 from graphkit.ir import FLOAT32, INT32, Node, Size
 from graphkit.ir.sizes import evaluate

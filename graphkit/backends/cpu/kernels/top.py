@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from graphkit.backends.codegen.numbers import Number, Operand, Pointer
 from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, chunk_count, share_of
-from graphkit.backends.cpu.codegen.numbers import Number, Operand, Pointer
 from graphkit.ir import INT64, Node, product
 from graphkit.ir.sizes import evaluate
 

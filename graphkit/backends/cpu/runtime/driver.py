@@ -13,8 +13,8 @@ from typing import Any
 
 from llvmlite import ir as llvm
 
-from graphkit.backends.cpu.codegen.code import Code, Launch, Routine
-from graphkit.backends.cpu.codegen.numbers import Number, Pointer, call
+from graphkit.backends.codegen.numbers import Number, Pointer, call
+from graphkit.backends.cpu.codegen.code import Code, HostRoutine, Launch
 from graphkit.ir import INT32, INT64
 
 _KERNEL, _CHUNKS, _IS_PARALLEL, _CYCLES, _COUNT, _ARGUMENTS = range(6)
@@ -44,7 +44,7 @@ def record_of(launch: Launch, is_parallel: bool = False, cycles: int = 0) -> lis
     return [*header, *launch.arguments] if launch.chunks else []
 
 
-class Driver(Routine):
+class Driver(HostRoutine):
     """Runs a table. It returns 0, or 1 with an index and its bound at the start of the scratch.
 
     Or it returns `PAUSED`, and the scratch is then a table that goes on with the next record.
@@ -75,7 +75,7 @@ class Driver(Routine):
         code.leave(0)
 
 
-class Worker(Routine):
+class Worker(HostRoutine):
     """Takes the pool, its own scratch and its number. Serves until the pool has no place for it."""
 
     arity = 3

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphkit.backends.cpu.codegen import vector_math
-from graphkit.backends.cpu.codegen.numbers import Number, call, llvm_type, unify
+from graphkit.backends.codegen import vector_math
+from graphkit.backends.codegen.numbers import Number, call, llvm_type, unify
+from graphkit.compiler.nest import Check
 from graphkit.ir import FLOAT32, FLOAT64, INT32, INT64
 from graphkit.ir.primitives.elementwise import HASH_ROUNDS, HASH_STEP
 
@@ -19,7 +20,9 @@ def _extreme(beats: Callable[[Number, Number], Number]) -> Callable[[Number, Num
     return choose
 
 
-def _from_c_library(name: str) -> Callable[..., Number]:
+def from_library(name: str) -> Callable[..., Number]:
+    """A function that is named as C's are, with an f for float32. It is called for each lane."""
+
     def apply(*operands: Number) -> Number:
         operands = tuple(unify(*operands))
         result = operands[0]
@@ -39,7 +42,7 @@ def _usually(
     quick: Callable[..., Number], suits: Callable[..., Number], name: str
 ) -> Callable[..., Number]:
     """Vector code for float32. The C library is called only if some lane does not suit it."""
-    exact = _from_c_library(name)
+    exact = from_library(name)
 
     def apply(*operands: Number) -> Number:
         operands = tuple(unify(*operands))
@@ -72,6 +75,21 @@ def cast(x: Number, dtype: np.dtype) -> Number:
     limit = 2.0**64 if dtype == np.uint64 else 2.0**31 if dtype == INT32 else 2.0**63
     fits = (x < limit) & (x >= (0 if dtype == np.uint64 else -limit))
     return fits.select(x, 0).to(dtype if dtype in (INT32, np.uint64) else INT64).to(dtype)
+
+
+def to_index(value: Number, bound: Number, check: Check) -> tuple[Number, Number]:
+    """What a `Check` gives, and whether it fails."""
+    dtype = check.dtype
+    if value.is_float:  # what does not fit the integer, NaN included, becomes its most negative
+        limit, number = 2.0 ** (8 * dtype.itemsize - 1), value.to(max(value.dtype, FLOAT32))
+        whole = (abs(number) < limit).select(number, -limit).to(dtype)
+    else:
+        whole = value.to(dtype if np.can_cast(value.dtype, dtype) else INT64)
+        whole = (whole < 0).select(-(2**63), whole) if value.dtype == np.uint64 else whole
+    index = (whole < 0).select(whole + bound.to(whole.dtype), whole)
+    is_fail = isinstance(check.bound, int) and check.bound < 0
+    is_wrong = whole.differs_from(0) if is_fail else ~index.is_below(bound.to(whole.dtype))
+    return index.to(dtype), is_wrong
 
 
 def _quotient(x: Number, y: Number) -> Number:
@@ -126,9 +144,9 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "power": _usually(vector_math.power, _is_plain_power, "pow"),
     "sin": _usually(vector_math.sin, _is_moderate_angle, "sin"),
     "cos": _usually(vector_math.cos, _is_moderate_angle, "cos"),
-    **{name: _from_c_library(name) for name in ("tan", "sinh", "cosh")},
-    **{name: _from_c_library(name) for name in ("asin", "acos", "atan", "asinh", "atanh")},
-    "fmod": _from_c_library("fmod"),
+    **{name: from_library(name) for name in ("tan", "sinh", "cosh")},
+    **{name: from_library(name) for name in ("asin", "acos", "atan", "asinh", "atanh")},
+    "fmod": from_library("fmod"),
     "quotient": _quotient,
     "shift_left": _shift_left,
     "shift_right": _shift_right,

@@ -13,10 +13,9 @@ from pathlib import Path
 import llvmlite
 from llvmlite import ir as llvm
 
+from graphkit.backends.codegen import assembler
+from graphkit.backends.codegen.routine import Routine
 from graphkit.backends.compiling import undisturbed
-from graphkit.backends.cpu.codegen import assembler
-from graphkit.backends.cpu.codegen.code import Code, Routine
-from graphkit.backends.cpu.codegen.machine import Machine
 
 #: A bundle of this many lines takes several times as long to compile as a process takes to start.
 _BUNDLE_LINES = 5000
@@ -25,7 +24,7 @@ _MAX_PROCESSES = 6
 
 
 def compile_routines(
-    routines: Sequence[Routine], machine: Machine, cores: int
+    routines: Sequence[Routine], machine: Sequence[str], cores: int
 ) -> Iterator[tuple[list[Routine], bytes]]:
     """Bundles of the routines, each with its object code."""
     running: collections.deque[_Job] = collections.deque()
@@ -42,10 +41,12 @@ def compile_routines(
         yield from map(_Job.finish, running)
 
 
-def _bundles(routines: Sequence[Routine], machine: Machine) -> Iterator[tuple[list[Routine], str]]:
+def _bundles(
+    routines: Sequence[Routine], machine: Sequence[str]
+) -> Iterator[tuple[list[Routine], str]]:
     bundle, module = [], llvm.Module()
     for routine in routines:
-        routine.write(Code(module, routine.name, routine.arity, machine))
+        routine.define(module, machine)
         bundle.append(routine)
         lines = sum(len(block.instructions) for x in module.functions for block in x.blocks)
         if lines >= _BUNDLE_LINES or routine is routines[-1]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkit.backends.cpu.codegen.numbers import Number, Operand
+from graphkit.backends.codegen.numbers import Number, Operand
 from graphkit.ir import FLOAT32, FLOAT64, INT32, INT64
 
 

@@ -159,9 +159,10 @@ class Number:
         changed = self.builder.bitcast(self.llvm, llvm_type(dtype, self.lanes))
         return Number(self.builder, changed, dtype)
 
-    def pointer(self, dtype: np.dtype) -> Pointer:
-        """This integer as the address of elements of `dtype`."""
-        return Pointer(self.builder, self.builder.inttoptr(self.llvm, llvm.PointerType()), dtype)
+    def pointer(self, dtype: np.dtype, space: int = 0) -> Pointer:
+        """This integer as the address of elements of `dtype`. A GPU has several spaces."""
+        address = self.builder.inttoptr(self.llvm, llvm.PointerType(addrspace=space))
+        return Pointer(self.builder, address, dtype)
 
     def spread(self, lanes: int) -> Number:
         """A vector with this scalar in every lane. A vector stays as it is."""
@@ -243,6 +244,7 @@ class Pointer:
         self.builder, self.llvm, self.dtype = builder, address, dtype
         self.lanes: int = getattr(address.type, "count", 1)
         self._element = _INT8 if dtype == BOOL else dtype
+        self._alignment = dtype.itemsize
 
     def __add__(self, offset: Number | int) -> Pointer:
         index = offset.llvm if isinstance(offset, Number) else llvm_type(INT64)(offset)
@@ -255,11 +257,17 @@ class Pointer:
         """This pointer as an integer."""
         return Number(self.builder, self.builder.ptrtoint(self.llvm, llvm_type(INT64)), INT64)
 
+    def aligned(self, lanes: int) -> Pointer:
+        """The same address, which is known to be a multiple of that many elements."""
+        pointer = Pointer(self.builder, self.llvm, self.dtype)
+        pointer._alignment *= lanes
+        return pointer
+
     def load(self, lanes: int = 1, mask: Number | None = None) -> Number:
         """Consecutive elements, or one for each address. Lanes that `mask` rules out read as 0."""
         builder, kind = self.builder, llvm_type(self._element, lanes)
         if mask is None and self.lanes == 1:
-            loaded = builder.load(self.llvm, typ=kind, align=self._element.itemsize)
+            loaded = builder.load(self.llvm, typ=kind, align=self._alignment)
         else:
             name = self._masked("gather" if self.lanes > 1 else "load", lanes)
             loaded = call(builder, name, kind, *self._access(lanes, mask), kind(None))
@@ -271,7 +279,7 @@ class Pointer:
             value = constant(self.builder, value, self.dtype)
         value = value.to(self._element)
         if mask is None and self.lanes == 1:
-            self.builder.store(value.llvm, self.llvm, align=self._element.itemsize)
+            self.builder.store(value.llvm, self.llvm, align=self._alignment)
         else:
             name = self._masked("scatter" if self.lanes > 1 else "store", value.lanes)
             call(self.builder, name, llvm.VoidType(), value.llvm, *self._access(value.lanes, mask))
