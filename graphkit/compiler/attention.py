@@ -7,10 +7,13 @@ flags of shape (..., keys, queries). The flags vary along one run of the leading
 import functools
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from graphkit import ir
 from graphkit.compiler.access import Native
-from graphkit.ir import BOOL, Node, TensorType
+from graphkit.ir import BOOL, Node, Shape, TensorType
 from graphkit.ir.sizes import estimate
 
 #: A kernel's vectors run along the queries, and a few rows of each operand must fit into the cache.
@@ -35,6 +38,26 @@ class AttendBack(Attend):
     """
 
     results: tuple[TensorType, ...]
+
+
+class Layout(NamedTuple):
+    """What decides a kernel's code. `flags` is None, or whether they vary with the query."""
+
+    dtype: np.dtype
+    width: int
+    value_width: int
+    flags: bool | None
+
+
+def layout_of(node: Node) -> tuple[Layout, Shape]:
+    """Also counts: of layers, queries, keys, layers that share their flags, and sets of flags."""
+    queries, keys, values, _, *flags = node.inputs[4 * isinstance(node.op, AttendBack) :]
+    stack, own = queries.shape[:-2], flags[0].shape[:-2] if flags else ()
+    end = max([axis + 1 for axis, size in enumerate(own) if size != 1], default=0)
+    widths = estimate(keys.shape[-1]), estimate(values.shape[-1])
+    layout = Layout(queries.dtype, *widths, flags[0].shape[-1] != 1 if flags else None)
+    counts = stack, queries.shape[-2:-1], keys.shape[-2:-1], stack[end:], own
+    return layout, tuple(map(ir.product, counts))
 
 
 def tile_by_tile(node: Node) -> Node | None:

@@ -4,7 +4,7 @@ A nest is a box of loops around straight-line code. It fixes no loop order, vect
 threading. It names buffers and values by position, so equal computations give equal nests.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -206,6 +206,31 @@ def without_starts(nest: Nest) -> tuple[Nest, dict[int, int]]:
     moved = _map_addresses(nest, lambda x: x._replace(offset=x.offset - starts[x.buffer]))
     dtypes = nest.dtypes()
     return moved, {k: start * dtypes[k].itemsize for k, start in starts.items() if start}
+
+
+def as_rows(nest: Nest, rows: Size, columns: Size) -> Nest:
+    """A nest with a single loop, as one with two."""
+    position = {loop_name(0): symbol(loop_name(0)) * columns + symbol(loop_name(1))}
+    return _map_positions(nest, lambda size: evaluate(size, position))._replace(
+        extents=(rows, columns)
+    )
+
+
+def renumbered(nest: Nest, numbers: Sequence[int] | Mapping[int, int]) -> Nest:
+    """The nest with another number for each buffer."""
+    return _map_addresses(nest, lambda x: x._replace(buffer=numbers[x.buffer]))
+
+
+def with_only(nest: Nest, writes: Sequence[Write]) -> tuple[Nest, list[int]]:
+    """What these writes and the checks need of a nest, and the old numbers of its buffers."""
+    needed = {x for write in writes for x in (write.value, write.address.lookup)}
+    for number, item in reversed(list(enumerate(nest.body))):
+        if number in needed or isinstance(item, Check):
+            needed.update([number, *operands_of(item)])
+    nothing = Constant(bytes(INT64.itemsize), INT64)
+    body = tuple(item if number in needed else nothing for number, item in enumerate(nest.body))
+    used = sorted((part := Nest(nest.extents, body, tuple(writes))).dtypes())
+    return renumbered(part, {old: new for new, old in enumerate(used)}), used
 
 
 def _position(item: Instruction) -> Size:

@@ -152,6 +152,11 @@ def coefficient(size: Size, name: str) -> Size:
     )
 
 
+def divides(factor: int, size: Size) -> bool:
+    """Whether `size` is a multiple of `factor`, whatever its symbols are."""
+    return all(count % factor == 0 for count in _terms(size).values())
+
+
 def constant_term(size: Size) -> int:
     """The part of `size` that has no symbol."""
     return _terms(size).get((), 0)

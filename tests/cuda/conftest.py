@@ -1,13 +1,12 @@
-import sys
-
 import pytest
 
 import graphkit as C
+from graphkit.backends.codegen import library
 from graphkit.backends.cuda import devices
-from graphkit.backends.cuda.kernels import ptx
-from graphkit.backends.cuda.libraries import blas, driver
+from graphkit.backends.cuda.kernels.machine import machine_for
+from graphkit.backends.cuda.libraries import driver
 from graphkit.backends.cuda.runtime import hardware
-from tests.cuda import simulated
+from tests.cuda import simulated, simulated_libraries
 
 
 @pytest.fixture(scope="session")
@@ -21,15 +20,19 @@ def simulator(libraries, monkeypatch, request):
     if request.config.option.gpu:
         pytest.skip("it looks into the simulated driver")
     monkeypatch.setattr(driver, "bindings", libraries.bindings)
-    monkeypatch.setattr(blas, "find_library", lambda: libraries.library)
-    monkeypatch.setattr(ptx, "compiled", simulated.image_of)
-    monkeypatch.setattr(hardware, "_BLOCKS_PER_PROCESSOR", 2)
-    monkeypatch.setattr(blas, "WORKSPACE_BYTES", 64)
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)  # the simulator polls for its threads at every barrier
+    simulated_libraries.install(libraries, monkeypatch)
+    emulated, compile_routines = (
+        machine_for((9, 0))._replace(cpu="emulated"),
+        library.compile_routines,
+    )
+    monkeypatch.setattr(hardware, "machine_for", lambda capability: emulated)
+    monkeypatch.setattr(
+        library,
+        "compile_routines",
+        lambda *job: (simulated.image_of if job[1] == emulated else compile_routines)(*job),
+    )
     libraries.calls.clear()
     yield libraries
-    sys.setswitchinterval(interval)
     devices.backend.cache_clear()
     hardware.open_gpu.cache_clear()
 
@@ -45,5 +48,6 @@ def gpu(request):
 @pytest.fixture(params=["cublas", "tiled"])
 def gpu_with_either_product(request, gpu, monkeypatch):
     opened = hardware.open_gpu(0)
-    monkeypatch.setattr(opened, "chip", opened.chip._replace(has_blas=request.param == "cublas"))
+    if request.param == "tiled":
+        monkeypatch.setattr(opened, "chip", opened.chip._replace(libraries=frozenset()))
     return gpu

@@ -1,4 +1,4 @@
-"""A driver and a cuBLAS with NVIDIA's interfaces, for a tiny GPU that is numba's simulator.
+"""A driver with NVIDIA's interface, for a small GPU that is `emulator.py`.
 
 Device memory is host memory, so the backend runs unchanged, down to the bytes of each call.
 """
@@ -7,32 +7,26 @@ import collections
 import ctypes
 import ctypes.util
 import functools
-import pickle
 import re
-import traceback
 import types
 
 import numpy as np
 import pytest
 from cuda.bindings import driver as bindings
-from numba import cuda
-from numba.cuda.simulator.kernel import FakeCUDAKernel
 
-from graphkit.backends.cuda.kernels.source import MATH_FUNCTIONS
-from graphkit.backends.cuda.libraries import blas
+from graphkit.backends.codegen import jit
+from tests.cuda import emulator
 
-THREADS = 4
-ATTRIBUTES = {1: THREADS, 16: 1, 75: 9, 76: 0}
-FAULT, SUCCESS = 700, bindings.CUresult.CUDA_SUCCESS
+#: Two processors, and compute capability 9.0.
+ATTRIBUTES = {16: 2, 75: 9, 76: 0}
+FENCE = 256
+SUCCESS = bindings.CUresult.CUDA_SUCCESS
 HAS_DRIVER = ctypes.util.find_library("cuda") is not None
-#: Python's math raises where a GPU gives NaN or infinity.
-NUMPY_NAMES = {"pow": "power"} | {x: f"arc{x[1:]}" for x in MATH_FUNCTIONS if x[0] == "a"}
-MATH = types.SimpleNamespace(**{x: getattr(np, NUMPY_NAMES.get(x, x)) for x in MATH_FUNCTIONS})
 
 
-def image_of(kernel, capability, threads):
-    """Stands in for PTX."""
-    return b".entry kernel " + pickle.dumps(kernel).hex().encode()
+def image_of(routines, machine, cores):
+    """LLVM's text stands in for PTX."""
+    return [(bundle, text.encode()) for bundle, text in jit._bundles(routines, machine)]
 
 
 def at(address, count, dtype):
@@ -64,20 +58,17 @@ def on_stream(work):
 class Libraries:
     def __init__(self):
         self.calls = collections.Counter()
-        self.memory, self.capacity, self.version = {}, 2**30, 13000
+        self.memory, self.capacity, self.version = {}, 2**32, 13000
+        self.fences = {}
         self.objects, self.captured, self.depth = [None], None, 0
         names = [name for name in dir(self) if re.match("cu[A-Z]", name)]
         self.bindings = types.SimpleNamespace(
             **{name: functools.partial(self.in_driver, name) for name in names}
         )
-        self.library = types.SimpleNamespace()
-        for name, parameters in blas.PROTOTYPES.items():
-            function = functools.partial(self.in_blas, name)
-            setattr(self.library, name, ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(function))
 
     def dispatch(self, name, *arguments):
         self.calls[name] += 1
-        if name.startswith(("cuMem", "cuLaunch", "cuStream", "cuGraph", "cuModule", "cublas")):
+        if name.startswith(("cuMem", "cuLaunch", "cuStream", "cuGraph", "cuModule")):
             assert self.depth, f"{name} without a context"
         return getattr(self, name)(*arguments)
 
@@ -88,14 +79,6 @@ class Libraries:
         except MemoryError:
             return bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
         return (SUCCESS,) if result is None else (SUCCESS, result)
-
-    def in_blas(self, name, *arguments):
-        try:
-            self.dispatch(name, *arguments)
-        except Exception:
-            traceback.print_exc()
-            return FAULT
-        return 0
 
     def new(self, kind, thing=None):
         self.objects.append(thing)
@@ -141,9 +124,6 @@ class Libraries:
     def cuStreamCreate(self, flags):
         return self.new(bindings.CUstream)
 
-    def cublasCreate_v2(self, place):
-        at(place, 1, np.int64)[0] = 1
-
     def cuCtxPushCurrent(self, context):
         self.depth += 1
 
@@ -153,19 +133,23 @@ class Libraries:
     def cuCtxSynchronize(self, *arguments):
         assert self.captured is None
 
-    cuStreamSynchronize = cublasSetStream_v2 = cublasSetWorkspace_v2 = cuCtxSynchronize
+    cuStreamSynchronize = cuCtxSynchronize
 
     def cuMemAlloc(self, size):
         assert self.captured is None and size
         if size + sum(map(len, self.memory.values())) > self.capacity:
             raise MemoryError
-        block = np.full(size, 0xFF, np.uint8)  # NaN, or -1
+        fenced = np.full(size + 3 * FENCE, 0xFF, np.uint8)  # NaN, or -1
+        block = fenced[(start := FENCE + -fenced.ctypes.data % FENCE) :][:size]
         self.memory[block.ctypes.data] = block
+        self.fences[block.ctypes.data] = np.lib.stride_tricks.as_strided(
+            fenced[start - FENCE :], (2, FENCE), (size + FENCE, 1)
+        )
         return bindings.CUdeviceptr(block.ctypes.data)
 
     def cuMemFree(self, address):
         assert self.captured is None
-        del self.memory[address]
+        del self.memory[address], self.fences[address]
 
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
         assert self.captured is None
@@ -186,38 +170,24 @@ class Libraries:
         return lambda: self.device(target, size).fill(byte)
 
     def cuModuleLoadData(self, image):
-        return self.new(bindings.CUmodule, pickle.loads(bytes.fromhex(image.split()[-1].decode())))
+        return self.new(bindings.CUmodule, emulator.load(image.decode()))
 
     def cuModuleGetFunction(self, module, name):
-        kernel = self.objects[int(module)]
-        function = kernel.function(cuda, MATH)
-
-        def quietly(*arguments):
-            with np.errstate(all="ignore"):
-                function(*arguments)
-
-        # The simulator swaps `cuda` for its own in the globals of the function that it is given.
-        twin = types.FunctionType(
-            quietly.__code__, function.__globals__, closure=quietly.__closure__
-        )
-        return self.new(bindings.CUfunction, (kernel, twin))
+        return self.new(bindings.CUfunction, self.objects[int(module)][name.decode()])
 
     @on_stream
     def cuLaunchKernel(
-        self, handle, blocks, gy, gz, threads, by, bz, shared, stream, pointers, extra
+        self, handle, blocks, rows, gz, threads, by, bz, shared, stream, pointers, extra
     ):
-        kernel, function = self.objects[int(handle)]
-        assert blocks > 0 and 0 < threads <= THREADS and (gy, gz, by, bz) == (1, 1, 1, 1)
-        count = 7 * len(kernel.dtypes)
-        words = [
-            at(x, 1, np.int64).item() for x in at(pointers, count + kernel.number_count, np.int64)
-        ]
+        entry, count = self.objects[int(handle)]
+        assert blocks > 0 and 0 < rows < 2**16 and 8 * count <= 32_764
+        assert (gz, threads, by, bz) == (1, emulator.THREADS, 1, 1)
+        words = at(at(pointers, 1, np.int64)[0], count, np.int64).copy()
 
         def run():
-            places = zip(words[4::7], words[5::7], kernel.dtypes, strict=False)
-            # The simulator would copy and wrap plain arrays, which is slow.
-            arrays = [Flat(self.device(*place)) for place in places]
-            FakeCUDAKernel(function, device=False)[blocks, threads](*arrays, *words[count:])
+            emulator.run(entry, blocks, rows, words)
+            for memory in self.fences.values():
+                assert (memory == 0xFF).all(), "a kernel wrote outside its allocation"
 
         return run
 
@@ -239,41 +209,3 @@ class Libraries:
         self.objects[graph] = None
 
     cuGraphExecDestroy = cuGraphDestroy
-
-    @on_stream
-    def gemm(self, dtype, handle, flip_a, flip_b, m, n, k, alpha, *rest):
-        a, b, beta, c, count = rest[:3], rest[3:6], rest[6], rest[7:10], rest[10]
-        assert (at(alpha, 1, dtype)[0], at(beta, 1, dtype)[0]) == (1, 0)
-
-        def matrices(address, leading, stride, rows, columns, is_transposed):
-            if is_transposed:
-                return matrices(address, leading, stride, columns, rows, False).swapaxes(1, 2)
-            assert leading >= rows
-            span = (count - 1) * stride + (columns - 1) * leading + rows
-            strides = np.array([stride, 1, leading]) * np.dtype(dtype).itemsize
-            return np.ndarray(
-                (count, rows, columns), dtype, self.device(address, span, dtype), 0, strides
-            )
-
-        def run():
-            with np.errstate(all="ignore"):
-                product = matrices(*a, m, k, flip_a) @ matrices(*b, k, n, flip_b)
-            matrices(*c, m, n, False)[...] = product
-
-        return run
-
-    cublasSgemmStridedBatched = functools.partialmethod(gemm, np.float32)
-    cublasDgemmStridedBatched = functools.partialmethod(gemm, np.float64)
-
-
-class Flat:
-    """A kernel's array. An index outside it raises."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __getitem__(self, index):
-        return self.array[index]
-
-    def __setitem__(self, index, value):
-        self.array[index] = value

@@ -257,9 +257,13 @@ class Pointer:
         """This pointer as an integer."""
         return Number(self.builder, self.builder.ptrtoint(self.llvm, llvm_type(INT64)), INT64)
 
+    def seen_as(self, dtype: np.dtype) -> Pointer:
+        """The same address, for elements of another dtype."""
+        return Pointer(self.builder, self.llvm, dtype)
+
     def aligned(self, lanes: int) -> Pointer:
         """The same address, which is known to be a multiple of that many elements."""
-        pointer = Pointer(self.builder, self.llvm, self.dtype)
+        pointer = self.seen_as(self.dtype)
         pointer._alignment *= lanes
         return pointer
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from graphkit.backends.cuda.kernels.launches import Chip
+from graphkit.backends.cuda.planning.actions import WHOLE
 from graphkit.backends.cuda.runtime.binding import Binding, Packing
 from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
 from graphkit.backends.interface import Run
@@ -18,7 +19,7 @@ class CudaBackend(CompilingBackend):
 
     gpu: Gpu
 
-    target = Target()
+    target = Target(whole=tuple(WHOLE))
 
     def setting(self) -> Chip:
         return self.gpu.chip

@@ -37,7 +37,7 @@ def wrapped(data: Any) -> Any:
 
 def require_gpu(number: int) -> None:
     """Raise a ValueError that says what is missing, unless this GPU can be used."""
-    if importlib.util.find_spec("numba_cuda") is None:
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
         raise ValueError(
             f"there is no GPU {number} without graphkit's cuda extra. In a clone, run "
             "pip install '.[cuda]', or use C.cpu()."

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkit import ir
 from graphkit.backends.codegen.numbers import Number
 from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.codegen.vector_math import exp_of_negative
@@ -33,7 +32,7 @@ from graphkit.backends.cpu.kernels.small_products import (
     copy_transposed,
     multiply,
 )
-from graphkit.compiler.attention import MAX_WIDTH, AttendBack
+from graphkit.compiler.attention import MAX_WIDTH, AttendBack, Layout, layout_of
 from graphkit.ir import BOOL, INT64, Node
 from graphkit.ir.sizes import evaluate
 
@@ -42,11 +41,11 @@ assert (3 * MAX_WIDTH + 2 * _KEYS + 64) * _QUERIES * 8 <= SCRATCH_BYTES
 
 
 class _Tiles(Kernel):
-    """What both kernels share. `flags` is None, or whether they vary with the query."""
+    """What both kernels share."""
 
-    def __init__(self, dtype: np.dtype, width: int, value_width: int, flags: bool | None) -> None:
-        super().__init__(dtype, width, value_width, flags)
-        self._dtype, self._width, self._value_width, self._flags = dtype, width, value_width, flags
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._dtype, self._width, self._value_width, self._flags = layout
 
     def _begin(self, code: Code, words: Iterator[Number], scratch: Number) -> None:
         self._code, self._lanes = code, code.machine.lanes(self._dtype)
@@ -237,15 +236,9 @@ def attention_launches(
     node: Node, buffers: Sequence[Node], sizes: Mapping[str, int]
 ) -> list[Launch]:
     """For the operands and the results."""
-    is_back = isinstance(node.op, AttendBack)
-    queries, keys, values, _, *flags = node.inputs[4 * is_back :]
-    stack, widths = queries.shape[:-2], (keys.shape[-1], values.shape[-1])
-    own = flags[0].shape[:-2] if flags else ()
-    end = max([axis + 1 for axis, size in enumerate(own) if size != 1], default=0)
-    shape = queries.shape[-2], keys.shape[-2], ir.product(stack[end:]), ir.product(own)
-    layers, *numbers = [evaluate(size, sizes) for size in (ir.product(stack), *shape)]
+    is_back, (layout, counts) = isinstance(node.op, AttendBack), layout_of(node)
+    layers, *numbers = [evaluate(size, sizes) for size in counts]
     items = layers if is_back else layers * ceil_div(numbers[0], _QUERIES)
-    cycles = layers * numbers[0] * numbers[1] * (evaluate(sum(widths), sizes) + 16) // 8
-    kind, chunks = _backward if is_back else _forward, chunk_count(cycles, items)
-    kernel = kind(queries.dtype, *widths, flags[0].shape[-1] != 1 if flags else None)
+    cycles = layers * numbers[0] * numbers[1] * (layout.width + layout.value_width + 16) // 8
+    kernel, chunks = (_backward if is_back else _forward)(layout), chunk_count(cycles, items)
     return [Launch(kernel, [chunks, items, *numbers, *buffers], chunks, cycles)]

@@ -18,7 +18,7 @@ from graphkit.compiler.access import CHECK_COST, GATHER_COST
 from graphkit.compiler.nest import Check, Compute, Load, Nest, Write
 from graphkit.compiler.unrolling import unrolled
 from graphkit.ir import FLOAT32, FLOAT64, Size
-from graphkit.ir.sizes import estimate
+from graphkit.ir.sizes import divides, estimate
 
 #: The inner loops together turn at most this often, which keeps their float32 sums accurate.
 _MAX_INNER_TURNS = 512
@@ -96,7 +96,7 @@ def _waits_for_itself(nest: Nest, vector: int, lanes: int) -> bool:
         and all(ir.FUNCTIONS[x].cost < 50 for x in functions - {"cast"})
         and all(x.lookup is None and x.step(vector) in (0, 1) for x in nest.addresses())
         and estimate(ir.product(nest.extents)) >= _LARGE
-        and (extent // width * width == extent or estimate(extent, 1) >= 8 * width)
+        and (divides(width, extent) or estimate(extent, 1) >= 8 * width)
     )
 
 

@@ -1,1 +1,1 @@
-"""Internal: a kernel for each kind of step, and its way to PTX."""
+"""Internal: the kernels, in the language that the CPU's are written in."""

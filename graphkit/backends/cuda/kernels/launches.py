@@ -1,45 +1,47 @@
-"""What is put on a GPU's stream. Buffers are named here, and get their addresses later."""
+"""A kernel with what it takes to run it. Buffers are named here, and get their addresses later."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from graphkit.backends.cuda.kernels.source import Kernel
-from graphkit.compiler.memory import Temporary
+from graphkit.backends.cuda.kernels.thread import Kernel
+from graphkit.compiler.memory import Temporary, byte_count
 from graphkit.ir import Node
 
 Area: TypeAlias = Node | Temporary
 
-#: How many checks have failed in this run, with the bound of the first; and the first bad value.
-#: After a failure every kernel does nothing, so no bad index is used and no parameter is updated.
-FAILED, CULPRIT = Temporary(16), Temporary(8)
+#: How many checks have failed in this run, then the bound and the value of the first.
+FAILED = Temporary(24)
+
+_BLOCKS_PER_PROCESSOR = 8
 
 
 class Chip(NamedTuple):
-    """What kernels are planned for."""
+    """What work is planned for. Without any `processors`, that is a single block of a chain."""
 
-    #: The threads of a block: a power of 4.
-    threads: int
-    #: How many blocks keep it busy.
-    blocks: int
-    has_blas: bool
+    processors: int
+    #: The names of NVIDIA's libraries that may be called.
+    libraries: frozenset[str] = frozenset()
+
+    @property
+    def blocks(self) -> int:
+        """How many keep it busy."""
+        return max(1, _BLOCKS_PER_PROCESSOR * self.processors)
 
 
 class Launch(NamedTuple):
-    """A kernel on a grid."""
+    """`blocks` is the most that have work to do, and `work` a rough count of elements."""
 
     kernel: Kernel
     blocks: int
-    threads: int
     buffers: Sequence[Area]
     numbers: Sequence[int]
+    writes: Sequence[Area]
+    work: int
 
 
-class Clear(NamedTuple):
-    """Fills its one buffer with zeros."""
-
-    buffers: Sequence[Area]
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    """The quotient, rounded up."""
-    return -(-numerator // denominator)
+def is_narrow(buffers: Iterable[Area], sizes: Mapping[str, int], *counts: int) -> bool:
+    """Whether 32 bits hold every offset into the buffers and every count, with room to spare."""
+    elements = [
+        byte_count(x, sizes) // (x.dtype.itemsize if isinstance(x, Node) else 1) for x in buffers
+    ]
+    return max(*elements, *counts, 0) < 2**30

@@ -1,267 +1,289 @@
-"""A loop nest as CUDA kernels.
+"""The kernel for a loop nest, or for several that work on the same rows.
 
-Neighbouring threads take neighbouring turns of the loop along which most addresses are consecutive,
-so their loads coalesce. A reduction is folded by each thread, then by its block in shared memory,
-then, if several blocks shared it, by a second kernel. A scatter adds atomically.
+The loops of a nest are kept or folded. A turn of the kept ones is a result, and has a group of
+threads. Those share the turns of the folded loops, and then combine their totals. Neighbouring
+threads take neighbouring elements, up to four each, so that their loads join into wide ones.
+
+In a softmax or a normalisation, a row's total is needed all along that row. So those nests are
+stages of one kernel. A thread has the same elements in each stage, and keeps them in registers.
 """
 
-from __future__ import annotations
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import functools
-from collections.abc import Mapping, Sequence
-
-import numpy as np
-
-from graphkit.backends.cuda.kernels.launches import (
-    CULPRIT,
-    FAILED,
-    Area,
-    Chip,
-    Clear,
-    Launch,
-    ceil_div,
+from graphkit.backends.codegen.functions import cast, to_index
+from graphkit.backends.codegen.numbers import Number, Pointer
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.cuda.kernels.thread import (
+    FUNCTIONS,
+    THREADS,
+    Grid,
+    Kernel,
+    gathered,
+    vector_at,
 )
-from graphkit.backends.cuda.kernels.source import (
-    Source,
-    cast,
-    constant,
-    element,
-    formula,
-    type_name,
-)
-from graphkit.compiler.memory import Temporary
 from graphkit.compiler.nest import (
     Address,
     Check,
     Compute,
     Constant,
     Index,
+    Instruction,
     Load,
     Nest,
     Write,
     loop_name,
-    operands_of,
 )
-from graphkit.ir import FLOAT64, INT64, identity_of, product, symbol
-from graphkit.ir.sizes import evaluate
+from graphkit.ir import FLOAT32, INT64, Size, identity_of, product, symbol
+from graphkit.ir.sizes import coefficient, divides, evaluate, symbols_of
 
-#: A thread folds at most about this many elements, which keeps float32 sums accurate.
-_MAX_TURNS = 512
-#: Further blocks share a reduction only if each thread still has this many.
-_MIN_TURNS = 8
-_WARP = 32
+#: A row stays in registers if a thread has at most this many turns of it.
+_HELD_TURNS = 4
 
 
-def nest_launches(
-    nest: Nest, buffers: Sequence[Area], sizes: Mapping[str, int], chip: Chip
-) -> list[Launch | Clear]:
-    """All that it takes to run a nest."""
-    scattered = {x.address.buffer for x in nest.writes if x.address.lookup is not None}
-    return [
-        *[Clear([buffers[number]]) for number in sorted(scattered)],
-        *[x for part in _parts(nest, chip) for x in part.launches(buffers, sizes)],
-    ]
+class Stage(NamedTuple):
+    """A nest whose buffers are the kernel's. Its loops are listed with the fastest last."""
+
+    nest: Nest
+    kept: tuple[int, ...]
+    folded: tuple[int, ...]
+    #: The loop along which a thread takes several elements.
+    vector: int | None
+
+    def turns(self, loops: Sequence[int], lanes: int = 1) -> Size:
+        """How many turns these loops have together."""
+        return product(self.nest.extents[x] // (lanes if x == self.vector else 1) for x in loops)
 
 
-def merge_launches(
-    combine: str, dtype: np.dtype, partial: Temporary, result: Area, parts: int, chip: Chip
-) -> list[Launch | Clear]:
-    """Fold the `parts` arrays that lie one after another in `partial`."""
-    part, position, length = symbol(loop_name(0)), symbol(loop_name(1)), symbol("length")
-    load = Load(Address(0, part * length + position), None, dtype)
-    nest = Nest(
-        (symbol("parts"), length), (load,), (Write(Address(1, position), 0, combine, length),)
-    )
-    sizes = {"parts": parts, "length": partial.size // dtype.itemsize // parts}
-    return nest_launches(nest, (partial, result), sizes, chip)
+class Shape(NamedTuple):
+    """How threads share the work."""
+
+    lanes: int
+    group: int
+    #: Whether blocks write to copies of the sums, which are merged later. The first number that the
+    #: kernel takes is then how many parts a fold has, and the second how many copies a scatter.
+    has_copies: bool
+    #: Which buffers start at a multiple of `lanes` elements.
+    aligned: tuple[bool, ...]
 
 
-def _is_reduction(write: Write) -> bool:
+def is_fold(write: Write) -> bool:
+    """Whether it is a reduction, and not a plain store or a scatter."""
     return write.combine is not None and write.address.lookup is None
 
 
-@functools.lru_cache(maxsize=1024)
-def _parts(nest: Nest, chip: Chip) -> list[_Part]:
-    """A kernel for each set of loops that is reduced over. The other writes join the last."""
-    groups: dict[tuple[int, ...], list[Write]] = {}
-    for write in filter(_is_reduction, nest.writes):
-        folded = tuple(x for x in range(len(nest.extents)) if write.address.step(x) == 0)
-        groups.setdefault(folded, []).append(write)
-    others = [write for write in nest.writes if not _is_reduction(write)]
-    groups.setdefault([(), *groups][-1], []).extend(others)
-    return [_Part(nest._replace(writes=(*x,)), folded, chip) for folded, x in groups.items()]
+def symbols_in(stages: Sequence[Stage]) -> list[str]:
+    """The sizes that the kernel takes."""
+    return sorted({name for stage in stages for name in stage.nest.size_symbols()})
 
 
-class _Part:
-    """One kernel. A block works on `rows` results at a time, with `lanes` threads for each."""
+class Nests(Kernel):
+    """Stages with equally many results."""
 
-    def __init__(self, nest: Nest, folded: tuple[int, ...], chip: Chip) -> None:
-        self._nest, self._chip, self._symbols = nest, chip, nest.size_symbols()
-        self._reductions = list(filter(_is_reduction, nest.writes))
-        needed = {x for write in nest.writes for x in (write.value, write.address.lookup)}
-        for number, item in reversed(list(enumerate(nest.body))):
-            if number in needed or isinstance(item, Check):
-                needed.update([number, *operands_of(item)])
-        self._body = {number: item for number, item in enumerate(nest.body) if number in needed}
-        loads = [item for item in self._body.values() if isinstance(item, Load)]
-        self._dtypes = {x.address.buffer: x.dtype for x in loads}
-        self._dtypes |= {x.address.buffer: nest.body[x.value].dtype for x in nest.writes}
-        # There is no atomic addition of narrow integers.
-        self._is_serial = any(
-            x.address.lookup is not None and nest.body[x.value].dtype.itemsize < 4
-            for x in nest.writes
-        )
-        addresses = [x.address for x in loads] + [x.address for x in nest.writes]
-        fastest_first = sorted(
-            reversed(range(len(nest.extents))),
-            key=lambda loop: -sum(address.step(loop) == 1 for address in addresses),
-        )
-        self._kept = [loop for loop in fastest_first if loop not in folded]
-        self._folded = [loop for loop in fastest_first if loop in folded]
-        self._are_lanes_neighbours = bool(folded) and fastest_first[0] in folded
-        self._results, self._turns = [
-            product(nest.extents[loop] for loop in loops) for loops in (self._kept, self._folded)
-        ]
-        arrays = {"failed": INT64, "culprit": FLOAT64}
-        arrays |= {f"buffer{number}": dtype for number, dtype in self._dtypes.items()}
-        self._source = Source(arrays, ["rows", "parts"] * bool(self._reductions), self._symbols)
-        if self._reductions:
-            self._write_block_loop()
+    def __init__(self, stages: tuple[Stage, ...], shape: Shape, is_narrow: bool) -> None:
+        dtypes = {k: dtype for stage in stages for k, dtype in stage.nest.dtypes().items()}
+        super().__init__([dtypes[k] for k in range(len(dtypes))], is_narrow, stages, shape)
+        self._stages, self._shape = stages, shape
+        self.can_fail = any(isinstance(item, Check) for x in stages for item in x.nest.body)
+
+    def write(self, code: Grid, buffers: list[Pointer], numbers: list[Number]) -> None:
+        first, (lanes, group, has_copies, _) = self._stages[0], self._shape
+        parts, copies = [x.to(code.index) for x in numbers[:2]] if has_copies else (1, 1)
+        sizes = dict(zip(symbols_in(self._stages), numbers[2 * has_copies :], strict=True))
+        writer, slots = _Writer(code, self._shape, buffers, sizes), THREADS // group
+        if first.vector in first.folded:
+            slot, member, apart = code.place // group, code.place % group, 1
         else:
-            self._write_grid_loop()
-        self._kernel = self._source.kernel()
+            slot, member, apart = code.place % slots, code.place // slots, slots
+        results = writer.size(first.turns(first.kept, lanes))
+        tiles = ceil_div(results, slots)
+        with code.loop(code.block, tiles * parts, code.blocks) as tile:
+            part, tile = (tile // tiles, tile % tiles) if has_copies else (code.number(0), tile)
+            writer.counters |= {"part": part, "copy": code.block % copies}
+            # A thread without a result repeats the last, since it must take part in each shuffle.
+            result = tile * slots + slot
+            share = _Share(result < results, member, part * group + member, parts * group, apart)
+            for stage in self._stages:
+                writer.write_stage(stage, result.at_most(results - 1), share)
 
-    def launches(self, buffers: Sequence[Area], sizes: Mapping[str, int]) -> list[Launch | Clear]:
-        chip = self._chip._replace(threads=1, blocks=1) if self._is_serial else self._chip
-        results, turns = evaluate(self._results, sizes), evaluate(self._turns, sizes)
-        own, numbers = {k: buffers[k] for k in self._dtypes}, [sizes[x] for x in self._symbols]
-        blocks, merges = ceil_div(results, chip.threads), []
-        if self._reductions:
-            rows, parts = self._shares(results, turns, chip)
-            blocks, numbers = ceil_div(results, rows) * parts, [rows, parts, *numbers]
-            for write in self._reductions if parts > 1 else ():
-                number, combine = write.address.buffer, str(write.combine)
-                dtype = self._dtypes[number]
-                own[number] = partial = Temporary(parts * results * dtype.itemsize)
-                merges += merge_launches(combine, dtype, partial, buffers[number], parts, chip)
-        arrays = [FAILED, CULPRIT, *own.values()]
-        grid = max(1, min(blocks, chip.blocks)), chip.threads
-        return [Launch(self._kernel, *grid, arrays, numbers), *merges]
 
-    def _shares(self, results: int, turns: int, chip: Chip) -> tuple[int, int]:
-        """How many results a block takes at a time, and how many blocks share each."""
-        if self._are_lanes_neighbours:
-            rows = chip.threads // min(chip.threads, _power_of_two(ceil_div(turns, 4)))
-        else:
-            rows = chip.threads // min(chip.threads, _power_of_two(ceil_div(turns, _MIN_TURNS)))
-            rows = min(max(rows, _WARP), chip.threads, _power_of_two(results))
-        each = ceil_div(turns, chip.threads // rows)
-        busy = min(chip.blocks // ceil_div(results, rows), each // _MIN_TURNS)
-        return rows, max(1, busy, each // _MAX_TURNS)
+class _Share(NamedTuple):
+    """A thread's place in its group, and its turns of the folded loops."""
 
-    def _write_grid_loop(self) -> None:
-        source = self._source
-        source.add(f"count = {source.size(self._results)} if failed[0] == 0 else 0")
-        source.add("first = cuda.blockIdx.x * np.int64(cuda.blockDim.x) + cuda.threadIdx.x")
-        with source.block("for result in range(first, count, cuda.gridDim.x * cuda.blockDim.x)"):
-            self._split("result", self._kept)
-            self._write_turn()
+    is_busy: Number
+    member: Number
+    start: Number
+    step: Number | int
+    apart: int
 
-    def _write_block_loop(self) -> None:
-        source, results = self._source, self._source.size(self._results)
-        folds = [(x, self._nest.body[x.value].dtype) for x in self._reductions]
-        for k, (_, dtype) in enumerate(folds):
-            source.add(f"shared{k} = cuda.shared.array({self._chip.threads}, {type_name(dtype)})")
-        source.add("thread, lanes = np.int64(cuda.threadIdx.x), cuda.blockDim.x // rows")
-        if self._are_lanes_neighbours:
-            source.add("row, lane, apart = thread // lanes, thread % lanes, 1")
-        else:
-            source.add("row, lane, apart = thread % rows, thread // rows, rows")
-        source.add(f"tiles = ({results} + rows - 1) // rows")
-        with source.block("for tile in range(cuda.blockIdx.x, tiles * parts, cuda.gridDim.x)"):
-            source.add("part, result = tile // tiles, tile % tiles * rows + row")
-            # Idle threads must reach the barriers too.
-            source.add(f"is_busy = result < {results} and failed[0] == 0")
-            self._split("result", self._kept)
-            for k, (write, dtype) in enumerate(folds):
-                source.add(f"total{k} = {constant(identity_of(str(write.combine), dtype), dtype)}")
-            source.add(f"count = {source.size(self._turns)} if is_busy else 0")
-            with source.block("for turn in range(part * lanes + lane, count, parts * lanes)"):
-                self._split("turn", self._folded)
-                self._write_turn()
-            source.add("width = lanes // 2")
-            with source.block("while width > 0"):
-                source.add(*[f"shared{k}[thread] = total{k}" for k in range(len(folds))])
-                source.add("cuda.syncthreads()")
-                with source.block("if lane < width"):
-                    for k, write in enumerate(self._reductions):
-                        source.add(f"other{k} = shared{k}[thread + width * apart]")
-                        self._fold(write, f"other{k}")
-                source.add("cuda.syncthreads()", "width //= 2")
-            with source.block("if is_busy and lane == 0"):
-                for k, write in enumerate(self._reductions):
-                    place = f"part * {results} + {source.size(write.address.offset)}"
-                    source.add(f"{element(f'buffer{write.address.buffer}', place)} = total{k}")
 
-    def _split(self, number: str, loops: list[int]) -> None:
-        self._source.split(number, [(loop_name(x), self._nest.extents[x]) for x in loops])
+class _Writer:
+    """Writes one stage after another."""
 
-    def _fold(self, write: Write, value: str) -> None:
-        total, dtype = f"total{self._reductions.index(write)}", self._nest.body[write.value].dtype
-        self._source.add(f"{total} = {formula(str(write.combine), (total, value), dtype)}")
+    def __init__(
+        self, code: Grid, shape: Shape, buffers: list[Pointer], sizes: dict[str, Number]
+    ) -> None:
+        self._code, self._shape, self._buffers, self._sizes = code, shape, buffers, sizes
+        self.counters = {name: size.to(code.index) for name, size in sizes.items()}
+        #: What earlier stages wrote to a buffer: for the whole row, or in one of a thread's turns.
+        self._held: dict[tuple[int, int | None], Number] = {}
 
-    def _write_turn(self) -> None:
-        source = self._source
-        for number, item in self._body.items():
-            if isinstance(item, Check):
-                self._write_check(f"v{number}", item)
-            else:
-                source.add(f"v{number} = {self._value(item)}")
-        for write in self._nest.writes:
-            buffer, place = f"buffer{write.address.buffer}", self._position(write.address)
-            if _is_reduction(write):
-                self._fold(write, f"v{write.value}")
-            elif write.combine and not self._is_serial:
-                source.add(f"cuda.atomic.add({buffer}, np.uint64({place}), v{write.value})")
-            else:
-                source.add(f"{element(buffer, place)} {'+' * bool(write.combine)}= v{write.value}")
+    def size(self, size: Size) -> Number:
+        return self._code.number(evaluate(size, self.counters))
 
-    def _value(self, item: Constant | Index | Load | Compute) -> str:
+    def write_stage(self, stage: Stage, result: Number, share: _Share) -> None:
+        code, nest, self._stage = self._code, stage.nest, stage
+        self._lanes = 1 if stage.vector is None else self._shape.lanes
+        self._split(result, stage.kept)
+        is_first = share.is_busy & share.member.equals(0)
+        if not stage.folded:
+            self._write_turn(None, is_first)
+            return
+        totals = {x: code.variable(self._identity(x)) for x in nest.writes if is_fold(x)}
+        for number, turn, is_real in self._turns(share):
+            self._split(turn, stage.folded)
+            values = self._write_turn(number, share.is_busy & is_real)
+            for write, total in totals.items():
+                term = is_real.select(values[write.value], self._identity(write))
+                total.set(FUNCTIONS[str(write.combine)](total.get(), term))
+        self._split(code.number(0), stage.folded)
+        for write, total in totals.items():
+            value, combine = total.get(), str(write.combine)
+            value = value.fold(FUNCTIONS[combine]) if stage.vector in stage.folded else value
+            value = code.fold_across(value, combine, self._shape.group, share.apart)
+            self._held[write.address.buffer, None] = value
+            with code.when(is_first):
+                self._store(self._in_copy(write, "part"), value, values)
+
+    def _turns(self, share: _Share) -> Iterator[tuple[int | None, Number, Number]]:
+        """This thread's turns: the number of each if they are written out, and if it exists."""
+        code, count = self._code, self._stage.turns(self._stage.folded, self._lanes)
+        group, always = self._shape.group, code.number(0).equals(0)
+        if self._shape.has_copies or not isinstance(count, int) or count > _HELD_TURNS * group:
+            with code.loop(share.start, self.size(count), share.step) as turn:
+                yield None, turn, always
+            return
+        for number, first in enumerate(range(0, count, group)):
+            turn = share.member + first
+            is_whole = first + group <= count
+            yield number, turn.at_most(count - 1), always if is_whole else turn < count
+
+    def _identity(self, write: Write) -> Number:
+        dtype = self._stage.nest.body[write.value].dtype
+        return self._code.number(identity_of(str(write.combine), dtype), dtype, self._lanes)
+
+    def _split(self, number: Number, loops: Sequence[int]) -> None:
+        """Set the counters to the digits of a number."""
+        for loop in reversed(loops):
+            radix = self.size(self._stage.turns([loop], self._lanes))
+            digit, number = (
+                (number, number) if loop == loops[0] else (number % radix, number // radix)
+            )
+            self.counters[loop_name(loop)] = digit * (
+                self._lanes if loop == self._stage.vector else 1
+            )
+
+    def _write_turn(self, turn: int | None, is_wanted: Number) -> list[Number]:
+        values: list[Number] = []
+        for item in self._stage.nest.body:
+            values.append(self._instruction(item, values, turn))
+        writes = [x for x in self._stage.nest.writes if not is_fold(x)]
+        if turn is not None or not self._stage.folded:
+            self._held |= {(x.address.buffer, turn): values[x.value] for x in writes}
+        with self._code.when(is_wanted):
+            for write in writes:
+                value = values[write.value].spread(self._lanes)
+                if write.combine:
+                    self._scatter(self._in_copy(write, "copy"), value, values)
+                else:
+                    self._store(write.address, value, values)
+        return values
+
+    def _instruction(self, item: Instruction, values: list[Number], turn: int | None) -> Number:
         if isinstance(item, Constant):
-            return constant(item.value, item.dtype)
+            return self._code.number(item.value, item.dtype)
         if isinstance(item, Index):
-            return f"np.int64{self._source.size(item.expression)}"
-        if isinstance(item, Load):
-            loaded = element(f"buffer{item.address.buffer}", self._position(item.address))
-            otherwise = f" if v{item.guard} else {constant(0, item.dtype)}"
-            return loaded if item.guard is None else loaded + otherwise
-        operands = [f"v{operand}" for operand in item.operands]
-        if item.function == "cast":
-            return cast(operands[0], self._nest.body[item.operands[0]].dtype, item.dtype)
-        return formula(item.function, operands, item.dtype)
+            first, step = map(self._wide, (item.expression, self._step(item.expression)))
+            is_same = self._lanes == 1 or self._step(item.expression) == 0
+            return first if is_same else first + self._code.ramp(self._lanes) * step
+        if isinstance(item, Compute):
+            operands = [values[operand] for operand in item.operands]
+            if item.function == "cast":
+                return cast(operands[0], item.dtype)
+            return FUNCTIONS[item.function](*operands)
+        guard = None if item.guard is None else values[item.guard]
+        if isinstance(item, Check):
+            return self._check(item, values[item.value], guard)
+        for key in ((item.address.buffer, None), (item.address.buffer, turn)):
+            if key in self._held:
+                return self._held[key]
+        return self._load(item, guard, values)
 
-    def _position(self, address: Address) -> str:
-        offset, stride = map(self._source.size, (address.offset, address.stride))
-        if address.lookup is None:
-            return offset
-        return f"{offset} + np.int64(v{address.lookup}) * {stride}"
+    def _wide(self, size: Size) -> Number:
+        counters = {
+            name: x.to(INT64) for name, x in self.counters.items() if name in symbols_of(size)
+        }
+        return self._code.number(evaluate(size, counters | self._sizes), INT64)
 
-    def _write_check(self, name: str, item: Check) -> None:
-        source, value, dtype = self._source, f"v{item.value}", self._nest.body[item.value].dtype
-        bound = source.size(item.bound)
-        if dtype.kind == "f":
-            is_whole = f"abs({value}) < {constant(2.0**62, dtype)}"
-        else:
-            is_whole = f"{value} < np.uint64({2**62})" if dtype == np.uint64 else "True"
-        source.add(f"index = np.int64({value}) if {is_whole} else np.int64({-(2**62)})")
-        is_fail = isinstance(item.bound, int) and item.bound < 0
-        is_wrong = "index != 0" if is_fail else f"not -{bound} <= index < {bound}"
-        with source.block(f"if {is_wrong}" + f" and v{item.guard}" * (item.guard is not None)):
-            with source.block("if cuda.atomic.add(failed, 0, 1) == 0"):
-                source.add(f"failed[1], culprit[0] = {bound}, np.float64({value})")
-            source.add("break")
-        source.add(f"{name} = {type_name(item.dtype)}(index + {bound} if index < 0 else index)")
+    def _check(self, item: Check, value: Number, guard: Number | None) -> Number:
+        index, is_wrong = to_index(value, bound := self._wide(item.bound), item)
+        is_wrong = is_wrong if guard is None else is_wrong & guard
+        for lane in range(is_wrong.lanes):
+            with self._code.when(is_wrong.lane(lane), likely=False):
+                self._code.fail(value.lane(lane), bound)
+        return index
 
+    # ---- Memory
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+    def _step(self, size: Size) -> Size:
+        vector = self._stage.vector
+        return 0 if vector is None else coefficient(size, loop_name(vector))
+
+    def _in_copy(self, write: Write, counter: str) -> Address:
+        shift = symbol(counter) * write.size if self._shape.has_copies else 0
+        return write.address._replace(offset=write.address.offset + shift)
+
+    def _cell(
+        self, address: Address, values: list[Number], lane: int = 0, guard: Number | None = None
+    ) -> Pointer:
+        offset = self.size(address.offset + lane * self._step(address.offset))
+        if address.lookup is not None:
+            found = values[address.lookup].lane(lane).to(self._code.index)
+            offset += found * self.size(address.stride)
+        # On padding it reads the first element, which no result depends on.
+        offset = offset if guard is None else guard.lane(lane).select(offset, 0)
+        return self._buffers[address.buffer] + offset
+
+    def _is_one_place(self, address: Address, values: list[Number]) -> bool:
+        return address.lookup is None or values[address.lookup].lanes == 1
+
+    def _is_aligned(self, address: Address, values: list[Number]) -> bool:
+        """Whether the lanes are neighbours that one instruction can take."""
+        if self._step(address.offset) != 1 or not self._is_one_place(address, values):
+            return False
+        rest = evaluate(address.offset, {loop_name(self._stage.vector or 0): 0})
+        is_even = divides(self._lanes, rest) and divides(self._lanes, address.stride)
+        return is_even and self._shape.aligned[address.buffer]
+
+    def _load(self, item: Load, guard: Number | None, values: list[Number]) -> Number:
+        address, lanes = item.address, self._lanes
+        if guard is None or guard.lanes == 1:
+            if self._is_aligned(address, values):
+                return vector_at(self._cell(address, values, 0, guard), lanes).load(lanes)
+            if self._step(address.offset) == 0 and self._is_one_place(address, values):
+                lanes = 1
+        return gathered([self._cell(address, values, k, guard).load() for k in range(lanes)])
+
+    def _store(self, address: Address, value: Number, values: list[Number]) -> None:
+        if self._is_aligned(address, values):
+            vector_at(self._cell(address, values), value.lanes).store(value)
+            return
+        for lane in range(value.lanes):
+            self._cell(address, values, lane).store(value.lane(lane))
+
+    def _scatter(self, address: Address, value: Number, values: list[Number]) -> None:
+        if (value.dtype, value.lanes) == (FLOAT32, 4) and self._is_aligned(address, values):
+            self._code.add_atomically(self._cell(address, values), value)
+            return
+        for lane in range(value.lanes):
+            self._code.add_atomically(self._cell(address, values, lane), value.lane(lane))

@@ -1,127 +1,141 @@
-"""Matrix products: by cuBLAS where it can read the operands, and otherwise by a tiled kernel.
+"""The tiled matrix product, for what NVIDIA's libraries do not take.
 
-The kernel also does convolutions, whose left operand is a view of windows with several strides.
+A block makes a tile of the result. It copies a slab of each operand to shared memory, and each
+thread multiplies the two for a few rows and columns, which it holds in registers. The rows and the
+depth of the left operand may each run over several axes, so it does convolutions too.
 """
 
-import functools
 import itertools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from graphkit.backends.cuda.kernels.launches import Area, Chip, Clear, Launch, ceil_div
-from graphkit.backends.cuda.kernels.nests import merge_launches
-from graphkit.backends.cuda.kernels.source import Kernel, Source, constant, element, type_name
-from graphkit.backends.cuda.libraries.blas import Gemm, as_gemm
-from graphkit.compiler.memory import Temporary
-from graphkit.compiler.steps import Matrices, Product
-from graphkit.ir import Node, Size
-from graphkit.ir.sizes import evaluate, symbols_of
+from graphkit.backends.codegen.numbers import Number, Pointer
+from graphkit.backends.codegen.statements import ceil_div
+from graphkit.backends.cuda.kernels.thread import THREADS, Grid, Kernel, vector_at
 
-#: Each thread holds this many rows and columns of the result in registers.
-_HELD = 4
-#: Blocks share the depth of a product with few results only if each gets this much of it.
-_MIN_DEPTH = 256
-
-_Levels = Sequence[tuple[Size, Size]]
+#: The threads of a block are a square with this side, which is also the depth of a slab.
+SIDE = 16
+assert SIDE * SIDE == THREADS
 
 
-def product_launches(
-    work: Product, buffers: Sequence[Node], sizes: Mapping[str, int], chip: Chip
-) -> list[Launch | Clear | Gemm]:
-    """For the left operand, the right one and the result."""
-    if chip.has_blas and (gemm := as_gemm(work, buffers, sizes)):
-        return [gemm]
-    stack, rows, depth, columns = [evaluate(size, sizes) for size in work[:4]]
-    dtype, tile = buffers[0].dtype, _HELD * math.isqrt(chip.threads)
-    tiles = stack * ceil_div(rows, tile) * ceil_div(columns, tile)
-    parts = max(1, min(chip.blocks // max(tiles, 1), depth // _MIN_DEPTH))
-    arrays: list[Area] = list(buffers)
-    merges: list[Launch | Clear] = []
-    if parts > 1:
-        arrays[-1] = partial = Temporary(parts * stack * rows * columns * dtype.itemsize)
-        merges = merge_launches("add", dtype, partial, buffers[-1], parts, chip)
-    numbers = [parts, *[sizes[name] for name in _symbols(work)]]
-    grid = max(1, min(tiles * parts, chip.blocks)), chip.threads
-    return [Launch(_tiled(work, dtype, chip.threads), *grid, arrays, numbers), *merges]
+class Operand(NamedTuple):
+    """Its lines are the rows of the left operand, or the columns of the right."""
+
+    #: How many lines a thread holds: 4 or 8.
+    held: int
+    line_levels: int
+    depth_levels: int
+    #: Whether neighbours in memory are along the depth.
+    is_along_depth: bool
+
+    @property
+    def tile(self) -> int:
+        """How many lines a block has."""
+        return self.held * SIDE
 
 
-def _symbols(work: Product) -> list[str]:
-    levels = itertools.chain(*work.left_rows, *work.left_depth)
-    return sorted(symbols_of(*work[:4], *work.left, *work.right, *levels))
+class Tiled(Kernel):
+    """Its numbers: the stack, rows, depth, columns and parts of the depth, then each `_Slab`'s."""
+
+    can_be_linked = False
+
+    def __init__(
+        self, dtype: np.dtype, left: Operand, right: Operand, is_aligned: bool, is_narrow: bool
+    ) -> None:
+        super().__init__([dtype] * 3, is_narrow, left, right, is_aligned)
+        self._left, self._right, self._is_aligned = left, right, is_aligned
+
+    def write(self, code: Grid, buffers: list[Pointer], numbers: list[Number]) -> None:
+        words = (x.to(code.index) for x in numbers)
+        stack, rows, depth, columns, parts = itertools.islice(words, 5)
+        left = _Slab(code, "left", self._left, buffers[0], rows, words)
+        right = _Slab(code, "right", self._right, buffers[1], columns, words)
+        down, across = ceil_div(rows, self._left.tile), ceil_div(columns, self._right.tile)
+        high, low = code.place // SIDE, code.place % SIDE
+        with code.loop(code.block, parts * stack * down * across, code.blocks) as tile:
+            layer = tile // across // down  # of the result, in which each part has a whole stack
+            top, start = tile // across % down * self._left.tile, tile % across * self._right.tile
+            left.move_to(layer % stack, top)
+            right.move_to(layer % stack, start)
+            zero = code.number(0, self.dtypes[0], 4)
+            places = itertools.product(range(self._left.held), range(self._right.held // 4))
+            totals = {place: code.variable(zero) for place in places}
+            with code.loop(layer // stack * SIDE, depth, parts * SIDE) as done:
+                fetched = [slab.fetch(done, depth) for slab in (left, right)]
+                code.barrier()
+                for slab, values in zip((left, right), fetched, strict=True):
+                    slab.keep(values)
+                code.barrier()
+                with code.loop(0, SIDE) as k:
+                    factors, vectors = left.held(k, high), right.held(k, low)
+                    for (i, j), total in totals.items():
+                        factor = factors[i // 4].lane(i % 4)
+                        total.set(vectors[j].intrinsic("fmuladd", factor, total.get()))
+            for (i, j), total in totals.items():
+                row = top + high * 4 + (i // 4 * 4 * SIDE + i % 4)
+                column = start + low * 4 + j * 4 * SIDE
+                cell = buffers[2] + ((layer * rows + row) * columns + column)
+                for lane in range(1 if self._is_aligned else 4):
+                    with code.when((row < rows) & (column + lane < columns)):
+                        if self._is_aligned:
+                            vector_at(cell, 4).store(total.get())
+                        else:
+                            (cell + lane).store(total.get().lane(lane))
 
 
-@functools.lru_cache(maxsize=1024)
-def _tiled(work: Product, dtype: np.dtype, threads: int) -> Kernel:
-    """A block stages a slab of each operand in shared memory, and multiplies the two."""
-    source = Source(dict.fromkeys(["left", "right", "out"], dtype), ["parts"], _symbols(work))
-    side, name = math.isqrt(threads), type_name(dtype)
-    tile, held = _HELD * side, list(itertools.product(range(_HELD), repeat=2))
-    stack, rows, depth, columns = map(source.size, work[:4])
-    source.add(
-        # The odd width keeps threads that write down a column on different memory banks.
-        f"left_slab = cuda.shared.array(({side}, {tile + 1}), {name})",
-        f"right_slab = cuda.shared.array(({side}, {tile + 1}), {name})",
-        f"low, high = np.uint32(cuda.threadIdx.x % {side}), np.uint32(cuda.threadIdx.x // {side})",
-    )
-    down, across = [(size + tile - 1) // tile for size in (work.rows, work.columns)]
-    tiles = source.size(work.stack * down * across)
-    with source.block(f"for tile in range(cuda.blockIdx.x, {tiles} * parts, cuda.gridDim.x)"):
-        digits = [("across", across), ("down", down), ("matrix", work.stack), ("part", 0)]
-        source.split("tile", digits)
-        source.add(*[f"total{i}{j} = {constant(0, dtype)}" for i, j in held])
-        with source.block(f"for start in range(part * {side}, {depth}, parts * {side})"):
-            left_rows = work.left_rows or [(work.rows, work.left.row_stride)]
-            left_depth = work.left_depth or [(work.depth, work.left.column_stride)]
-            right = (
-                [(work.columns, work.right.column_stride)],
-                [(work.depth, work.right.row_stride)],
-            )
-            _stage(source, "left", "down", work.left, left_rows, left_depth, side, dtype)
-            _stage(source, "right", "across", work.right, *right, side, dtype)
-            source.add("cuda.syncthreads()")
-            with source.block(f"for k in range({side})"):
-                for i in range(_HELD):
-                    source.add(f"a{i} = left_slab[k, high + {i * side}]")
-                    source.add(f"b{i} = right_slab[k, low + {i * side}]")
-                source.add(*[f"total{i}{j} = {name}(total{i}{j} + a{i} * b{j})" for i, j in held])
-            source.add("cuda.syncthreads()")
-        for i, j in held:
-            source.add(f"row = down * {tile} + np.int64(high) + {i * side}")
-            source.add(f"column = across * {tile} + np.int64(low) + {j * side}")
-            with source.block(f"if row < {rows} and column < {columns}"):
-                place = f"((part * {stack} + matrix) * {rows} + row) * {columns} + column"
-                source.add(f"{element('out', place)} = total{i}{j}")
-    return source.kernel()
+class _Slab:
+    """An operand. Its numbers: the offset, the stack's stride, each level's length and stride."""
+
+    def __init__(
+        self,
+        code: Grid,
+        name: str,
+        form: Operand,
+        buffer: Pointer,
+        lines: Number,
+        words: Iterator[Number],
+    ) -> None:
+        self._code, self._form, self._lines = code, form, lines
+        self._start, self._stack_stride = buffer + next(words), next(words)
+        self._line_levels, self._depth_levels = [
+            [(next(words), next(words)) for _ in range(count)]
+            for count in (form.line_levels, form.depth_levels)
+        ]
+        # The extra width puts threads that write along the depth on different banks of the memory.
+        self._width = form.tile + 4
+        self._memory = code.shared(name, SIDE * self._width, buffer.dtype)
+        high, low = code.place // SIDE, code.place % SIDE
+        self._level, self._line = (low, high) if form.is_along_depth else (high, low)
+
+    def move_to(self, matrix: Number, first: Number) -> None:
+        """Find the lines that this thread copies. Those past the end repeat the last."""
+        lines = [
+            (first + self._line + k * SIDE).at_most(self._lines - 1) for k in range(self._form.held)
+        ]
+        self._offsets = [matrix * self._stack_stride + _offset(x, self._line_levels) for x in lines]
+
+    def fetch(self, done: Number, depth: Number) -> list[Number]:
+        """This thread's elements of a slab, which are 0 past the depth."""
+        level = done + self._level
+        along = _offset(level.at_most(depth - 1), self._depth_levels)
+        return [
+            (level < depth).select((self._start + (x + along)).load(), 0) for x in self._offsets
+        ]
+
+    def keep(self, values: Sequence[Number]) -> None:
+        for k, value in enumerate(values):
+            (self._memory + (self._level * self._width + self._line + k * SIDE)).store(value)
+
+    def held(self, level: Number, place: Number) -> list[Number]:
+        """The lines of the thread at `place` along this side, in fours."""
+        first = self._memory + (level * self._width + place * 4)
+        return [vector_at(first + k * SIDE, 4).load(4) for k in range(0, self._form.held, 4)]
 
 
-def _stage(
-    source: Source,
-    operand: str,
-    which: str,
-    where: Matrices,
-    lines: _Levels,
-    depth: _Levels,
-    side: int,
-    dtype: np.dtype,
-) -> None:
-    """Copy a slab to shared memory. `lines` are the left operand's rows or the right's columns."""
-    # Neighbouring threads read along whichever is consecutive.
-    along_depth, along_lines = ("low", "high") if depth[0][1] == 1 else ("high", "low")
-    first = f"{source.size(where.offset)} + matrix * {source.size(where.stack_stride)}"
-    source.add(f"level = start + np.int64({along_depth})")
-    source.add(f"first = {first} + {_offset(source, 'level', depth)}")
-    counts = [source.size(math.prod(length for length, _ in x)) for x in (lines, depth)]
-    for i in range(_HELD):
-        source.add(f"line = {which} * {_HELD * side} + np.int64({along_lines}) + {i * side}")
-        value = element(operand, f"first + {_offset(source, 'line', lines)}")
-        source.add(
-            f"{operand}_slab[{along_depth}, {along_lines} + {i * side}] = {value} "
-            f"if line < {counts[0]} and level < {counts[1]} else {constant(0, dtype)}"
-        )
-
-
-def _offset(source: Source, position: str, levels: _Levels) -> str:
-    source.split(position, [(f"digit{k}", length) for k, (length, _) in enumerate(levels)])
-    return " + ".join(f"digit{k} * {source.size(step)}" for k, (_, step) in enumerate(levels))
+def _offset(position: Number, levels: Sequence[tuple[Number, Number]]) -> Number:
+    offset = position.like(0)
+    for length, stride in levels[:-1]:
+        offset, position = offset + position % length * stride, position // length
+    return offset + position * levels[-1][1]

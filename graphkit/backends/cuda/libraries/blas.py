@@ -42,6 +42,11 @@ class Gemm(NamedTuple):
     left: _Operand
     right: _Operand
 
+    @property
+    def writes(self) -> Sequence[Node]:
+        """The result."""
+        return self.buffers[2:]
+
 
 def as_gemm(work: Product, buffers: Sequence[Node], sizes: Mapping[str, int]) -> Gemm | None:
     """The call for a product, if cuBLAS has one."""

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.backends.cuda.kernels.launches import CULPRIT, FAILED, Area, Chip
+from graphkit.backends.cuda.kernels.launches import FAILED, Area, Chip
+from graphkit.backends.cuda.planning.stream import Stream
 from graphkit.backends.cuda.runtime.foreign import DeviceArray
 from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
-from graphkit.backends.cuda.runtime.issuing import Issuer
+from graphkit.backends.cuda.runtime.issuing import Issuer, raise_if_failed
 from graphkit.backends.cuda.runtime.mirrors import Mirror
-from graphkit.backends.cuda.runtime.planning import Actions
-from graphkit.backends.interface import Callback, check_error
+from graphkit.backends.interface import Callback
 from graphkit.backends.runtime import Compiled, Placement
 from graphkit.compiler.memory import ALIGNMENT, byte_count
 from graphkit.compiler.steps import Schedule
-from graphkit.ir import FLOAT64, INT64, Shape
+from graphkit.ir import INT64, Shape
 
 _MAX_PARCELLED_BYTES = 2**15
 #: Residents up to this size, such as rates and random states, live on the host.
@@ -28,7 +28,7 @@ _MAX_TRAVELLING_BYTES = 256
 
 
 class Packing(Placement):
-    """The actions for known sizes, with a parcel and then the other buffers in the arena."""
+    """The stream for known sizes, with a parcel and then the other buffers in the arena."""
 
     def __init__(self, schedule: Schedule, fed_count: int, sizes: dict[str, int], chip: Chip):
         super().__init__(schedule, fed_count, sizes)
@@ -36,11 +36,11 @@ class Packing(Placement):
         self.parcel: dict[Area, int] = {}
         self.parcel_bytes = 0
         self._pack(self.fed, _MAX_PARCELLED_BYTES)
-        self._pack([FAILED, CULPRIT, *self.residents], _MAX_TRAVELLING_BYTES)
+        self._pack([FAILED, *self.residents], _MAX_TRAVELLING_BYTES)
         self.sent_bytes = self.parcel_bytes
         self._pack([buffer for buffer, _ in self.schedule.outputs], _MAX_PARCELLED_BYTES)
-        self.plan = Actions(self.schedule, self.sizes, chip, {*self.parcel, *self.residents})
-        self.arena_bytes = self.parcel_bytes + self.plan.arena_bytes
+        self.stream = Stream(self.schedule, self.sizes, chip, {*self.parcel, *self.residents})
+        self.arena_bytes = self.parcel_bytes + self.stream.arena_bytes
 
     def _pack(self, buffers: Sequence[Area], most: int) -> None:
         for buffer in buffers:
@@ -57,7 +57,7 @@ class Binding:
         self._parcel = np.zeros(packing.parcel_bytes, np.uint8)
         arena = address + packing.parcel_bytes
         self._where = {buffer: address + offset for buffer, offset in packing.parcel.items()}
-        self._where |= {buffer: arena + offset for buffer, offset in packing.plan.offsets.items()}
+        self._where |= {buffer: arena + offset for buffer, offset in packing.stream.offsets.items()}
         self._travelling, self._mirrored, updated = [], [], set(executable.updated)
         for node, buffer in zip(packing.residents, executable.residents, strict=True):
             if (view := self._view(node, node.shape, node.dtype)) is not None:
@@ -68,12 +68,10 @@ class Binding:
                 self._where[node] = mirror.address
         self._inputs = [self._view(x, x.shape, x.dtype) for x in packing.fed]
         self._outputs = [self._view(x, shape, x.dtype) for x, shape in packing.schedule.outputs]
-        self._failed, self._culprit = (
-            self._view(FAILED, (2,), INT64),
-            self._view(CULPRIT, (), FLOAT64),
-        )
-        for kernel in packing.plan.kernels():
-            gpu.load(kernel)
+        self._failed = self._view(FAILED, (3,), INT64)
+        gpu.library.provide(packing.stream.entries())
+        for call in packing.stream.library_calls():
+            gpu.handles.prepare(call)
         self._graph: Owned | None = None
         self._is_worth_capturing = False
 
@@ -91,7 +89,7 @@ class Binding:
     def _run(self, fed: Sequence[Any], callbacks: Sequence[Callback]) -> list[np.ndarray]:
         gpu, packing = self._gpu, self._packing
         issue = functools.partial(
-            Issuer(gpu, packing.sizes, callbacks).issue, packing.plan, self._where
+            Issuer(gpu, packing.sizes, callbacks).issue, packing.stream, self._where
         )
         if self._is_worth_capturing and self._graph is None:
             self._graph = gpu.capture(issue)
@@ -99,7 +97,7 @@ class Binding:
         if self._graph is None:
             issue()
             # Sizes that come only once never pay for a capture.
-            self._is_worth_capturing = packing.plan.can_be_captured()
+            self._is_worth_capturing = packing.stream.can_be_captured()
         else:
             gpu.replay(self._graph)
         return self._receive()
@@ -125,8 +123,7 @@ class Binding:
     def _receive(self) -> list[np.ndarray]:
         gpu, packing, start = self._gpu, self._packing, self._packing.parcel[FAILED]
         gpu.download(self._parcel[start:], self._address + start)
-        if self._failed[0]:
-            raise check_error(self._culprit[()], int(self._failed[1]))
+        raise_if_failed(self._failed)
         for resident, mirror, is_updated in self._mirrored:
             if is_updated:
                 mirror.mark_changed(resident)

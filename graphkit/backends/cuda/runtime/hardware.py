@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.backends.cuda.kernels import ptx
+from graphkit.backends.codegen.library import Library
+from graphkit.backends.cuda.kernels.entries import Entry
 from graphkit.backends.cuda.kernels.launches import Chip
-from graphkit.backends.cuda.kernels.source import Kernel
-from graphkit.backends.cuda.libraries import blas, driver
+from graphkit.backends.cuda.kernels.machine import machine_for
+from graphkit.backends.cuda.kernels.thread import THREADS
+from graphkit.backends.cuda.libraries import driver
+from graphkit.backends.cuda.libraries.handles import Handles
 
-#: The toolkit of the cuda extra writes PTX for this version of CUDA, and for GPUs from Turing on.
+#: The libraries of the cuda extra are for this version of CUDA, and for GPUs from Turing on.
 _CUDA_VERSION, _OLDEST_CAPABILITY = 13, (7, 5)
-_THREADS, _BLOCKS_PER_PROCESSOR = 256, 8
 
 
 def problem_with(number: int) -> str | None:
@@ -48,6 +50,11 @@ def describe(number: int) -> tuple[str, int, int, int, int]:
     return name, major, minor, cores, driver.call("cuDeviceTotalMem", device) // 2**20
 
 
+def _load_module(ptx: bytes) -> Callable[[str], Any]:
+    module = driver.call("cuModuleLoadData", ptx)
+    return lambda name: driver.call("cuModuleGetFunction", module, name.encode())
+
+
 class Owned:
     """Memory or a graph on a GPU, which is released when this object goes."""
 
@@ -61,20 +68,14 @@ class Gpu:
     def __init__(self, number: int) -> None:
         self.number = number
         self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", number))
-        self._capability, self._lock = describe(number)[1:3], threading.RLock()
-        self._functions: dict[Kernel, Any] = {}
+        self._lock = threading.RLock()
+        self.library = Library(machine_for(describe(number)[1:3]), _load_module)
         #: The garbage collector may run during a capture, which a release would break.
         self._to_release: list[tuple[str, int]] = []
         with self.current():
             self._stream = driver.call("cuStreamCreate", driver.STREAM_NON_BLOCKING)
-            if library := blas.find_library():
-                self._workspace = self.allocate(blas.WORKSPACE_BYTES)
-                self.blas = blas.Blas(library, int(self._stream), self._workspace.handle)
-        self.chip = Chip(
-            threads=min(_THREADS, _attribute(number, "MAX_THREADS_PER_BLOCK")),
-            blocks=_BLOCKS_PER_PROCESSOR * _attribute(number, "MULTIPROCESSOR_COUNT"),
-            has_blas=library is not None,
-        )
+            self.handles = Handles(int(self._stream), self.allocate)
+        self.chip = Chip(_attribute(number, "MULTIPROCESSOR_COUNT"), self.handles.names)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -137,21 +138,15 @@ class Gpu:
 
     # ---- Kernels and graphs
 
-    def load(self, kernel: Kernel) -> None:
-        """Compile a kernel, unless that has been done."""
-        if kernel not in self._functions:
-            code = ptx.compiled(kernel, self._capability, self.chip.threads)
-            module = driver.call("cuModuleLoadData", code)
-            name = ptx.entry_name(code)
-            self._functions[kernel] = driver.call("cuModuleGetFunction", module, name)
-
-    def launch(self, kernel: Kernel, blocks: int, threads: int, words: Sequence[int]) -> None:
-        """Start a loaded kernel. Each of its parameters is one 64-bit word."""
-        values = np.array(words, np.int64)
-        pointers = values.ctypes.data + values.itemsize * np.arange(len(values))
-        grid = blocks, 1, 1, threads, 1, 1, 0
-        function, parameters = self._functions[kernel], pointers.ctypes.data
-        driver.call("cuLaunchKernel", function, *grid, self._stream, parameters, 0)
+    def launch(self, entry: Entry, blocks: int, rows: int, words: Sequence[int]) -> None:
+        """Start an entry that the library has provided."""
+        memory = np.zeros(1 + entry.word_count, np.int64)
+        memory[: 1 + len(words)] = (
+            memory[1:].ctypes.data,
+            *words,
+        )  # a list of one parameter, then that
+        function, grid = self.library.entries[entry.name], (blocks, rows, 1, THREADS, 1, 1, 0)
+        driver.call("cuLaunchKernel", function, *grid, self._stream, memory.ctypes.data, 0)
 
     def capture(self, issue: Callable[[], None]) -> Owned:
         """A graph of what `issue` puts on the stream. None of it runs."""

@@ -1,15 +1,15 @@
-"""Putting a plan's actions on the stream, with addresses for its buffers."""
+"""Putting a `Stream`'s items on the GPU's, with addresses for its buffers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends.cuda.kernels import ptx
-from graphkit.backends.cuda.kernels.launches import CULPRIT, FAILED, Area, Clear, Launch
-from graphkit.backends.cuda.libraries.blas import Gemm
+from graphkit.backends.cuda.kernels.launches import FAILED, Area
+from graphkit.backends.cuda.planning.actions import OnHost
+from graphkit.backends.cuda.planning.starts import Start
+from graphkit.backends.cuda.planning.stream import Stream, Turns
 from graphkit.backends.cuda.runtime.hardware import Gpu
-from graphkit.backends.cuda.runtime.planning import Actions, Loop
 from graphkit.backends.interface import Callback, check_error
 from graphkit.backends.reference import call_native
 from graphkit.compiler.memory import byte_count
@@ -21,47 +21,41 @@ Addresses = Mapping[Area, int]
 
 
 class Issuer:
-    """Walks a plan for one run."""
+    """Walks a stream for one run."""
 
     def __init__(self, gpu: Gpu, sizes: Mapping[str, int], callbacks: Sequence[Callback]) -> None:
         self._gpu, self._sizes, self._callbacks = gpu, sizes, callbacks
 
-    def issue(self, plan: Actions, where: Addresses) -> None:
-        """It waits for the GPU only before a user's function, and in loops that may stop."""
-        for action in plan.actions:
-            if isinstance(action, Launch):
-                words: list[int] = []
-                for buffer, dtype in zip(action.buffers, action.kernel.dtypes, strict=True):
-                    length = plan.byte_counts[buffer] // dtype.itemsize
-                    words += ptx.array_words(where[buffer], length, dtype.itemsize)
-                self._gpu.launch(*action[:3], [*words, *action.numbers])
-            elif isinstance(action, Clear):
-                (buffer,) = action.buffers
-                self._gpu.clear(where[buffer], plan.byte_counts[buffer])
-            elif isinstance(action, Gemm):
-                self._gpu.blas.multiply(action, [where[buffer] for buffer in action.buffers])
-            elif isinstance(action, Loop):
-                self._loop(action, where)
+    def issue(self, stream: Stream, where: Addresses) -> None:
+        """It waits for the GPU only before a user's function, and in large loops that may stop."""
+        for item in stream.items:
+            if isinstance(item, Start):
+                words = [x if isinstance(x, int) else where[x] for x in item.words]
+                self._gpu.launch(item.entry, item.blocks, item.rows, words)
+            elif isinstance(item, Turns):
+                self._loop(item, where)
+            elif isinstance(item, OnHost):
+                self._call_host(item.step, where)
             else:
-                self._call_host(action.step, where)
+                self._gpu.handles.issue(item, [where[buffer] for buffer in item.buffers])
 
-    def _loop(self, loop: Loop, where: Addresses) -> None:
+    def _loop(self, loop: Turns, where: Addresses) -> None:
         inner = {x: where[loop.buffers[0]] + offset for x, offset in loop.body.offsets.items()}
-        inner |= {x: where[outer] for x, outer in loop.work.fixed.items()}
-        inner |= {x: where[x] for x in (FAILED, CULPRIT)}
-        strides = {x: byte_count(x, self._sizes) for x in loop.work.sliced}
+        inner |= {x: where[outer] for x, outer in loop.repeat.fixed.items()}
+        inner[FAILED] = where[FAILED]
+        strides = {x: byte_count(x, self._sizes) for x in loop.repeat.sliced}
         for step in self._steps(loop, where):
-            inner |= {x: where[y] + step * strides[x] for x, y in loop.work.sliced.items()}
+            inner |= {x: where[y] + step * strides[x] for x, y in loop.repeat.sliced.items()}
             self.issue(loop.body, inner)
 
-    def _steps(self, loop: Loop, where: Addresses) -> Iterator[int]:
+    def _steps(self, loop: Turns, where: Addresses) -> Iterator[int]:
         def limit() -> int:
-            if loop.work.stop is None:
+            if loop.repeat.stop is None:
                 return loop.length
             self._raise_if_failed(where)
-            return min(loop.length, self._fetch(loop.work.stop, where).item())
+            return min(loop.length, self._fetch(loop.repeat.stop, where).item())
 
-        if loop.work.is_reversed:
+        if loop.repeat.is_reversed:
             yield from reversed(range(limit()))
         else:
             step = 0
@@ -91,7 +85,10 @@ class Issuer:
         return self._gpu.download(self._empty(buffer), where[buffer])
 
     def _raise_if_failed(self, where: Addresses) -> None:
-        count, bound = self._gpu.download(np.empty(2, INT64), where[FAILED])
-        if count:
-            culprit = self._gpu.download(np.empty(1, FLOAT64), where[CULPRIT])
-            raise check_error(culprit[0], int(bound))
+        raise_if_failed(self._gpu.download(np.empty(3, INT64), where[FAILED]))
+
+
+def raise_if_failed(record: np.ndarray) -> None:
+    """Given a copy of the record of failures."""
+    if record[0]:
+        raise check_error(record.view(FLOAT64)[2], int(record[1]))
