@@ -92,7 +92,7 @@ class Compiled(Executable):
         self.runs_on_host = [0]
         for buffer in self.updated:
             buffer.counters.append(self.runs_on_host)
-        wishes = preferred_orders(program)
+        wishes = preferred_orders(program, backend.target)
         pairs = zip(program.inputs[self.fed_count :], residents, strict=True)
         orders = {node: buffer.settle(wishes.get(node)) for node, buffer in pairs}
         orders = {node: order for node, order in orders.items() if order != tuple(sorted(order))}

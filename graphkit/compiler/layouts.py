@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from graphkit import ir
+from graphkit.compiler.channels_last import ChannelsLast
+from graphkit.compiler.target import Target
 from graphkit.ir import Node, Program
 
 Order: TypeAlias = tuple[int, ...]
 
 
-def preferred_orders(program: Program) -> dict[Node, Order]:
+def preferred_orders(program: Program, target: Target) -> dict[Node, Order]:
     """For some inputs, their axes from the outermost in memory to the innermost."""
     found = {}
     for node in ir.toposort(program.roots):
@@ -22,11 +24,12 @@ def preferred_orders(program: Program) -> dict[Node, Order]:
             while isinstance(filters.op, (ir.Cast, ir.Distinct)):
                 (filters,) = filters.inputs
             if isinstance(filters.op, ir.Input):
-                found[filters] = (*range(2, filters.rank), 1, 0)
-    for target, value in program.updates:
-        if target in found:  # the state of its learner lies likewise
+                inner = (*range(2, filters.rank), 1)
+                found[filters] = (0, *inner) if ChannelsLast in target.whole else (*inner, 0)
+    for old, value in program.updates:
+        if old in found:  # the state of its learner lies likewise
             inputs = [x for x in _formula(value) if isinstance(x.op, ir.Input)]
-            found |= {x: found[target] for x in inputs if x.shape == target.shape}
+            found |= {x: found[old] for x in inputs if x.shape == old.shape}
     return found
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.compiler.access import PRODUCTS, merges_axes, squeezed
 from graphkit.compiler.attention import Attend, tile_by_tile
+from graphkit.compiler.channels_last import ChannelsLast, with_channels_last
 from graphkit.compiler.convolutions import as_thin_sum
 from graphkit.compiler.planes import ToPlanes, through_planes
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
@@ -44,6 +45,8 @@ def _expand_composite(target: Target, node: Node) -> Node | None:
     better = as_thin_sum(node, target.thin_channels)
     if better is None and ToPlanes in target.whole:
         better = through_planes(node, target)
+    if better is None and ChannelsLast in target.whole:
+        better = with_channels_last(node)
     if better is None and Attend in target.whole:
         better = tile_by_tile(node)
     return node.op.expand(*node.inputs) if better is None else better

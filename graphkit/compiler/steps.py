@@ -30,6 +30,8 @@ class Product(NamedTuple):
     #: If the left rows and depth run over several axes: their lengths and strides, innermost first.
     left_rows: tuple[tuple[Size, Size], ...] = ()
     left_depth: tuple[tuple[Size, Size], ...] = ()
+    #: Whether the operands have so few digits that tensor cores multiply them exactly.
+    is_rounded: bool = False
 
 
 class Repeat(NamedTuple):

@@ -2,7 +2,7 @@ import pytest
 
 import graphkit as C
 from graphkit.backends.codegen import library
-from graphkit.backends.cuda import devices
+from graphkit.backends.cuda import devices, trust
 from graphkit.backends.cuda.kernels.machine import machine_for
 from graphkit.backends.cuda.libraries import driver
 from graphkit.backends.cuda.runtime import hardware
@@ -31,6 +31,7 @@ def simulator(libraries, monkeypatch, request):
         "compile_routines",
         lambda *job: (simulated.image_of if job[1] == emulated else compile_routines)(*job),
     )
+    monkeypatch.setattr(trust, "trusted", lambda chip, _: chip)  # a test of its own covers that
     libraries.calls.clear()
     yield libraries
     devices.backend.cache_clear()
@@ -45,9 +46,15 @@ def gpu(request):
     return C.gpu(0)
 
 
-@pytest.fixture(params=["cublas", "tiled"])
-def gpu_with_either_product(request, gpu, monkeypatch):
-    opened = hardware.open_gpu(0)
-    if request.param == "tiled":
-        monkeypatch.setattr(opened, "chip", opened.chip._replace(libraries=frozenset()))
+@pytest.fixture
+def chip(gpu, monkeypatch):
+    """A function that changes what work is planned for."""
+    opened = devices.backend(0).gpu
+    return lambda **changes: monkeypatch.setattr(opened, "chip", opened.chip._replace(**changes))
+
+
+@pytest.fixture(params=["libraries", "own kernels"])
+def gpu_with_either_product(request, gpu, chip):
+    if request.param == "own kernels":
+        chip(libraries=frozenset())
     return gpu

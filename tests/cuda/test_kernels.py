@@ -9,8 +9,8 @@ from graphkit.backends.cuda import devices
 from tests.ops.table import CASES
 
 
-def assert_like_reference(gpu, compute, tolerance=1e-5):
-    """`compute(device)` gives an array or a dict of them."""
+def assert_like_reference(gpu, compute, tolerance=1e-5, is_long_sum=False):
+    """`compute(device)` gives an array or a dict of them. Long sums are judged by the largest."""
     with C.debugging.use_backend("reference"):
         wanted = compute(None)
     found = compute(gpu)
@@ -18,7 +18,9 @@ def assert_like_reference(gpu, compute, tolerance=1e-5):
         [(found[x], wanted[x]) for x in wanted] if isinstance(wanted, dict) else [(found, wanted)]
     )
     for got, want in pairs:
-        np.testing.assert_allclose(got, want, tolerance, tolerance, strict=True)
+        got, want = [np.concatenate(x) if isinstance(x, list) else x for x in (got, want)]
+        scale = np.abs(want[np.isfinite(want)]).max(initial=1) if is_long_sum else 1
+        np.testing.assert_allclose(got, want, tolerance, tolerance * scale, strict=True)
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
@@ -39,13 +41,18 @@ def test_reductions_that_threads_and_blocks_share(shape, gpu, rng):
     assert_like_reference(gpu, lambda device: f.eval(data, device=device))
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(9, 5, 10), (1, 3, 1), (2, 520, 3)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(9, 5, 10), (1, 3, 1), (2, 520, 3), (70, 33, 50), (9, 600, 12), (150, 20, 260)],
+)
 def test_products_of_any_layout(rows, depth, columns, gpu_with_either_product, rng):
     a, b = C.input_variable((rows, depth)), C.input_variable((depth, columns))
     turned = C.constant(rng.normal(size=(columns, depth + 1)).astype("f"))[:, 1:]
     f = C.combine([C.matmul(a, b), C.times(a, C.swapaxes(turned))])
     feed = {x: rng.normal(size=(1 + (depth < 99), *x.shape)) for x in (a, b)}
-    assert_like_reference(gpu_with_either_product, lambda device: f.eval(feed, device=device))
+    assert_like_reference(
+        gpu_with_either_product, lambda device: f.eval(feed, device=device), is_long_sum=True
+    )
 
 
 INTEGER_FUNCTIONS = ["add", "multiply", "quotient", "shift_left", "shift_right", "xor", "maximum"]

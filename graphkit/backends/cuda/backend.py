@@ -1,31 +1,45 @@
 """A GPU as a backend."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
+from graphkit.backends.cuda import trust
 from graphkit.backends.cuda.kernels.launches import Chip
+from graphkit.backends.cuda.libraries.dnn import Method, Problem
 from graphkit.backends.cuda.planning.actions import WHOLE
 from graphkit.backends.cuda.runtime.binding import Binding, Packing
 from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
 from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
+from graphkit.compiler.channels_last import ChannelsLast
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 
 
 @dataclasses.dataclass(frozen=True)
 class CudaBackend(CompilingBackend):
-    """Its arenas are in the memory of `gpu`."""
+    """Its arenas are in the memory of `gpu`. Only the check of a library gives it a `chip`."""
 
     gpu: Gpu
+    chip: Chip | None = None
 
-    target = Target(whole=tuple(WHOLE))
+    target = Target(whole=(*WHOLE, ChannelsLast))
+
+    def __post_init__(self) -> None:
+        if self.chip is None:
+            chip = self.gpu.chip._replace(method_for=self._method_for)
+            self.gpu.chip = trust.trusted(chip, functools.partial(CudaBackend, self.gpu))
+
+    def _method_for(self, problem: Problem) -> Method | None:
+        with self.gpu.current():
+            return self.gpu.handles.dnn.method_for(problem)
 
     def setting(self) -> Chip:
-        return self.gpu.chip
+        return self.chip or self.gpu.chip
 
     def placer(self, schedule: Schedule, fed_count: int) -> Callable[[dict[str, int]], Packing]:
-        return lambda sizes: Packing(schedule, fed_count, sizes, self.gpu.chip)
+        return lambda sizes: Packing(schedule, fed_count, sizes, self.setting())
 
     def allocate(self, size: int, placement: Packing) -> Owned:
         with self.gpu.current():

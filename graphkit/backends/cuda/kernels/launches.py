@@ -1,7 +1,7 @@
 """A kernel with what it takes to run it. Buffers are named here, and get their addresses later."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from graphkit.backends.cuda.kernels.thread import Kernel
 from graphkit.compiler.memory import Temporary, byte_count
@@ -21,6 +21,8 @@ class Chip(NamedTuple):
     processors: int
     #: The names of NVIDIA's libraries that may be called.
     libraries: frozenset[str] = frozenset()
+    #: Asks cuDNN how it would do a convolution.
+    method_for: Any = None
 
     @property
     def blocks(self) -> int:

@@ -38,7 +38,7 @@ from graphkit.ir import FLOAT32, INT64, Size, identity_of, product, symbol
 from graphkit.ir.sizes import coefficient, divides, evaluate, symbols_of
 
 #: A row stays in registers if a thread has at most this many turns of it.
-_HELD_TURNS = 4
+HELD_TURNS = 8
 
 
 class Stage(NamedTuple):
@@ -159,7 +159,7 @@ class _Writer:
         """This thread's turns: the number of each if they are written out, and if it exists."""
         code, count = self._code, self._stage.turns(self._stage.folded, self._lanes)
         group, always = self._shape.group, code.number(0).equals(0)
-        if self._shape.has_copies or not isinstance(count, int) or count > _HELD_TURNS * group:
+        if self._shape.has_copies or not isinstance(count, int) or count > HELD_TURNS * group:
             with code.loop(share.start, self.size(count), share.step) as turn:
                 yield None, turn, always
             return

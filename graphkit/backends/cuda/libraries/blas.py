@@ -1,27 +1,30 @@
-"""Matrix products by cuBLAS. It is called through ctypes, so that a CUDA graph can capture it."""
+"""Matrix products by cuBLAS."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_longlong, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
+from graphkit.backends.cuda.libraries.native import Functions
 from graphkit.compiler.steps import Matrices, Product
-from graphkit.ir import FLOAT32, FLOAT64, Node
+from graphkit.ir import FLOAT64, Node
 from graphkit.ir.sizes import evaluate
 
 #: With a workspace of its own, cuBLAS allocates nothing while a graph is captured.
 WORKSPACE_BYTES = 32 * 2**20
 
-_MATRIX = [c_void_p, c_int, c_longlong]
-_GEMM = [c_void_p, *[c_int] * 5, c_void_p, *_MATRIX, *_MATRIX, c_void_p, *_MATRIX, c_int]
+_MATRIX = [c_void_p, c_int, c_int, c_longlong]
 PROTOTYPES: dict[str, list[Any]] = {
     "cublasCreate_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
-    "cublasSgemmStridedBatched": _GEMM,
-    "cublasDgemmStridedBatched": _GEMM,
+    "cublasGemmStridedBatchedEx": [
+        *(c_void_p, *[c_int] * 5, c_void_p, *_MATRIX, *_MATRIX),
+        *(c_void_p, *_MATRIX, c_int, c_int, c_int),
+    ],
 }
-_OUT_OF_MEMORY = 3
+DATA_TYPES = {"float32": 0, "float64": 1, "bfloat16": 14}
+_IN_FLOAT32, _IN_FLOAT64, _IN_TF32, _ANY_ALGORITHM, _OUT_OF_MEMORY = 68, 70, 77, -1, 3
 
 
 class _Operand(NamedTuple):
@@ -41,6 +44,7 @@ class Gemm(NamedTuple):
     columns: int
     left: _Operand
     right: _Operand
+    is_rounded: bool
 
     @property
     def writes(self) -> Sequence[Node]:
@@ -51,7 +55,7 @@ class Gemm(NamedTuple):
 def as_gemm(work: Product, buffers: Sequence[Node], sizes: Mapping[str, int]) -> Gemm | None:
     """The call for a product, if cuBLAS has one."""
     stack, rows, depth, columns = shape = [evaluate(size, sizes) for size in work[:4]]
-    if work.left_rows or buffers[0].dtype not in (FLOAT32, FLOAT64):
+    if work.left_rows or buffers[0].dtype.name not in DATA_TYPES:
         return None
     left, right = (
         _operand(work.left, rows, depth, sizes),
@@ -59,7 +63,7 @@ def as_gemm(work: Product, buffers: Sequence[Node], sizes: Mapping[str, int]) ->
     )
     if not (left and right and all(0 < n < 2**31 for n in (*shape, left.leading, right.leading))):
         return None
-    return Gemm(buffers, stack, rows, depth, columns, left, right)
+    return Gemm(buffers, stack, rows, depth, columns, left, right, work.is_rounded)
 
 
 def _operand(where: Matrices, rows: int, columns: int, sizes: Mapping[str, int]) -> _Operand | None:
@@ -73,45 +77,31 @@ def _operand(where: Matrices, rows: int, columns: int, sizes: Mapping[str, int])
     return None
 
 
-def find_library() -> Any:
-    """cuBLAS, or None if it is not installed."""
-    from cuda import pathfinder
-
-    try:
-        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
-    except pathfinder.DynamicLibNotFoundError:
-        return None
-
-
 class Blas:
     """A cuBLAS handle on one stream of the current context."""
 
     def __init__(self, library: Any, stream: int, workspace: int) -> None:
-        self._library, self._handle = library, c_void_p()
-        for name, parameters in PROTOTYPES.items():
-            getattr(library, name).argtypes = parameters
-        self._call("cublasCreate_v2", byref(self._handle))
+        functions = Functions(library, PROTOTYPES, [_OUT_OF_MEMORY])
+        self._call, self._handle = functions.call, functions.created("cublasCreate_v2")
         self._call("cublasSetStream_v2", self._handle, stream)
         self._call("cublasSetWorkspace_v2", self._handle, workspace, WORKSPACE_BYTES)
 
     def multiply(self, gemm: Gemm, addresses: Sequence[int]) -> None:
         """cuBLAS reads by columns, so it is asked for the transposed product: right, then left."""
-        dtype = gemm.buffers[0].dtype
-        name, number = ("S", ctypes.c_float) if dtype == FLOAT32 else ("D", ctypes.c_double)
+        dtype, of_result = gemm.buffers[0].dtype, gemm.buffers[2].dtype
+        number, arithmetic = (
+            (ctypes.c_double, _IN_FLOAT64) if dtype == FLOAT64 else (ctypes.c_float, _IN_FLOAT32)
+        )
         left, right = [
-            (address + x.offset * dtype.itemsize, x.leading, x.stack_stride)
+            (address + x.offset * dtype.itemsize, DATA_TYPES[dtype.name], x.leading, x.stack_stride)
             for address, x in zip(addresses, (gemm.left, gemm.right), strict=False)
         ]
+        result = addresses[2], DATA_TYPES[of_result.name], gemm.columns, gemm.rows * gemm.columns
         self._call(
-            f"cublas{name}gemmStridedBatched",
-            self._handle,
-            *(gemm.right.is_transposed, gemm.left.is_transposed),
-            *(gemm.columns, gemm.rows, gemm.depth),
-            *(byref(number(1)), *right, *left),
-            *(byref(number(0)), addresses[2], gemm.columns, gemm.rows * gemm.columns, gemm.stack),
+            "cublasGemmStridedBatchedEx",
+            *(self._handle, gemm.right.is_transposed, gemm.left.is_transposed),
+            *(gemm.columns, gemm.rows, gemm.depth, byref(number(1)), *right, *left),
+            *(byref(number(0)), *result, gemm.stack),
+            _IN_TF32 if gemm.is_rounded and dtype == of_result else arithmetic,
+            _ANY_ALGORITHM,
         )
-
-    def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, name)(*arguments):
-            kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-            raise kind(f"{name} failed with cuBLAS status {status}.")

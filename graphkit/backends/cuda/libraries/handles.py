@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphkit.backends.cuda.libraries import blas
+from graphkit.backends.cuda.libraries import blas, dnn, native
 
 
 class Handles:
@@ -12,14 +12,20 @@ class Handles:
     def __init__(self, stream: int, allocate: Callable[[int], Any]) -> None:
         #: The names of those that are installed.
         self.names = frozenset[str]()
-        if library := blas.find_library():
+        if library := native.find("cublas"):
             self._workspace = allocate(blas.WORKSPACE_BYTES)
             self._blas = blas.Blas(library, stream, self._workspace.handle)
             self.names |= {"cuBLAS"}
+        if library := native.find("cudnn"):
+            self.dnn = dnn.Dnn(library, stream)
+            self.names |= {"cuDNN"}
 
     def prepare(self, call: Any) -> None:
         """Do what cannot be done while a graph is captured."""
 
-    def issue(self, call: Any, addresses: Sequence[int]) -> None:
+    def issue(self, call: blas.Gemm | dnn.Convolve, addresses: Sequence[int]) -> None:
         """Put a call on the stream."""
-        self._blas.multiply(call, addresses)
+        if isinstance(call, blas.Gemm):
+            self._blas.multiply(call, addresses)
+        else:
+            self.dnn.convolve(call, addresses)

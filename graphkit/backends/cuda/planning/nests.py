@@ -8,7 +8,14 @@ import numpy as np
 
 from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.cuda.kernels.launches import Area, Chip, Launch, is_narrow
-from graphkit.backends.cuda.kernels.nests import Nests, Shape, Stage, is_fold, symbols_in
+from graphkit.backends.cuda.kernels.nests import (
+    HELD_TURNS,
+    Nests,
+    Shape,
+    Stage,
+    is_fold,
+    symbols_in,
+)
 from graphkit.backends.cuda.kernels.thread import THREADS, WARP
 from graphkit.compiler.memory import Temporary, byte_count
 from graphkit.compiler.nest import (
@@ -22,7 +29,7 @@ from graphkit.compiler.nest import (
     zeros_nest,
 )
 from graphkit.ir import Node, Size, symbol
-from graphkit.ir.sizes import divides, evaluate
+from graphkit.ir.sizes import divides, estimate, evaluate, product
 
 #: A thread folds at most about this many elements, which keeps float32 sums accurate. More threads
 #: share a fold only if each still has a few.
@@ -52,10 +59,8 @@ def parts_of(nest: Nest, buffers: Sequence[Area]) -> list[Part]:
 
 @functools.lru_cache(maxsize=4096)
 def _stages(nest: Nest) -> list[tuple[Stage, list[int]]]:
-    loops, addresses = range(len(nest.extents)), nest.addresses()
-    vector = max(
-        reversed(loops), key=lambda x: sum(y.step(x) == 1 for y in addresses), default=None
-    )
+    loops = range(len(nest.extents))
+    vector = max(reversed(loops), key=lambda loop: _consecutive(nest, loop), default=None)
     order = sorted(loops, key=lambda loop: loop == vector)
     groups: dict[tuple[int, ...], list[Write]] = {}
     for write in filter(is_fold, nest.writes):
@@ -67,6 +72,17 @@ def _stages(nest: Nest) -> list[tuple[Stage, list[int]]]:
         own, used = with_only(nest, writes)
         found.append((Stage(own, tuple(x for x in order if x not in folded), folded, vector), used))
     return found
+
+
+def _consecutive(nest: Nest, loop: int) -> int:
+    """About how many elements the nest touches that are neighbours along a loop."""
+    return sum(
+        estimate(
+            product(n for k, n in enumerate(nest.extents) if x.lookup is not None or x.step(k) != 0)
+        )
+        for x in nest.addresses()
+        if x.step(loop) == 1
+    )
 
 
 def fold_parts(stage: Stage, sizes: Mapping[str, int], chip: Chip) -> int:
@@ -82,7 +98,7 @@ def _shares(stages: Sequence[Stage], sizes: Mapping[str, int], chip: Chip) -> tu
     results, turns = [evaluate(first.turns(x, lanes), sizes) for x in (first.kept, first.folded)]
     group = min(THREADS, _power_of_two(ceil_div(turns, _MIN_TURNS)))
     if first.vector in first.folded:
-        group = THREADS if group > WARP else group
+        group = min(group, WARP) if turns <= HELD_TURNS * WARP else THREADS
     else:  # some neighbours must have neighbouring results
         group = min(group, THREADS // min(WARP, _power_of_two(results)))
     each, tiles = ceil_div(turns, group), ceil_div(results * group, THREADS)
@@ -111,7 +127,7 @@ def launches_of(parts: Sequence[Part], sizes: Mapping[str, int], chip: Chip) -> 
         if (count := shares if is_fold(write) else copies) > 1:
             result, dtype = buffers[number], first.nest.dtypes()[number]
             buffers[number] = own = Temporary(count * byte_count(result, sizes))
-            after += merge_launches(str(write.combine), dtype, own, result, count, chip)
+            after += merge_launches(str(write.combine), dtype, own, result, sizes, chip)
         if not is_fold(write):
             zeros = zeros_nest(count * evaluate(write.size, sizes), first.nest.dtypes()[number])
             before += nest_launches(zeros, [buffers[number]], sizes, chip)
@@ -135,11 +151,17 @@ def nest_launches(
 
 
 def merge_launches(
-    combine: str, dtype: np.dtype, copies: Temporary, result: Area, count: int, chip: Chip
+    combine: str,
+    dtype: np.dtype,
+    copies: Temporary,
+    result: Area,
+    sizes: Mapping[str, int],
+    chip: Chip,
 ) -> list[Launch]:
-    """Fold the `count` arrays that lie one after another in `copies`."""
+    """Fold the arrays that lie one after another in `copies`."""
     copy, position = symbol(loop_name(0)), symbol(loop_name(1))
-    length, sizes = _as_symbol(copies.size // dtype.itemsize // count, {"count": count})
+    size = byte_count(result, sizes)
+    length, sizes = _as_symbol(size // dtype.itemsize, {**sizes, "count": copies.size // size})
     load = Load(Address(0, copy * length + position), None, dtype)
     write = Write(Address(1, position), 0, combine, length)
     nest = Nest((symbol("count"), length), (load,), (write,))

@@ -48,7 +48,7 @@ def product_launches(
     merges: list[Launch] = []
     if parts > 1:
         result = Temporary(parts * stack * rows * columns * dtype.itemsize)
-        merges = merge_launches("add", dtype, result, buffers[2], parts, chip)
+        merges = merge_launches("add", dtype, result, buffers[2], sizes, chip)
     numbers = [*shape, parts]
     for where, (lines, along) in zip((work.left, work.right), levels, strict=True):
         own = where.offset, where.stack_stride, *itertools.chain(*lines, *along)

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 from graphkit.backends.cuda.kernels import entries
 from graphkit.backends.cuda.kernels.entries import Batch, Chain, Cycle, Entry, Link, Value
 from graphkit.backends.cuda.kernels.launches import FAILED, Area, Chip, Launch
+from graphkit.backends.cuda.kernels.thread import Kernel
 from graphkit.backends.cuda.planning.actions import START_WORK, Action, Loop, can_link
+from graphkit.backends.cuda.planning.rows import must_follow
 from graphkit.compiler.memory import Temporary, byte_count
 from graphkit.ir.sizes import symbols_of
 
 #: Larger parameters make a start slower.
 _BATCH_WORDS, _MAX_SMALL = 500, 24
+#: For how many actions a launch may wait, while what it reads leaves the cache.
+_PATIENCE = 10
 
 _batch, _chain = functools.lru_cache(4096)(Batch), functools.lru_cache(1024)(Chain)
 
@@ -36,7 +40,7 @@ def started(actions: Sequence[Action], inputs: set[Area], chip: Chip) -> Iterato
     """The same work, with a `Start` in place of launches and of loops that run in blocks."""
     main, last = _with_updates_last(actions, inputs)
     small: list[Launch] = []
-    for group in [*[[x] for x in main], *_alike(last), [None]]:
+    for group in [*_near_and_alike(main), *_alike(last), [None]]:
         action = group[0]
         is_small = len(group) == 1 and can_link(action) and action.work <= 2 * START_WORK
         if small and (not is_small or len(small) == _MAX_SMALL):
@@ -69,6 +73,24 @@ def _with_updates_last(actions: Sequence[Action], inputs: set[Area]) -> tuple[li
 def _is_last_kind(launch: Launch, inputs: set[Area]) -> bool:
     is_merge = isinstance(launch.buffers[0], Temporary) and launch.buffers[0] not in launch.writes
     return (is_merge or not inputs.isdisjoint(launch.writes)) and not launch.kernel.can_fail
+
+
+def _near_and_alike(actions: Sequence[Any]) -> Iterator[list[Any]]:
+    """The actions in groups. A launch waits a little for others with its kernel, if it can."""
+    waiting: dict[Kernel, tuple[int, list[Launch]]] = {}
+    for number, action in enumerate(actions):
+        for kernel, (since, group) in list(waiting.items()):
+            if number - since > _PATIENCE or any(must_follow(action, x) for x in group):
+                yield waiting.pop(kernel)[1]
+        if (
+            isinstance(action, Launch)
+            and action.work > 2 * START_WORK
+            and not action.kernel.can_fail
+        ):
+            waiting.setdefault(action.kernel, (number, []))[1].append(action)
+        else:
+            yield [action]
+    yield from (group for _, group in waiting.values())
 
 
 def _alike(launches: Iterable[Launch]) -> list[list[Launch]]:
