@@ -157,9 +157,9 @@ class RandomProgram:
         return self.pick([states, finals[first], states * finals[second]])
 
 
-def assert_backends_agree(seed, batches=(1, 7, 37)):
+def assert_backends_agree(seed, batches=(1, 7, 37), backend="cpu"):
     program = RandomProgram(seed)
     for batch in batches:
-        pairs = zip(program.run("cpu", batch), program.run("reference", batch), strict=True)
+        pairs = zip(program.run(backend, batch), program.run("reference", batch), strict=True)
         for got, want in pairs:
             np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-10, strict=True)

@@ -1,12 +1,10 @@
 import pytest
 
 import graphkit as C
-from graphkit.backends.codegen import library
-from graphkit.backends.cuda import devices, trust
-from graphkit.backends.cuda.kernels.machine import machine_for
-from graphkit.backends.cuda.libraries import driver
+from graphkit.backends.cuda import devices
 from graphkit.backends.cuda.runtime import hardware
-from tests.cuda import simulated, simulated_libraries
+from tests.cuda import simulated
+from tests.cuda.installing import install
 
 
 @pytest.fixture(scope="session")
@@ -19,19 +17,7 @@ def simulator(libraries, monkeypatch, request):
     """Puts the simulated libraries in place of NVIDIA's."""
     if request.config.option.gpu:
         pytest.skip("it looks into the simulated driver")
-    monkeypatch.setattr(driver, "bindings", libraries.bindings)
-    simulated_libraries.install(libraries, monkeypatch)
-    emulated, compile_routines = (
-        machine_for((9, 0))._replace(cpu="emulated"),
-        library.compile_routines,
-    )
-    monkeypatch.setattr(hardware, "machine_for", lambda capability: emulated)
-    monkeypatch.setattr(
-        library,
-        "compile_routines",
-        lambda *job: (simulated.image_of if job[1] == emulated else compile_routines)(*job),
-    )
-    monkeypatch.setattr(trust, "trusted", lambda chip, _: chip)  # a test of its own covers that
+    install(libraries, monkeypatch)
     libraries.calls.clear()
     yield libraries
     devices.backend.cache_clear()

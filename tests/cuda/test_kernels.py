@@ -6,6 +6,7 @@ import pytest
 import graphkit as C
 from graphkit import backends, ir
 from graphkit.backends.cuda import devices
+from tests.compiler.random_programs import assert_backends_agree
 from tests.ops.table import CASES
 
 
@@ -118,3 +119,8 @@ def test_a_numba_op_runs_between_kernels(gpu):
     x = C.input_variable(3)
     found = (backwards(-x) * 2).eval([[1, 3, 2], [0, 0, 5]], device=gpu)
     np.testing.assert_array_equal(found, [[-4, -6, -2], [-10, 0, 0]])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(seed, gpu):
+    assert_backends_agree(seed, (1, 12, 50), "cuda")

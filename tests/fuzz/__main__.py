@@ -17,9 +17,11 @@ def main():
     parser.add_argument(
         "--replay", nargs="+", type=Recipe.parse, metavar="RECIPE", help="shrink and show failures"
     )
+    parser.add_argument("--cuda", action="store_true", help="also compare the emulated GPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="graphkit-fuzz-") as cache:
         os.environ["GRAPHKIT_CACHE_DIR"] = cache
+        os.environ["FUZZ_CUDA"] = "1" * options.cuda
         if options.replay:
             return sum(map(campaign.explain, options.replay))
         return campaign.run(campaign.recipes(options.count, options.seed, options.steps))

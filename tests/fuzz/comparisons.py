@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import warnings
 from unittest import mock
 
@@ -83,6 +84,11 @@ class _Compared(Executable):
         self.plain = reference.ReferenceBackend().load(program, copies)
         self.compiled = Compiled(CpuBackend(), program, residents)
         self.guarded = Compiled(CpuBackend(is_guarded=True), program, guarded_copies)
+        self.on_gpu = None
+        if os.environ.get("FUZZ_CUDA"):
+            from tests.cuda.installing import emulated_backend
+
+            self.on_gpu = emulated_backend().load(program, [Buffer(x.read()) for x in residents])
 
     def for_sizes(self, sizes):
         def run(fed, callbacks):
@@ -101,6 +107,8 @@ class _Compared(Executable):
             for x, y in zip(found, apart, strict=True):
                 assert np.array_equal(x, y, equal_nan=True), "sharing memory changes a result"
             assert_within_rounding("kernels", found, expected(), expected)
+            if self.on_gpu:
+                assert_within_rounding("CUDA kernels", afresh(self.on_gpu), expected(), expected)
             return found[: len(self.program.outputs)]
 
         return run

@@ -53,7 +53,7 @@ def test_every_public_op_has_a_rule_or_a_reason():
 
 def test_random_graphs_agree():
     # In a process of its own, so that the graphs do not depend on which other tests were imported.
-    command = [sys.executable, "-m", "tests.fuzz", "--count", "50"]
+    command = [sys.executable, "-m", "tests.fuzz", "--count", "50", "--cuda"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     totals = re.findall(r"(\d+) ([^,]+)", run.stdout.strip().splitlines()[-1])

@@ -37,8 +37,9 @@ from graphkit.compiler.nest import (
 from graphkit.ir import FLOAT32, INT64, Size, identity_of, product, symbol
 from graphkit.ir.sizes import coefficient, divides, evaluate, symbols_of
 
-#: A row stays in registers if a thread has at most this many turns of it.
-HELD_TURNS = 8
+#: A row stays in registers if a thread has at most this many turns of it, and this many vectors
+#: of all the buffers together.
+HELD_TURNS, _HELD_VECTORS = 8, 36
 
 
 class Stage(NamedTuple):
@@ -90,7 +91,14 @@ class Nests(Kernel):
         first, (lanes, group, has_copies, _) = self._stages[0], self._shape
         parts, copies = [x.to(code.index) for x in numbers[:2]] if has_copies else (1, 1)
         sizes = dict(zip(symbols_in(self._stages), numbers[2 * has_copies :], strict=True))
-        writer, slots = _Writer(code, self._shape, buffers, sizes), THREADS // group
+        along = {
+            address.buffer
+            for x in self._stages
+            for address in x.nest.addresses()
+            if x.vector is not None and address.step(x.vector) != 0
+        }
+        held = 0 if has_copies else min(HELD_TURNS, _HELD_VECTORS // max(1, len(along)))
+        writer, slots = _Writer(code, self._shape, buffers, sizes, held), THREADS // group
         if first.vector in first.folded:
             slot, member, apart = code.place // group, code.place % group, 1
         else:
@@ -121,9 +129,10 @@ class _Writer:
     """Writes one stage after another."""
 
     def __init__(
-        self, code: Grid, shape: Shape, buffers: list[Pointer], sizes: dict[str, Number]
+        self, code: Grid, shape: Shape, buffers: list[Pointer], sizes: dict[str, Number], held: int
     ) -> None:
         self._code, self._shape, self._buffers, self._sizes = code, shape, buffers, sizes
+        self._held_turns = held
         self.counters = {name: size.to(code.index) for name, size in sizes.items()}
         #: What earlier stages wrote to a buffer: for the whole row, or in one of a thread's turns.
         self._held: dict[tuple[int, int | None], Number] = {}
@@ -159,7 +168,7 @@ class _Writer:
         """This thread's turns: the number of each if they are written out, and if it exists."""
         code, count = self._code, self._stage.turns(self._stage.folded, self._lanes)
         group, always = self._shape.group, code.number(0).equals(0)
-        if self._shape.has_copies or not isinstance(count, int) or count > HELD_TURNS * group:
+        if not isinstance(count, int) or count > self._held_turns * group:
             with code.loop(share.start, self.size(count), share.step) as turn:
                 yield None, turn, always
             return

@@ -32,7 +32,7 @@ WHOLE: dict[type[ir.Op], Callable[..., Sequence[Any]]] = {
 }
 
 #: A block works through this many elements in the time that it takes to start a kernel.
-START_WORK = 2**14
+START_WORK = 2**12
 #: Asking the GPU whether a loop goes on costs this many starts.
 _ROUND_TRIP = 10
 #: Keeps a chain's code and its parameters small.

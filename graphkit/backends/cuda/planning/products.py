@@ -33,7 +33,8 @@ def product_launches(
     stack, rows, depth, columns = shape = [evaluate(size, sizes) for size in work[:4]]
     dtype, terms = buffers[0].dtype, stack * rows * depth * columns
     if not chip.processors or terms <= _FEW_TERMS or dtype not in (FLOAT32, FLOAT64):
-        return nest_launches(_as_nest(work, buffers[0]), buffers, sizes, chip)
+        launches = nest_launches(_as_nest(work, buffers[0]), buffers, sizes, chip)
+        return [x._replace(work=x.work // 4) for x in launches]  # a term is a single instruction
     if "cuBLAS" in chip.libraries and (gemm := as_gemm(work, buffers, sizes)):
         return [gemm]
     is_large = dtype == FLOAT32 and stack * rows * columns >= chip.processors * (8 * SIDE) ** 2
