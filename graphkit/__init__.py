@@ -19,6 +19,7 @@ from graphkit import (
     misc,
     onnx,
     ops,
+    precision,
     random,
     train,
     variables,
@@ -35,6 +36,7 @@ from graphkit.learners import *
 from graphkit.losses import *
 from graphkit.metrics import *
 from graphkit.ops import *
+from graphkit.precision import *
 from graphkit.train import *
 from graphkit.variables import *
 from graphkit.version import __version__

@@ -19,7 +19,7 @@ def preferred_orders(program: Program) -> dict[Node, Order]:
     for node in ir.toposort(program.roots):
         if isinstance(node.op, (ir.Convolution, ir.TransposedConvolution)):
             filters = node.inputs[1]
-            while isinstance(filters.op, (ir.Cast, ir.Distinct)):
+            while isinstance(filters.op, (ir.Cast, ir.Distinct, ir.Rounded)):
                 (filters,) = filters.inputs
             if isinstance(filters.op, ir.Input):
                 found[filters] = (*range(2, filters.rank), 1, 0)

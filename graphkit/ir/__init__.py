@@ -4,6 +4,8 @@ It has none of CNTK's habits. Every axis is explicit, a size is a number or an e
 symbols, and nodes are immutable. This module gathers the names that graphs are built with.
 """
 
+import typing
+
 from graphkit.ir.attention import Attention, AttentionGradient, attention_weights
 from graphkit.ir.autodiff import gradients, tangents
 from graphkit.ir.bodies import with_gradient
@@ -15,6 +17,7 @@ from graphkit.ir.comparisons import (
     stretch,
 )
 from graphkit.ir.convolution import Convolution, FilterGradient, TransposedConvolution
+from graphkit.ir.floats import bfloat16, is_bfloat16, is_float, is_half
 from graphkit.ir.loops import Final, Loop, Scan, Stacked
 from graphkit.ir.node import (
     BOOL,
@@ -34,6 +37,7 @@ from graphkit.ir.node import (
 )
 from graphkit.ir.overwriting import Put, Unset
 from graphkit.ir.pooling import AveragePool, MaxPool
+from graphkit.ir.precision import PRECISIONS, Rounded, with_precision
 from graphkit.ir.primitives.elementwise import (
     FUNCTIONS,
     Cast,
@@ -126,3 +130,13 @@ from graphkit.ir.running_totals import RunningSum, running_total
 from graphkit.ir.sizes import Shape, Size, product, symbol
 from graphkit.ir.softmax import LogSoftmax, LogSumExp, Softmax, log_of_sum_of_exp
 from graphkit.ir.sparse import Sparse
+
+if typing.TYPE_CHECKING:
+    BFLOAT16 = bfloat16()
+else:
+
+    def __getattr__(name: str) -> object:
+        """`BFLOAT16` is slow to import. To test a dtype, use `is_bfloat16`."""
+        if name == "BFLOAT16":
+            return bfloat16()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

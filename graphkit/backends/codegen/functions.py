@@ -1,5 +1,6 @@
 """The IR's elementwise functions, on the values of a kernel."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from graphkit.backends.codegen import vector_math
 from graphkit.backends.codegen.numbers import Number, call, llvm_type, unify
 from graphkit.compiler.nest import Check
 from graphkit.ir import FLOAT32, FLOAT64, INT32, INT64
+from graphkit.ir.floats import DROPPED_BITS
 from graphkit.ir.primitives.elementwise import HASH_ROUNDS, HASH_STEP
 
 
@@ -147,6 +149,10 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     **{name: from_library(name) for name in ("tan", "sinh", "cosh")},
     **{name: from_library(name) for name in ("asin", "acos", "atan", "asinh", "atanh")},
     "fmod": from_library("fmod"),
+    **{
+        f"round_to_{name}": functools.partial(Number.rounded_off, dropped=bits)
+        for name, bits in DROPPED_BITS.items()
+    },
     "quotient": _quotient,
     "shift_left": _shift_left,
     "shift_right": _shift_right,

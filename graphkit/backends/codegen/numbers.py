@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir as llvm
 
-from graphkit.ir import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
+from graphkit.ir import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, is_bfloat16, is_float
 
-_INT8 = np.dtype(np.int8)
+_INT8, _UINT16 = np.dtype(np.int8), np.dtype(np.uint16)
 _TYPES = {
     BOOL: (llvm.IntType(1), "i1"),
     **{
@@ -26,13 +26,21 @@ _TYPES = {
 Operand: TypeAlias = "Number | float"
 
 
+def _stored(dtype: np.dtype) -> np.dtype:
+    """LLVM sees a bfloat16 as an integer, so that no processor needs instructions for it."""
+    return _UINT16 if is_bfloat16(dtype) else dtype
+
+
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> llvm.Type:
     """The type of a scalar, or of a vector of several lanes."""
-    return _TYPES[dtype][0] if lanes == 1 else llvm.VectorType(_TYPES[dtype][0], lanes)
+    scalar = _TYPES[_stored(dtype)][0]
+    return scalar if lanes == 1 else llvm.VectorType(scalar, lanes)
 
 
 def constant(builder: llvm.IRBuilder, number: float, dtype: np.dtype, lanes: int = 1) -> Number:
     """`number` in every lane."""
+    if is_bfloat16(dtype):
+        number = np.array(number, dtype).view(_UINT16).item()
     scalar = llvm_type(dtype)(float(dtype.type(number)) if dtype.kind == "f" else int(number))
     return Number(builder, scalar, dtype).spread(lanes)
 
@@ -49,6 +57,8 @@ def call(builder: llvm.IRBuilder, name: str, result: llvm.Type, *arguments: llvm
 def _binary(for_floats: str, for_integers: str, swap: bool = False) -> Callable[..., Number]:
     def method(self: Number, other: Operand) -> Number:
         left, right = unify(other, self) if swap else unify(self, other)
+        if is_bfloat16(left.dtype):
+            return _binary(for_floats, "")(left.to(FLOAT32), right.to(FLOAT32)).to(left.dtype)
         emit = getattr(self.builder, for_floats if self.is_float else for_integers)
         return left.holding(emit(left.llvm, right.llvm))
 
@@ -58,6 +68,8 @@ def _binary(for_floats: str, for_integers: str, swap: bool = False) -> Callable[
 def _comparison(symbol: str) -> Callable[..., Number]:
     def method(self: Number, other: Operand) -> Number:
         left, right = unify(self, other)
+        if is_bfloat16(left.dtype):
+            return method(left.to(FLOAT32), right.to(FLOAT32))
         builder = self.builder
         for_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
         for_integers = builder.icmp_signed if left.dtype.kind == "i" else builder.icmp_unsigned
@@ -73,7 +85,7 @@ class Number:
     def __init__(self, builder: llvm.IRBuilder, value: llvm.Value, dtype: np.dtype) -> None:
         self.builder, self.llvm, self.dtype = builder, value, dtype
         self.lanes: int = getattr(value.type, "count", 1)
-        self.is_float = dtype.kind == "f"
+        self.is_float = is_float(dtype)
 
     __add__, __radd__ = _binary("fadd", "add"), _binary("fadd", "add", swap=True)
     __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swap=True)
@@ -90,6 +102,8 @@ class Number:
     equals, differs_from = _comparison("=="), _comparison("!=")
 
     def __neg__(self) -> Number:
+        if is_bfloat16(self.dtype):
+            return (self.bits_as(_UINT16) ^ 0x8000).bits_as(self.dtype)
         return self.holding(self.builder.fneg(self.llvm)) if self.is_float else 0 - self
 
     def __invert__(self) -> Number:
@@ -113,6 +127,9 @@ class Number:
         """Apply an LLVM intrinsic whose operands and result all have one type."""
         operands = unify(self, *others)
         first = operands[0]
+        if is_bfloat16(first.dtype):
+            first, *rest = [x.to(FLOAT32) for x in operands]
+            return first.intrinsic(name, *rest).to(self.dtype)
         name = f"llvm.{name}.{_suffix(first.dtype, first.lanes)}"
         return self.holding(call(self.builder, name, first.llvm.type, *[x.llvm for x in operands]))
 
@@ -140,6 +157,11 @@ class Number:
             return self
         if dtype == BOOL:
             return self.differs_from(0)
+        if is_bfloat16(self.dtype):
+            return (self.bits_as(_UINT16).to(INT32) << 16).bits_as(FLOAT32).to(dtype)
+        if is_bfloat16(dtype):
+            bits = self._to_odd_float32().rounded_off(16).bits_as(INT32)
+            return bits.shift_in_zeros(16).to(_UINT16).bits_as(dtype)
         wider = dtype.itemsize > self.dtype.itemsize
         if self.is_float and dtype.kind == "f":
             name = "fpext" if wider else "fptrunc"
@@ -153,6 +175,26 @@ class Number:
             name = "trunc" if dtype.itemsize < self.dtype.itemsize else "bitcast"
         converted = getattr(self.builder, name)(self.llvm, llvm_type(dtype, self.lanes))
         return Number(self.builder, converted, dtype)
+
+    def rounded_off(self, dropped: int) -> Number:
+        """The nearest float32 whose last `dropped` bits are 0. A tie goes to the even one."""
+        bits = self.bits_as(INT32)
+        bits += (bits.shift_in_zeros(dropped) & 1) + ((1 << dropped - 1) - 1)
+        nearest = (bits & -(1 << dropped)).bits_as(FLOAT32)
+        return self.differs_from(self).select(np.nan, nearest)
+
+    def _to_odd_float32(self) -> Number:
+        """A float32 whose last bit is set if any were lost, so that rounding it again is right."""
+        if self.dtype == FLOAT32 or self.dtype.itemsize <= 2:
+            return self.to(FLOAT32)
+        wide = self.to(FLOAT64)
+        if not self.is_float and self.dtype.itemsize == 8:  # the same, for float64's 53 bits
+            odd = (self & 0x7FF).equals(0).select(self, self & -0x800 | 0x800)
+            wide = (abs(wide) < 2.0**53).select(wide, odd.to(FLOAT64))
+        nearest = wide.to(FLOAT32)
+        bits, back = nearest.bits_as(INT32), nearest.to(FLOAT64)
+        odd = (abs(back) > abs(wide)).select(bits - 1, bits) | 1
+        return back.equals(wide).select(nearest, odd.bits_as(FLOAT32))
 
     def bits_as(self, dtype: np.dtype) -> Number:
         """The same bits, read as another dtype of the same size."""
@@ -323,4 +365,4 @@ class Pointer:
 
 
 def _suffix(dtype: np.dtype, lanes: int) -> str:
-    return (f"v{lanes}" if lanes > 1 else "") + _TYPES[dtype][1]
+    return (f"v{lanes}" if lanes > 1 else "") + _TYPES[_stored(dtype)][1]

@@ -28,8 +28,9 @@ class InGroups:
     def __init__(self, feed: Feeder, lowering: Lowering, lowered: Stages, parts: Cut) -> None:
         self._feed, self._lowered, self._cut = feed, lowered, parts
         residents = list(lowering.residents)
-        self._for_group = Stage(parts.for_group, residents, lowering.assumed)
-        self._finishing = Stage(parts.finishing, residents, set())
+        exact = [x.value for stage in lowered.stages for x in stage.questions]
+        self._for_group = Stage(parts.for_group, residents, lowering.assumed, exact)
+        self._finishing = Stage(parts.finishing, residents, set(), ())
         self._grouping = Grouping(parts.for_group)
         nodes = [*parts.for_group.nodes(), *parts.finishing.nodes()]
         named = symbols_of(*[size for x in nodes for size in named_sizes(x.op)])

@@ -14,6 +14,7 @@ from graphkit.axis import FreeDimension
 from graphkit.graph import upward
 from graphkit.graph.lower import Lowering, Tensor
 from graphkit.graph.nodes import GraphNode, Variable
+from graphkit.graph.run import precision
 from graphkit.graph.run.feeding import Feeder, Minibatch, match_keys, settle_from_data
 from graphkit.graph.run.grouping import is_very_ragged
 from graphkit.graph.run.groups import InGroups
@@ -55,6 +56,12 @@ class Plan:
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
         self._calls: dict[tuple[Any, ...], tuple[Stages, ReadyProgram]] = {}
         self._ready: dict[tuple[Any, ...], tuple[ReadyProgram, list[Any]]] = {}
+        precision.watch(self)
+
+    def forget_calls(self) -> None:
+        """Drop what is ready to run. A call that is being prepared writes to the old dicts."""
+        self._calls = {}
+        self._ready = {}
 
     def run(self, arguments: Any) -> list[Any]:
         """The results for the user's data."""
@@ -100,7 +107,7 @@ class Plan:
     def _finish(
         self, minibatch: Minibatch, signature: Any, given: list[Any], keys: list[Any]
     ) -> tuple[ReadyProgram, list[np.ndarray]]:
-        feed = self._feed_for(minibatch)
+        feed, ready = self._feed_for(minibatch), self._ready
         groups = self._in_groups(feed) if is_very_ragged(minibatch) else None
         if groups and (prepared := groups.prepare(minibatch)):
             return prepared
@@ -115,7 +122,7 @@ class Plan:
             count = take_answers(questions, call(arrays), sizes)
         is_direct = number == 0 and len(arrays) == len(given)
         if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
-            _remember(self._ready, signature, (call, keys))
+            _remember(ready, signature, (call, keys))
         return call if count is None else call._replace(sample_count=count), arrays
 
     def match(self, arguments: Any) -> tuple[Mapping[Any, Any], list[Any]]:
@@ -154,12 +161,12 @@ class Plan:
     ) -> tuple[Stages, ReadyProgram]:
         """A stage of `lowered` or, if that does not hold for these sizes, of one that does."""
         key = (backends.in_force(), feed, stage, *sizes.values())
-        if (found := self._calls.get(key)) is None:
+        if (found := (calls := self._calls).get(key)) is None:
             if not lowered.stages[stage].holds_for(sizes):
                 # With numbers for its symbols, each op either copes or explains what is wrong.
                 lowered = self._lower(feed, sizes)
             found = lowered, lowered.call(stage, dict(sizes))
-            _remember(self._calls, key, found)
+            _remember(calls, key, found)
         return found
 
     def _resume(

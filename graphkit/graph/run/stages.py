@@ -14,6 +14,7 @@ from graphkit.backends.buffer import Buffer
 from graphkit.graph.data import StepLock, Value, pauses
 from graphkit.graph.lower import MAX_RANK, Lowering, Question, Tensor
 from graphkit.graph.nodes import GraphNode
+from graphkit.graph.run import precision
 from graphkit.graph.run.out_of_memory import explained
 from graphkit.graph.run.turns import counters_for, counting_first
 from graphkit.ir.sizes import Size, estimate, evaluate
@@ -46,18 +47,25 @@ class ReadyProgram(NamedTuple):
 
 
 class Stage:
-    """One program, and the questions that its outputs answer."""
+    """One program, and the questions that its outputs answer.
+
+    `exact` are the values of all questions. Every stage must find the same, so no precision rounds
+    what they depend on.
+    """
 
     def __init__(
         self,
         program: ir.Program,
         residents: Sequence[Buffer],
         assumed: set[Size],
+        exact: Sequence[ir.Node],
         questions: Sequence[Question] = (),
     ) -> None:
         self.program, self.questions, self._residents = program, questions, residents
         self._assumptions = program.assumptions() | assumed
-        self.loaded: dict[backends.Backend, backends.Executable] = {}
+        self._exact = exact
+        #: For each backend and precision.
+        self.loaded: dict[tuple[backends.Backend, str], backends.Executable] = {}
 
     def holds_for(self, sizes: Mapping[str, int]) -> bool:
         """Whether the program is right for these sizes."""
@@ -71,10 +79,11 @@ class Stage:
     def run_for(self, backend: backends.Backend | None, sizes: Mapping[str, int]) -> backends.Run:
         """The program on a backend, or on the default one."""
         backend = backend or backends.named("reference" if self._is_trivial else "cpu")
-        if backend not in self.loaded:
+        if (key := (backend, precision.current)) not in self.loaded:
             _require_possible(self.program.nodes(), sizes)
-            self.loaded[backend] = backend.load(self.program, self._residents)
-        return self.loaded[backend].for_sizes(sizes)
+            program = ir.with_precision(self.program, key[1], self._exact)
+            self.loaded[key] = backend.load(program, self._residents)
+        return self.loaded[key].for_sizes(sizes)
 
     @functools.cached_property
     def _is_trivial(self) -> bool:
@@ -116,18 +125,19 @@ class Stages:
         questions = list(lowering.questions)
         if isinstance(self._sample_count, ir.Node):
             questions.append(Question(self._sample_count))
+        exact = [x.value for x in questions]
         self.stages: list[Stage] = []
         while questions:  # a size must be known before whatever has it can run
             count = next((k for k, x in enumerate(questions, 1) if x.symbol), len(questions))
             asked, questions = questions[:count], questions[count:]
             asking = ir.Program(program.inputs, tuple(x.value for x in asked))
-            self.stages.append(Stage(asking, self._residents, lowering.assumed, asked))
+            self.stages.append(Stage(asking, self._residents, lowering.assumed, exact, asked))
         program = program._replace(updates=()) if is_detached else program
         in_place = [] if is_detached else self._residents
-        self.stages.append(Stage(program, in_place, lowering.assumed))
+        self.stages.append(Stage(program, in_place, lowering.assumed, exact))
         self._limits = lowering.turn_limits or {}
         self._counting = {
-            x: Stage(x.program, in_place, set()) for x in counters_for(program, self._limits)
+            x: Stage(x.program, in_place, set(), exact) for x in counters_for(program, self._limits)
         }
 
     @property

@@ -1,10 +1,12 @@
 """Functions applied to each element, with NumPy's broadcasting."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from graphkit.ir.floats import DROPPED_BITS, round_off
 from graphkit.ir.node import BOOL, FLOAT64, Node, Op, ShapeError, TensorType, common_dtype
 from graphkit.ir.primitives.sources import SizeValue, literal
 from graphkit.ir.sizes import Shape, Size
@@ -181,6 +183,11 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "asinh": _F(np.arcsinh, lambda g, out, x: [g / cosh(out)], cost=200),
     "atanh": _F(np.arctanh, lambda g, out, x: [g / (1 - x * x)], cost=200),
     "fmod": _F(np.fmod, lambda g, out, x, y: [g, g * (out - x) / y], cost=200),
+    # Of float32. They are `Rounded`'s definition, which no exporter meets.
+    **{
+        f"round_to_{name}": _F(functools.partial(round_off, dropped=bits), cost=5)
+        for name, bits in DROPPED_BITS.items()
+    },
     # Of integers. The quotient is rounded towards 0, and is 0 for a divisor of 0.
     "quotient": _F(_quotient, cost=100),
     "shift_left": _F(np.left_shift, cost=2),
