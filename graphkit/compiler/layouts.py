@@ -21,7 +21,7 @@ def preferred_orders(program: Program, target: Target) -> dict[Node, Order]:
     for node in ir.toposort(program.roots):
         if isinstance(node.op, (ir.Convolution, ir.TransposedConvolution)):
             filters = node.inputs[1]
-            while isinstance(filters.op, (ir.Cast, ir.Distinct)):
+            while isinstance(filters.op, (ir.Cast, ir.Distinct, ir.Rounded)):
                 (filters,) = filters.inputs
             if isinstance(filters.op, ir.Input):
                 inner = (*range(2, filters.rank), 1)
