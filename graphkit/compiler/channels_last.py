@@ -2,6 +2,7 @@
 
 from graphkit import ir
 from graphkit.compiler.access import Native
+from graphkit.compiler.tensor_cores import are_rounded
 from graphkit.ir import Node, Shape, TensorType
 
 CONVOLUTIONS = ir.Convolution, ir.TransposedConvolution, ir.FilterGradient
@@ -27,7 +28,9 @@ def with_channels_last(node: Node) -> Node | None:
     """A convolution in this form. The moves cost nothing if its neighbours lie that way too."""
     if not isinstance(node.op, CONVOLUTIONS) or 0 in (x.size for x in node.inputs):
         return None
-    result = ChannelsLast(node.op, _last(node).shape, False)(*map(_last, node.inputs))
+    result = ChannelsLast(node.op, _last(node).shape, are_rounded(*node.inputs))(
+        *map(_last, node.inputs)
+    )
     return ir.move_axis(result, node.rank - 1, 1)
 
 

@@ -17,6 +17,7 @@ from graphkit.compiler.steps import Matrices, Product, Repeat, Schedule, Step, W
 from graphkit.compiler.storage import choose_stored
 from graphkit.compiler.strides import Strides
 from graphkit.compiler.target import Target
+from graphkit.compiler.tensor_cores import are_rounded, with_narrow_products
 from graphkit.ir import Node, Program, Size
 from graphkit.ir.program import body_of, parts_by_owner
 from graphkit.ir.sizes import coefficient, evaluate
@@ -28,7 +29,9 @@ def build_schedule(program: Program, target: Target, is_body: bool = False) -> S
     program = simplify(program, target)
     if ir.Put in target.whole and (sparse := with_sparse_rows(program)) != program:
         program = simplify(sparse, target)
-    program = _separate_outputs(program)
+    program = _separate_outputs(
+        with_narrow_products(program) if target.multiplies_bfloat16 else program
+    )
     order = ir.toposort(program.roots)
     stored = choose_stored(program, order, target)
     nests = fuse(program, order, stored, target)
@@ -85,7 +88,7 @@ def _product_step(node: Node, strides: Strides) -> Step:
         axes = list(zip(node.inputs[0].shape, steps, strict=True))
         levels = _levels(axes[1:split]), _levels(axes[split:])
         product = Product(*sizes, Matrices(start, steps[0], 0, 0), _matrices(*in_right), *levels)
-    return Step(product, (left, right), (node,))
+    return Step(product._replace(is_rounded=are_rounded(*node.inputs)), (left, right), (node,))
 
 
 def _walk(node: Node, strides: Strides) -> tuple[Node, Any, Any]:

@@ -13,7 +13,9 @@ from graphkit.compiler.convolutions import as_thin_sum
 from graphkit.compiler.planes import ToPlanes, through_planes
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
 from graphkit.compiler.target import Target
+from graphkit.compiler.tensor_cores import round_before_rearranging
 from graphkit.ir import Node, Program
+from graphkit.ir.precision import Rounded
 from graphkit.ir.rewrite import Rules
 
 _rules = Rules()
@@ -33,6 +35,7 @@ def simplify(program: Program, target: Target) -> Program:
 def _rules_for(target: Target) -> Rules:
     rules = Rules()
     rules.on(ir.Op)(_empty_result_is_constant)
+    rules.on(Rounded)(round_before_rearranging)
     rules.on(ir.Composite)(functools.partial(_expand_composite, target))
     rules.on(*PRODUCTS, ir.Reduce, ir.ScatterAdd, ir.Pad)(_nothing_combines_to_the_identity)
     rules.on(ir.MatMul)(functools.partial(_thin_product_is_a_sum, target))

@@ -11,6 +11,8 @@ class Target:
 
     #: The composites and `Native` ops that it has kernels for. Each is a step of its own.
     whole: tuple[type[ir.Op], ...] = ()
+    #: Whether its products take operands that are stored as bfloat16.
+    multiplies_bfloat16: bool = False
     #: What may be spent on an element each time it is read again, rather than store it.
     reread_budget: int = 3
     #: What a later nest may spend to compute a value again instead of loading it. Storing an array

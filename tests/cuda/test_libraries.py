@@ -7,6 +7,7 @@ import graphkit as C
 from graphkit.backends.cuda import devices, trust
 from graphkit.backends.cuda.trust import trusted
 from tests.cuda import simulated_libraries
+from tests.cuda.test_kernels import assert_like_reference
 
 
 @pytest.fixture
@@ -38,3 +39,24 @@ def test_uneven_padding_and_refusals_go_to_own_kernels(taps, stride, calls, simu
     data = rng.normal(size=(2, 4, 7, 7)).astype("f")
     np.testing.assert_allclose(y.eval(data, device=C.gpu(0)), y.eval(data), atol=1e-5)
     assert simulator.calls["cudnnConvolutionForward"] == calls
+
+
+@pytest.mark.parametrize("name", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["product", "small product", "convolution"])
+def test_mixed_precision_means_the_same_as_on_the_cpu(
+    name, kind, gpu_with_either_product, rng, request
+):
+    gpu, x = gpu_with_either_product, C.input_variable((8, 9, 8), needs_gradient=True)
+    width = 2 if kind == "small product" else 64
+    y = (C.layers.Convolution2D(3, 16) if kind == "convolution" else C.layers.Dense(width))(x)
+    # The seeds are given, so that no sum's last bit decides which way an operand is rounded.
+    slopes = C.gradients(y * rng.normal(size=y.shape).astype("f"), [x, y.W])
+    f, data = C.combine([y, *slopes]), rng.normal(size=(4, *x.shape)).astype("f")
+    exact = f.eval(data)[y.output]
+    request.addfinalizer(lambda: C.set_precision("float32"))
+    C.set_precision(name)
+    assert_like_reference(gpu, lambda device: f.eval(data, device=device), is_long_sum=True)
+    assert np.abs(f.eval(data, device=gpu)[y.output] - exact).max() > 1e-4
+    if devices.backend(0).gpu.chip.libraries and not request.config.option.gpu:
+        used = request.getfixturevalue("simulator").calls["tensor cores"]
+        assert bool(used) == (kind != "small product")

@@ -8,15 +8,16 @@ import pytest
 import graphkit as C
 from tests.cuda.test_plans import BENCHMARKS
 
-MODELS = ["resnet18", "mobilenet", "gpt", "unet", "recommender", "graph_network", "twin_critics"]
+MODELS = ["resnet18", "mobilenet", "unet", "recommender", "graph_network", "twin_critics"]
+MODELS += ["vision_transformer", "atari"]  # the attention of gpt takes a minute to emulate
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_losses_are_those_of_the_cpu(name, gpu, monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS / "models")
-    models, toolkits = map(importlib.import_module, ("models", "toolkits"))
-    batch, formula, optimiser = getattr(models, name)(np.random.default_rng(0), False)
-    batch, losses = [x[: 1 if name == "gpt" else 2] for x in batch], {}
+    models, others, toolkits = map(importlib.import_module, ("models", "others", "toolkits"))
+    batch, formula, optimiser = (vars(models) | vars(others))[name](np.random.default_rng(0), False)
+    batch, losses = [x[:2] for x in batch], {}
     for backend in ("cpu", "cuda"):
         step = toolkits.Graphkit("cpu", set()).trainer(formula, batch, optimiser)
         with C.debugging.use_backend(backend):

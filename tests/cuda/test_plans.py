@@ -108,6 +108,18 @@ def test_convolutions_assemble_for_old_and_new_gpus(capability, planned, tmp_pat
     assert ".entry" in assembled(plan, tmp_path, capability)
 
 
+def test_products_in_bfloat16_read_it(planned, tmp_path, request):
+    x = C.input_variable(512)
+    loss = C.reduce_sum_square(L.For(range(2), lambda: L.Dense(512, C.relu))(x))
+    request.addfinalizer(lambda: C.set_precision("float32"))
+    C.set_precision("bfloat16")
+    plan = planned(loss.grad, np.zeros((512, 512), "f"), [*loss.parameters])
+    operands = [x for call in plan.stream.library_calls() for x in call.buffers[:2]]
+    # Each of two inputs, two weights and two gradients is rounded once.
+    assert [x.dtype for x in operands] == [ir.BFLOAT16] * 10 and len(set(operands)) == 6
+    assembled(plan, tmp_path)
+
+
 def test_a_stream_takes_16_bytes_at_a_time_with_32_bit_offsets(planned, tmp_path):
     x, bias = C.input_variable((100, 768)), C.parameter(768)
     ptx = assembled(planned(C.relu(x + bias).eval, np.zeros((8, *x.shape), "f")), tmp_path)

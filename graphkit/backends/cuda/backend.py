@@ -24,7 +24,7 @@ class CudaBackend(CompilingBackend):
     gpu: Gpu
     chip: Chip | None = None
 
-    target = Target(whole=(*WHOLE, ChannelsLast))
+    target = Target(whole=(*WHOLE, ChannelsLast), multiplies_bfloat16=True)
 
     def __post_init__(self) -> None:
         if self.chip is None:

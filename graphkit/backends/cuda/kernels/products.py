@@ -42,16 +42,21 @@ class Tiled(Kernel):
     can_be_linked = False
 
     def __init__(
-        self, dtype: np.dtype, left: Operand, right: Operand, is_aligned: bool, is_narrow: bool
+        self,
+        dtypes: tuple[np.dtype, np.dtype],
+        left: Operand,
+        right: Operand,
+        is_aligned: bool,
+        is_narrow: bool,
     ) -> None:
-        super().__init__([dtype] * 3, is_narrow, left, right, is_aligned)
+        super().__init__([dtypes[0], *dtypes], is_narrow, left, right, is_aligned)
         self._left, self._right, self._is_aligned = left, right, is_aligned
 
     def write(self, code: Grid, buffers: list[Pointer], numbers: list[Number]) -> None:
         words = (x.to(code.index) for x in numbers)
         stack, rows, depth, columns, parts = itertools.islice(words, 5)
-        left = _Slab(code, "left", self._left, buffers[0], rows, words)
-        right = _Slab(code, "right", self._right, buffers[1], columns, words)
+        left = _Slab(code, "left", self._left, buffers[0], self.dtypes[2], rows, words)
+        right = _Slab(code, "right", self._right, buffers[1], self.dtypes[2], columns, words)
         down, across = ceil_div(rows, self._left.tile), ceil_div(columns, self._right.tile)
         high, low = code.place // SIDE, code.place % SIDE
         with code.loop(code.block, parts * stack * down * across, code.blocks) as tile:
@@ -59,7 +64,7 @@ class Tiled(Kernel):
             top, start = tile // across % down * self._left.tile, tile % across * self._right.tile
             left.move_to(layer % stack, top)
             right.move_to(layer % stack, start)
-            zero = code.number(0, self.dtypes[0], 4)
+            zero = code.number(0, self.dtypes[2], 4)
             places = itertools.product(range(self._left.held), range(self._right.held // 4))
             totals = {place: code.variable(zero) for place in places}
             with code.loop(layer // stack * SIDE, depth, parts * SIDE) as done:
@@ -94,6 +99,7 @@ class _Slab:
         name: str,
         form: Operand,
         buffer: Pointer,
+        dtype: np.dtype,
         lines: Number,
         words: Iterator[Number],
     ) -> None:
@@ -105,7 +111,7 @@ class _Slab:
         ]
         # The extra width puts threads that write along the depth on different banks of the memory.
         self._width = form.tile + 4
-        self._memory = code.shared(name, SIDE * self._width, buffer.dtype)
+        self._memory = code.shared(name, SIDE * self._width, dtype)
         high, low = code.place // SIDE, code.place % SIDE
         self._level, self._line = (low, high) if form.is_along_depth else (high, low)
 
@@ -120,9 +126,8 @@ class _Slab:
         """This thread's elements of a slab, which are 0 past the depth."""
         level = done + self._level
         along = _offset(level.at_most(depth - 1), self._depth_levels)
-        return [
-            (level < depth).select((self._start + (x + along)).load(), 0) for x in self._offsets
-        ]
+        values = [(self._start + (x + along)).load().to(self._memory.dtype) for x in self._offsets]
+        return [(level < depth).select(x, 0) for x in values]
 
     def keep(self, values: Sequence[Number]) -> None:
         for k, value in enumerate(values):

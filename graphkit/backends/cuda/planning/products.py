@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.cuda.kernels.launches import Area, Chip, Launch, is_narrow
 from graphkit.backends.cuda.kernels.products import SIDE, Operand, Tiled
@@ -31,9 +33,9 @@ def product_launches(
 ) -> Sequence[Launch | Gemm]:
     """For the left operand, the right one and the result."""
     stack, rows, depth, columns = shape = [evaluate(size, sizes) for size in work[:4]]
-    dtype, terms = buffers[0].dtype, stack * rows * depth * columns
+    dtype, terms = buffers[2].dtype, stack * rows * depth * columns
     if not chip.processors or terms <= _FEW_TERMS or dtype not in (FLOAT32, FLOAT64):
-        launches = nest_launches(_as_nest(work, buffers[0]), buffers, sizes, chip)
+        launches = nest_launches(_as_nest(work, buffers[0].dtype, dtype), buffers, sizes, chip)
         return [x._replace(work=x.work // 4) for x in launches]  # a term is a single instruction
     if "cuBLAS" in chip.libraries and (gemm := as_gemm(work, buffers, sizes)):
         return [gemm]
@@ -56,7 +58,7 @@ def product_launches(
         numbers += [evaluate(size, sizes) for size in own]
     operands = [*buffers[:2], result]
     narrow = is_narrow(operands, sizes, *shape)
-    kernel = _tiled(dtype, left, right, divides(4, work.columns), narrow)
+    kernel = _tiled((buffers[0].dtype, dtype), left, right, divides(4, work.columns), narrow)
     own_work = terms // TERMS_PER_ELEMENT
     return [Launch(kernel, tiles * parts, operands, numbers, [result], own_work), *merges]
 
@@ -72,7 +74,7 @@ def _levels(work: Product) -> list[tuple[Any, Any]]:
     ]
 
 
-def _as_nest(work: Product, left: Node) -> Nest:
+def _as_nest(work: Product, operands: np.dtype, dtype: np.dtype) -> Nest:
     """A loop for the stack, for each level of the rows and the depth, and for the columns."""
     extents: list[Size] = []
 
@@ -90,7 +92,8 @@ def _as_nest(work: Product, left: Node) -> Nest:
     ]
     in_left = work.left.offset + layer * work.left.stack_stride + of_row + of_k
     in_right = work.right.offset + dot((layer, k, column), work.right[1:])
-    loads = [Load(Address(n, x), None, left.dtype) for n, x in enumerate((in_left, in_right))]
+    loads = [Load(Address(n, x), None, operands) for n, x in enumerate((in_left, in_right))]
     place = Address(2, (layer * work.rows + row) * work.columns + column)
-    write = Write(place, 2, "add", product([work.stack, work.rows, work.columns]))
-    return Nest((*extents,), (*loads, Compute("multiply", (0, 1), left.dtype)), (write,))
+    write = Write(place, 4, "add", product([work.stack, work.rows, work.columns]))
+    factors = [Compute("cast", (n,), dtype) for n in range(2)]
+    return Nest((*extents,), (*loads, *factors, Compute("multiply", (2, 3), dtype)), (write,))
