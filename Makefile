@@ -28,12 +28,9 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/models/run.py
 
-# For a machine with an NVIDIA GPU: the tests on it, then small and chip-filling benchmarks.
+# For a machine with an NVIDIA GPU: the tests on it, then the models beside PyTorch's.
 gpu: .venv/.dev .venv/.bench .venv/.cuda
-	$(BIN)/python -m pip install -q 'jax[cuda13]'
-	$(BIN)/python -m pytest -q --gpu
-	$(BIN)/python benchmarks/compare.py --device cuda
-	$(BIN)/python benchmarks/compare.py --device cuda --scale 32
+	$(BIN)/python benchmarks/gpu.py
 
 # A stamp for each set of extras, so that they are installed again only when setup.cfg changes.
 .venv/.%: setup.cfg

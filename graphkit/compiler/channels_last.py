@@ -19,9 +19,9 @@ class ChannelsLast(Native):
     def infer(self, first: Node, second: Node) -> TensorType:
         return TensorType(self.shape, first.dtype)
 
-    def plain(self, *operands: Node) -> Node:
+    def plain(self, *operands: Node) -> list[Node]:
         """The same value without this op."""
-        return _last(self.convolution(*[ir.move_axis(x, x.rank - 1, 1) for x in operands]))
+        return [_last(self.convolution(*[ir.move_axis(x, x.rank - 1, 1) for x in operands]))]
 
 
 def with_channels_last(node: Node) -> Node | None:

@@ -1,6 +1,7 @@
 """Rewrites that leave what the target runs, in forms that fuse well. Each states one fact."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from graphkit.compiler.access import PRODUCTS, merges_axes, squeezed
 from graphkit.compiler.attention import Attend, tile_by_tile
 from graphkit.compiler.channels_last import ChannelsLast, with_channels_last
 from graphkit.compiler.convolutions import as_thin_sum
+from graphkit.compiler.narrow_attention import NarrowAttend, in_bfloat16
 from graphkit.compiler.planes import ToPlanes, through_planes
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
 from graphkit.compiler.target import Target
@@ -42,16 +44,22 @@ def _rules_for(target: Target) -> Rules:
     return rules.followed_by(_rules)
 
 
+#: For a target that has the first, a form in which some composites are better computed.
+_FORMS: list[tuple[type[ir.Op], Callable[[Node, Target], Node | None]]] = [
+    (ToPlanes, through_planes),
+    (ChannelsLast, lambda node, _: with_channels_last(node)),
+    (NarrowAttend, lambda node, _: in_bfloat16(node)),
+    (Attend, lambda node, _: tile_by_tile(node)),
+]
+
+
 def _expand_composite(target: Target, node: Node) -> Node | None:
     if isinstance(node.op, target.whole):
         return None
     better = as_thin_sum(node, target.thin_channels)
-    if better is None and ToPlanes in target.whole:
-        better = through_planes(node, target)
-    if better is None and ChannelsLast in target.whole:
-        better = with_channels_last(node)
-    if better is None and Attend in target.whole:
-        better = tile_by_tile(node)
+    for kind, form in _FORMS:
+        if better is None and kind in target.whole:
+            better = form(node, target)
     return node.op.expand(*node.inputs) if better is None else better
 
 

@@ -25,24 +25,26 @@ def round_before_rearranging(node: Node) -> Node | None:
     return x.op(node.op(*x.inputs)) if is_view else None
 
 
+def narrowed(node: Node) -> Node | None:
+    """A value that is rounded to bfloat16, in that dtype."""
+    *views, rounding = _views(node)
+    if rounding.op != _ROUNDINGS[0]:
+        return None
+    result = ir.cast(rounding.inputs[0], ir.BFLOAT16)
+    for view in reversed(views):
+        result = view.op(result)
+    return result
+
+
 def with_narrow_products(program: Program) -> Program:
     """A simplified program in which operands that are rounded to bfloat16 are also stored so."""
-    order, new = ir.toposort(program.roots), dict[Node, Node]()
-    if not any(node.op == _ROUNDINGS[0] for node in order):
-        return program
-
-    def narrowed(operand: Node) -> Node:
-        *views, rounding = _views(operand)
-        result = ir.cast(new[rounding.inputs[0]], ir.BFLOAT16)
-        for view in reversed(views):
-            result = view.op(result)
-        return result
-
-    for node in order:
-        if node.op == ir.MatMul() and all(_views(x)[-1].op == _ROUNDINGS[0] for x in node.inputs):
-            new[node] = NarrowMatMul()(*map(narrowed, node.inputs))
-        else:
-            new[node] = node.op(*[new[x] for x in node.inputs])
+    new: dict[Node, Node] = {}
+    for node in ir.toposort(program.roots):
+        operands = [new[x] for x in node.inputs]
+        narrow = (
+            [x for x in map(narrowed, operands) if x is not None] if node.op == ir.MatMul() else []
+        )
+        new[node] = NarrowMatMul()(*narrow) if len(narrow) == 2 else node.op(*operands)
     return program.with_roots([new[root] for root in program.roots])
 
 

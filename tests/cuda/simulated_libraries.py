@@ -10,7 +10,7 @@ import types
 import ml_dtypes
 import numpy as np
 
-from graphkit.backends.cuda.libraries import blas, dnn, native
+from graphkit.backends.cuda.libraries import blas, dnn, dnn_attention, native
 from tests.cuda.simulated import at, on_stream
 
 FAULT = 700
@@ -199,6 +199,82 @@ def convolved(direction, first, second, result, how):
     ]
 
 
+class Tensor(types.SimpleNamespace):
+    def __getattr__(self, setter):
+        return lambda value: vars(self).update({setter.removeprefix("set_"): value}) or self
+
+
+class Graph:
+    """The frontend's graph of one attention. It refuses a width of 24."""
+
+    def __init__(self, driver, name, *data_types, handle):
+        assert data_types == (DTYPES[14], DTYPES[0], DTYPES[0]) and handle
+        self.driver = driver
+
+    captured = StandIn.captured
+
+    def tensor(self, dim, stride, data_type, uid):
+        return Tensor(dim=dim, stride=stride, data_type=data_type, uid=uid)
+
+    def sdpa(self, q, k, v, *, generate_stats, **settings):
+        return self.remember([q, k, v], 2, **settings)
+
+    def sdpa_backward(self, q, k, v, o, grad, stats, **settings):
+        return self.remember([q, k, v, o, grad, stats], 3, **settings)
+
+    def remember(self, operands, count, attn_scale, use_causal_mask):
+        self.operands, self.results = operands, [Tensor() for _ in range(count)]
+        self.scale, self.is_causal = attn_scale, use_causal_mask
+        return self.results
+
+    def build(self, modes):
+        if self.operands[0].dim[-1] == 24:
+            raise NotImplementedError
+
+    def get_workspace_size(self):
+        return 512
+
+    @on_stream
+    def execute(self, addresses, workspace, handle):
+        self.driver.calls["cuDNN's attention"] += 1
+
+        def array(x):
+            memory = self.driver.device(addresses[x.uid], math.prod(x.dim) * x.data_type.itemsize)
+            return np.ndarray(
+                x.dim, x.data_type, memory, 0, np.multiply(x.stride, x.data_type.itemsize)
+            )
+
+        def run():
+            self.driver.device(workspace, 512)[:] = 0xFF
+            q, k, v, *others = [array(x).astype("d") for x in self.operands]
+            scores = q @ k.mT * self.scale
+            scores = (
+                np.where(np.tri(*scores.shape[-2:]), scores, -np.inf) if self.is_causal else scores
+            )
+            stats = others[2] if others else np.logaddexp.reduce(scores, -1, keepdims=True)
+            weights = np.exp(scores - stats)
+            found = weights @ v, stats
+            if others:
+                o, grad, _ = others
+                slopes = weights * (grad @ v.mT - (grad * o).sum(-1, keepdims=True)) * self.scale
+                found = slopes @ k, slopes.mT @ q, weights.mT @ grad
+            for tensor, value in zip(self.results, found, strict=True):
+                array(tensor)[...] = value
+
+        return run
+
+
+def frontend(driver):
+    return types.SimpleNamespace(
+        pygraph=functools.partial(Graph, driver),
+        data_type=types.SimpleNamespace(BFLOAT16=DTYPES[14], FLOAT=DTYPES[0]),
+        heur_mode=types.SimpleNamespace(A=0, FALLBACK=1),
+        cudnnGraphNotSupportedError=NotImplementedError,
+        create_handle=lambda: 1,
+        set_stream=lambda handle, stream: None,
+    )
+
+
 def as_tf32(x):
     return (np.array(x, "f").view(np.uint32) & 0xFFFFE000).view("f")
 
@@ -206,4 +282,5 @@ def as_tf32(x):
 def install(driver, monkeypatch):
     stand_ins = {"cublas": Blas, "cudnn": Dnn}
     monkeypatch.setattr(native, "find", lambda name: stand_ins[name](driver).library)
+    monkeypatch.setattr(dnn_attention, "find_frontend", lambda: frontend(driver))
     monkeypatch.setattr(blas, "WORKSPACE_BYTES", 64)

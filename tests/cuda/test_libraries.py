@@ -5,6 +5,7 @@ import pytest
 
 import graphkit as C
 from graphkit.backends.cuda import devices, trust
+from graphkit.backends.cuda.libraries import dnn_attention
 from graphkit.backends.cuda.trust import trusted
 from tests.cuda import simulated_libraries
 from tests.cuda.test_kernels import assert_like_reference
@@ -15,12 +16,12 @@ def checking(simulator, monkeypatch):
     monkeypatch.setattr(trust, "trusted", trusted)
 
 
-def test_both_are_checked_and_used(checking, simulator):
-    assert devices.backend(0).gpu.chip.libraries == {"cuBLAS", "cuDNN"}
+def test_all_are_checked_and_used(checking, simulator):
+    assert devices.backend(0).gpu.chip.libraries == {"cuBLAS", "cuDNN", "cuDNN's attention"}
     for name in ("Forward", "BackwardData", "BackwardFilter"):
-        assert simulator.calls[f"cudnnConvolution{name}"] == 1
-    assert simulator.calls["cublasGemmStridedBatchedEx"] == 3
-    assert not simulator.calls["tensor cores"]
+        assert simulator.calls[f"cudnnConvolution{name}"] == 2
+    assert simulator.calls["cublasGemmStridedBatchedEx"] == 9
+    assert simulator.calls["cuDNN's attention"] == 2
 
 
 def test_one_that_rounds_is_left_out(checking, simulator, monkeypatch):
@@ -30,7 +31,7 @@ def test_one_that_rounds_is_left_out(checking, simulator, monkeypatch):
         lambda self, descriptor, _: setattr(self.descriptors[descriptor], "allows_tf32", True),
     )
     with pytest.warns(UserWarning, match="will not use cuDNN"):
-        assert devices.backend(0).gpu.chip.libraries == {"cuBLAS"}
+        assert devices.backend(0).gpu.chip.libraries == {"cuBLAS", "cuDNN's attention"}
 
 
 @pytest.mark.parametrize(("taps", "stride", "calls"), [(3, 1, 1), (2, 1, 0), (3, 3, 0)])
@@ -60,3 +61,35 @@ def test_mixed_precision_means_the_same_as_on_the_cpu(
     if devices.backend(0).gpu.chip.libraries and not request.config.option.gpu:
         used = request.getfixturevalue("simulator").calls["tensor cores"]
         assert bool(used) == (kind != "small product")
+
+
+@pytest.mark.parametrize(
+    ("width", "keys", "causal", "calls"),
+    [
+        (16, 40, True, 2),
+        (16, 33, False, 2),
+        (16, 33, True, 0),
+        (24, 40, True, 0),
+        (24, 9, False, 0),
+    ],
+)
+def test_attention_in_bfloat16(width, keys, causal, calls, simulator, rng, request):
+    operands = [C.input_variable((n, 2 * width), needs_gradient=True) for n in (40, keys, keys)]
+    y = C.scaled_dot_product_attention(*operands, num_heads=2, causal=causal)
+    f = C.combine([y, *C.gradients(y * rng.normal(size=y.shape).astype("f"), operands)])
+    feed = {x: rng.normal(size=(2, *x.shape)).astype("f") for x in operands}
+    request.addfinalizer(lambda: C.set_precision("float32"))
+    C.set_precision("bfloat16")
+    # Its results are rounded to bfloat16 too.
+    assert_like_reference(C.gpu(0), lambda x: f.eval(feed, device=x), 2**-8, is_long_sum=True)
+    assert simulator.calls["cuDNN's attention"] == calls
+
+
+@pytest.mark.parametrize("is_back", [False, True])
+def test_the_real_frontend_takes_the_graph(is_back, request):
+    cudnn = pytest.importorskip("cudnn", reason="it comes with the cuda extra")
+    problem = dnn_attention.Problem(96, 512, 512, 64, True, is_back)
+    graph = dnn_attention.graph_of(cudnn, problem, sm_version=90)
+    if request.config.option.gpu:
+        graph.validate()
+    assert isinstance(graph, cudnn.pygraph)

@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from graphkit.backends.cuda import trust
 from graphkit.backends.cuda.kernels.launches import Chip
-from graphkit.backends.cuda.libraries.dnn import Method, Problem
 from graphkit.backends.cuda.planning.actions import WHOLE
 from graphkit.backends.cuda.runtime.binding import Binding, Packing
 from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
 from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
 from graphkit.compiler.channels_last import ChannelsLast
+from graphkit.compiler.narrow_attention import NarrowAttend
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 
@@ -24,16 +25,19 @@ class CudaBackend(CompilingBackend):
     gpu: Gpu
     chip: Chip | None = None
 
-    target = Target(whole=(*WHOLE, ChannelsLast), multiplies_bfloat16=True)
+    @property
+    def target(self) -> Target:  # type: ignore[override]
+        narrow = [NarrowAttend] * ("cuDNN's attention" in self.setting().libraries)
+        return Target(whole=(*WHOLE, ChannelsLast, *narrow), multiplies_bfloat16=True)
 
     def __post_init__(self) -> None:
         if self.chip is None:
             chip = self.gpu.chip._replace(method_for=self._method_for)
             self.gpu.chip = trust.trusted(chip, functools.partial(CudaBackend, self.gpu))
 
-    def _method_for(self, problem: Problem) -> Method | None:
+    def _method_for(self, problem: Any) -> Any:
         with self.gpu.current():
-            return self.gpu.handles.dnn.method_for(problem)
+            return self.gpu.handles.method_for(problem)
 
     def setting(self) -> Chip:
         return self.chip or self.gpu.chip

@@ -10,9 +10,7 @@ from graphkit import ir
 from graphkit.backends.cuda.kernels.launches import Chip
 from graphkit.backends.interface import Backend
 from graphkit.ir import FLOAT32, Node, Program, Window
-
-#: TF32 in place of float32 would differ by a hundred times as much.
-_TOLERANCE = 1e-5
+from graphkit.ir.precision import with_precision
 
 
 def _products() -> Program:
@@ -26,13 +24,24 @@ def _convolutions() -> Program:
     return _with_gradients(ir.Convolution(windows, 2), images, filters)
 
 
+def _attention() -> Program:
+    operands = [ir.Input(slot, (3, 2, 96, 64), FLOAT32)() for slot in range(3)]
+    limits = ir.positions((96, 1), 0, ir.INT64) + 1
+    return _with_gradients(lambda *x: ir.Attention()(*x, limits), *operands)
+
+
 def _with_gradients(op: Callable[..., Node], *operands: Node) -> Program:
     result = op(*operands)
-    seed = ir.Input(2, *result.type)()
+    seed = ir.Input(len(operands), *result.type)()
     return Program((*operands, seed), (result, *ir.gradients([result], operands, [seed])))
 
 
-_PROBES = {"cuBLAS": _products, "cuDNN": _convolutions}
+#: Each library's programs, with their tolerances. TF32 in place of float32 would exceed the first.
+_PROBES = {
+    "cuBLAS": [(_products, x, 1e-5) for x in ("float32", "tf32", "bfloat16")],
+    "cuDNN": [(_convolutions, x, 1e-5) for x in ("float32", "tf32")],
+    "cuDNN's attention": [(_attention, "bfloat16", 2e-2)],
+}
 
 
 def _results(backend: Backend, program: Program) -> list[np.ndarray]:
@@ -44,11 +53,14 @@ def trusted(chip: Chip, backend_for: Callable[[Chip], Backend]) -> Chip:
     """The chip, less any library that fails or gives other numbers."""
     for name in sorted(chip.libraries):
         own, other = [backend_for(chip._replace(libraries=frozenset(x))) for x in ([], [name])]
-        wanted = _results(own, program := _PROBES[name]())
         try:
-            for found, want in zip(_results(other, program), wanted, strict=True):
-                if not np.abs(found - want).max() <= _TOLERANCE * np.abs(want).max():
-                    raise RuntimeError("its numbers differ from those of graphkit's own kernels.")
+            for probe, precision, tolerance in _PROBES[name]:
+                program = with_precision(probe(), precision)
+                for found, want in zip(
+                    _results(other, program), _results(own, program), strict=True
+                ):
+                    if not np.abs(found - want).max() <= tolerance * np.abs(want).max():
+                        raise RuntimeError("its numbers differ from graphkit's own.")
         except RuntimeError as error:
             warnings.warn(f"graphkit will not use {name}, so it is slower: {error}", stacklevel=2)
             chip = chip._replace(libraries=chip.libraries - {name})

@@ -26,7 +26,7 @@ define i32 @gpu_instance() alwaysinline {
   ret i32 %number
 }
 define void @gpu_barrier() alwaysinline convergent {
-  call void @llvm.nvvm.barrier.cta.sync.all(i32 0)
+  call void @llvm.nvvm.barrier.sync(i32 0)
   ret void
 }
 define i32 @gpu_shuffle(i32 %bits, i32 %apart) alwaysinline convergent {

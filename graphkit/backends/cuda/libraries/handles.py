@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphkit.backends.cuda.libraries import blas, dnn, native
+from graphkit.backends.cuda.libraries import blas, dnn, dnn_attention, native
 
 
 class Handles:
@@ -17,15 +17,26 @@ class Handles:
             self._blas = blas.Blas(library, stream, self._workspace.handle)
             self.names |= {"cuBLAS"}
         if library := native.find("cudnn"):
-            self.dnn = dnn.Dnn(library, stream)
+            self._dnn = dnn.Dnn(library, stream)
             self.names |= {"cuDNN"}
+        if library and (frontend := dnn_attention.find_frontend()):
+            self._frontend = dnn_attention.Frontend(frontend, stream)
+            self.names |= {"cuDNN's attention"}
+
+    def method_for(self, problem: dnn.Problem | dnn_attention.Problem) -> Any:
+        """How cuDNN does it, or None if it refuses."""
+        if isinstance(problem, dnn.Problem):
+            return self._dnn.method_for(problem)
+        return self._frontend.graph_for(problem)
 
     def prepare(self, call: Any) -> None:
         """Do what cannot be done while a graph is captured."""
 
-    def issue(self, call: blas.Gemm | dnn.Convolve, addresses: Sequence[int]) -> None:
+    def issue(self, call: Any, addresses: Sequence[int]) -> None:
         """Put a call on the stream."""
         if isinstance(call, blas.Gemm):
             self._blas.multiply(call, addresses)
+        elif isinstance(call, dnn.Convolve):
+            self._dnn.convolve(call, addresses)
         else:
-            self.dnn.convolve(call, addresses)
+            self._frontend.attend(call, addresses)

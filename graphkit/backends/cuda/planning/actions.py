@@ -10,14 +10,14 @@ from graphkit.backends.cuda.kernels.attention import attention_launches
 from graphkit.backends.cuda.kernels.launches import FAILED, Area, Chip, Launch
 from graphkit.backends.cuda.kernels.put import put_launches
 from graphkit.backends.cuda.kernels.top import top_launch
+from graphkit.backends.cuda.libraries import dnn_attention
 from graphkit.backends.cuda.libraries.blas import Gemm
 from graphkit.backends.cuda.libraries.dnn import Convolve
-from graphkit.backends.cuda.planning.convolutions import library_call, plain_steps
+from graphkit.backends.cuda.planning.library_calls import IN_LIBRARIES, library_call, plain_steps
 from graphkit.backends.cuda.planning.nests import launches_of, parts_of
 from graphkit.backends.cuda.planning.products import TERMS_PER_ELEMENT, product_launches
 from graphkit.backends.cuda.planning.rows import with_rows_joined
 from graphkit.compiler.attention import Attend, AttendBack
-from graphkit.compiler.channels_last import ChannelsLast
 from graphkit.compiler.memory import Temporary, byte_count, place_buffers
 from graphkit.compiler.nest import Nest
 from graphkit.compiler.steps import Product, Repeat, Schedule, Step, Whole
@@ -70,7 +70,7 @@ class OnHost(NamedTuple):
     writes: Sequence[Area]
 
 
-Action: TypeAlias = Launch | Gemm | Convolve | Loop | OnHost
+Action: TypeAlias = Launch | Gemm | Convolve | dnn_attention.Attend | Loop | OnHost
 
 
 def actions_of(schedule: Schedule, sizes: Mapping[str, int], chip: Chip) -> list[Action]:
@@ -124,7 +124,7 @@ def _items(step: Step, sizes: Mapping[str, int], chip: Chip) -> Sequence[Any]:
         return parts_of(work, buffers)
     if isinstance(work, Product):
         return product_launches(work, buffers, sizes, chip)
-    if isinstance(work, Whole) and isinstance(work.node.op, ChannelsLast):
+    if isinstance(work, Whole) and isinstance(work.node.op, IN_LIBRARIES):
         if call := library_call(work.node, buffers, sizes, chip):
             return [call]
         return [x for own in plain_steps(work.node, buffers) for x in _items(own, sizes, chip)]

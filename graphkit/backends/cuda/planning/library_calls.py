@@ -1,4 +1,4 @@
-"""From a convolution to a call of cuDNN, or else to the steps of its plain formula."""
+"""From a convolution or attention to a call of cuDNN, or else to the steps of its plain formula."""
 
 import functools
 import math
@@ -7,16 +7,20 @@ from typing import Any
 
 from graphkit import ir
 from graphkit.backends.cuda.kernels.launches import Chip
+from graphkit.backends.cuda.libraries import dnn_attention
 from graphkit.backends.cuda.libraries.dnn import DIRECTIONS, Convolve, Problem
 from graphkit.backends.cuda.planning.products import TERMS_PER_ELEMENT
 from graphkit.backends.schedules import schedule_for
+from graphkit.compiler.attention import Attend
 from graphkit.compiler.channels_last import ChannelsLast
 from graphkit.compiler.memory import Temporary
+from graphkit.compiler.narrow_attention import NarrowAttend
 from graphkit.compiler.steps import Step
 from graphkit.compiler.target import Target
 from graphkit.ir import Node, Window
 from graphkit.ir.sizes import evaluate
 
+IN_LIBRARIES = ChannelsLast, NarrowAttend
 #: For each op, cuDNN's name, and where the images, the filters and the maps are among its buffers.
 _ROLES = {
     ir.Convolution: ("Forward", (0, 1, 2)),
@@ -27,8 +31,28 @@ _ROLES = {
 
 def library_call(
     node: Node, buffers: Sequence[Node], sizes: Mapping[str, int], chip: Chip
+) -> Convolve | dnn_attention.Attend | None:
+    """That for one of `IN_LIBRARIES`, if cuDNN is there and takes it."""
+    call = _convolution if isinstance(node.op, ChannelsLast) else _attention
+    return call(node, buffers, sizes, chip)
+
+
+def _attention(
+    node: Node, buffers: Sequence[Node], sizes: Mapping[str, int], chip: Chip
+) -> dnn_attention.Attend | None:
+    (*stack, queries, width), keys = node.inputs[0].shape, node.inputs[1].shape[-2]
+    counts = [evaluate(size, sizes) for size in (ir.product(stack), queries, keys, width)]
+    problem = dnn_attention.Problem._make([*counts, node.op.is_causal, node.op.is_back])
+    if "cuDNN's attention" not in chip.libraries or (graph := chip.method_for(problem)) is None:
+        return None
+    everything = [*buffers, Temporary(graph.get_workspace_size())]
+    work = math.prod(counts) // TERMS_PER_ELEMENT
+    return dnn_attention.Attend(graph, everything, everything[len(node.inputs) :], work)
+
+
+def _convolution(
+    node: Node, buffers: Sequence[Node], sizes: Mapping[str, int], chip: Chip
 ) -> Convolve | None:
-    """That for a `ChannelsLast`, if cuDNN is there and takes it."""
     op, nodes = node.op.convolution, (*node.inputs, node)
     (direction, places), forward = _ROLES[type(op)], getattr(op, "forward", op)
     if "cuDNN" not in chip.libraries or node.dtype != ir.FLOAT32 or len(forward.windows) > 3:
@@ -57,8 +81,10 @@ def _is_even(window: Any, length: int) -> bool:
 
 def plain_steps(node: Node, buffers: Sequence[Node]) -> list[Step]:
     """The steps of graphkit's own kernels, with new buffers for what lies between them."""
-    schedule = schedule_for(_formula(node.op, *[x.type for x in node.inputs]), Target())
-    names = dict(zip([*schedule.inputs, schedule.outputs[0][0]], buffers, strict=True))
+    schedule = schedule_for(
+        _formula(node.op, *[x.type for x in node.inputs]), Target(whole=(Attend,))
+    )
+    names = dict(zip([*schedule.inputs, *[x for x, _ in schedule.outputs]], buffers, strict=True))
 
     def renamed(inner: Sequence[Node]) -> tuple[Node, ...]:
         return tuple(names.setdefault(x, Node(x.op, (), *x.type)) for x in inner)
@@ -67,6 +93,6 @@ def plain_steps(node: Node, buffers: Sequence[Node]) -> list[Step]:
 
 
 @functools.lru_cache(maxsize=256)
-def _formula(op: ChannelsLast, *types: ir.TensorType) -> ir.Program:
+def _formula(op: ChannelsLast | NarrowAttend, *types: ir.TensorType) -> ir.Program:
     inputs = tuple(ir.Input(slot, *kind)() for slot, kind in enumerate(types))
-    return ir.Program(inputs, (op.plain(*inputs),))
+    return ir.Program(inputs, (*op.plain(*inputs),))
