@@ -124,3 +124,9 @@ def test_a_numba_op_runs_between_kernels(gpu):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed, gpu):
     assert_backends_agree(seed, (1, 12, 50), "cuda")
+
+
+def test_a_product_of_depth_one(gpu):
+    x, w = C.input_variable((1, 3, 2), "d"), C.parameter((1, 2, 1, 1), 1, "d")
+    y = C.convolution_transpose(w, x, strides=(2, 3), auto_padding=[False] * 3)
+    assert_like_reference(gpu, lambda device: y.eval(np.ones((3, 1, 3, 2)), device=device))

@@ -87,6 +87,7 @@ def test_attention(queries, keys, widths, causal, mask, dtype, gpu, rng):
         ((16, 12, 11), (3, 3), {"pad": False, "strides": 3}),
         ((16, 12, 11), (3, 3), {"pad": True, "dilation": 2, "groups": 2}),
         ((24, 12, 11), (3, 3), {"pad": True, "strides": 2, "groups": 24}),
+        ((1, 5, 4), (1, 1), {}),
         ((16, 60), (3,), {"pad": True}),
         ((4, 6, 5, 7), (3, 1, 3), {"pad": True}),
     ],

@@ -94,6 +94,8 @@ def _as_nest(work: Product, operands: np.dtype, dtype: np.dtype) -> Nest:
     in_right = work.right.offset + dot((layer, k, column), work.right[1:])
     loads = [Load(Address(n, x), None, operands) for n, x in enumerate((in_left, in_right))]
     place = Address(2, (layer * work.rows + row) * work.columns + column)
-    write = Write(place, 4, "add", product([work.stack, work.rows, work.columns]))
+    write = Write(
+        place, 4, None if k == 0 else "add", product([work.stack, work.rows, work.columns])
+    )
     factors = [Compute("cast", (n,), dtype) for n in range(2)]
     return Nest((*extents,), (*loads, *factors, Compute("multiply", (2, 3), dtype)), (write,))
