@@ -21,9 +21,9 @@ def set_precision(precision: str) -> None:
     """
     if not (isinstance(precision, str) and precision in ir.PRECISIONS):
         raise ValueError(f'precision must be "float32", "tf32" or "bfloat16", not {precision!r}.')
-    _setting.change(precision)
+    _setting.choose(precision)
 
 
 def get_precision() -> str:
     """What `set_precision` was last given, or "float32"."""
-    return _setting.current
+    return _setting.chosen

@@ -170,7 +170,7 @@ def categorical(
     if num_samples < 1:
         raise ShapeError(f"needs at least one sample, not {num_samples}.")
     along = logits.node_axis(axis)
-    scores = logits.node if logits.node.dtype.kind == "f" else ir.cast(logits.node, ir.FLOAT32)
+    scores = logits.node if ir.is_float(logits.node.dtype) else ir.cast(logits.node, ir.FLOAT32)
     x = ir.expand_dims(composites.stop_gradient(scores), along)
     # Shifted, so that large logits do not round the noise away.
     largest = ir.reduce("maximum", x, [along + 1])

@@ -161,6 +161,17 @@ def test_exported_files_do_not_change(tmp_path):
     assert (tmp_path / "plain.onnx").read_bytes() == (tmp_path / "mixed.onnx").read_bytes()
 
 
+def test_checks_against_exact_results_round_nothing(tmp_path, rng):
+    x = C.input_variable(20)
+    f, data = C.layers.Dense(3, C.tanh)(x), {x: normal(rng, 2, 20)}
+    exact = f.eval(data, f.outputs)
+    C.set_precision("bfloat16")
+    rounded = f.eval(data, f.outputs)
+    f.save(tmp_path / "model.onnx", verify=data)
+    C.debugging.check_gradients(f, data)
+    assert (f.eval(data, f.outputs) == rounded).all() and (rounded != exact).all()
+
+
 @pytest.mark.parametrize("wrong", ["float16", "TF32", None, np.float32])
 def test_an_unknown_precision_is_refused(wrong):
     with pytest.raises(ValueError, match='must be "float32", "tf32" or "bfloat16"'):

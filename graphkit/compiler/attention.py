@@ -69,7 +69,7 @@ def tile_by_tile(node: Node) -> Node | None:
     is_narrow = all(isinstance(n, int) and n <= MAX_WIDTH for n in widths)
     if not is_narrow or estimate(queries.shape[-2]) < _MIN_QUERIES:
         return None
-    if node.dtype == ir.FLOAT16 or 0 in (*queries.shape, *values.shape):
+    if ir.is_half(node.dtype) or 0 in (*queries.shape, *values.shape):
         return None
     operands = queries, keys, values, *_limits_and_flags(queries, keys, masks)
     column = TensorType((*queries.shape[:-1], 1), node.dtype)

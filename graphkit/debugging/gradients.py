@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkit.graph.function import Function
 from graphkit.graph.nodes import Stored, Variable, as_variables
+from graphkit.graph.run import precision
 
 __all__ = ["check_gradients"]
 
@@ -35,6 +36,7 @@ class _Slope(NamedTuple):
         return bool(np.isfinite(allowed) and abs(self.gap) <= allowed)
 
 
+@precision.suspended()
 def check_gradients(
     function: Function,
     feed: Any,
@@ -51,7 +53,8 @@ def check_gradients(
 
     The two may differ by `rtol`, by default 1e-3 in float32 and 1e-6 in float64, plus the estimated
     error of the differences. Where that error is large enough to hide a fault, there is a warning.
-    Exactly on a kink, as of `relu` at 0, there is no derivative to agree with.
+    Exactly on a kink, as of `relu` at 0, there is no derivative to agree with. Products are
+    not rounded, whatever `set_precision` says.
     """
     if wrt is None:
         wrt = [x for x in function.inputs if x.needs_gradient]
@@ -161,7 +164,7 @@ class _Differences:
                 f"the gradient for {self._variable!r} is too small beside the rounding of the "
                 "outputs to be confirmed. Check in float64, or at another point.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _directions(self, limit: int, rng: np.random.Generator) -> Iterator[tuple[str, np.ndarray]]:

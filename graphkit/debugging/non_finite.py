@@ -67,7 +67,7 @@ class NanLowering(Lowering):
                 is_number = isinstance(x.op, (ir.Literal, ir.SizeValue, ir.Iota))
                 self._fixed[x] = all(map(self._fixed.get, x.inputs)) if x.inputs else is_number
         is_special = self._fixed[node] or isinstance(node.op, (ir.Sparse, InParts))
-        return node.dtype.kind == "f" and not is_special
+        return ir.is_float(node.dtype) and not is_special
 
     def _check_result(
         self,

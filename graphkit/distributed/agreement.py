@@ -58,5 +58,5 @@ def are_same(arrays: Iterable[np.ndarray], purpose: str) -> bool:
     """Whether all ranks have brought the same numbers."""
     digest = 0
     for array in arrays:
-        digest = zlib.crc32(np.ascontiguousarray(array).data, digest)
+        digest = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, digest)
     return bool((job.meet(purpose, digest) == digest).all())

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit.distributed import launcher
+from graphkit.ir import is_bfloat16
 
 #: What each rank brings to a meeting: a digest of its purpose, and up to two numbers.
 _MEETING_WORDS = 3
@@ -147,6 +148,7 @@ def own_rows(rows: np.ndarray) -> np.ndarray:
 
 def _pieces(array: np.ndarray) -> list[np.ndarray]:
     """Views of an array that each fit in a message."""
+    array = array.view(np.uint16) if is_bfloat16(array.dtype) else array  # it is sent, never summed
     flat, length = np.frombuffer(array.data, array.dtype), _MAX_MESSAGE_BYTES // array.itemsize
     return [flat[start : start + length] for start in range(0, flat.size, length)]
 

@@ -38,7 +38,7 @@ def total(lowering: Lowering, criterion: Variable, is_share: bool = False) -> ir
             counted.sample_count if counted.is_sequence else counted.node.shape[0]
         )
     terms = tensor.masked(0)
-    terms = terms if terms.dtype.kind == "f" else ir.cast(terms, ir.FLOAT64)
+    terms = terms if ir.is_float(terms.dtype) else ir.cast(terms, ir.FLOAT64)
     whole = ir.reshape(ir.reduce_sum(terms, range(terms.rank)), ())
     return whole if copies == 1 else whole / copies
 

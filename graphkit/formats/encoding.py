@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkit.axis import Axis
+from graphkit.ir import bfloat16, is_bfloat16, is_number, named_dtype
 
 
 def encoded(value: Any, store: Callable[[np.ndarray], str]) -> Any:
@@ -23,10 +24,12 @@ def encoded(value: Any, store: Callable[[np.ndarray], str]) -> Any:
             pass
         case np.str_():
             return str(value)
-        case np.number() | np.bool_() if _fits_json(value):
+        case np.generic() if _fits_json(value):
             return {"$scalar": each([value.dtype.name, value.item()])}
         case np.ndarray() if value.ndim == 0 and _fits_json(value):
             return {"$number": each([value.dtype.name, value.item()])}
+        case np.ndarray() if is_bfloat16(value.dtype):  # a .npy file cannot name it
+            return {"$bfloat16": encoded(value.view(np.uint16), store)}
         case np.ndarray():
             return {"$array": store(value)}
         case float() if not math.isfinite(value):
@@ -62,13 +65,19 @@ def encoded(value: Any, store: Callable[[np.ndarray], str]) -> Any:
 
 
 def _fits_json(number: np.ndarray | np.generic) -> bool:
-    return number.dtype.kind in "biuf" and number.dtype.itemsize <= 8
+    return is_number(number.dtype) and number.dtype.itemsize <= 8
 
 
 def _number(dtype: str, value: float) -> np.ndarray:
-    if np.dtype(dtype).kind not in "biuf" or not isinstance(value, (int, float)):
+    if not is_number(named_dtype(dtype)) or not isinstance(value, (int, float)):
         raise ValueError(f"{value!r:.40} of type {dtype!r:.40} is not a number")
     return np.array(value, dtype)
+
+
+def _from_bits(bits: Any) -> np.ndarray:
+    if not (isinstance(bits, np.ndarray) and bits.dtype == np.uint16):
+        raise ValueError("the bits of a bfloat16 array are not an array of uint16")
+    return bits.view(bfloat16())
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -80,7 +89,8 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$dict": dict,
     "$bytes": base64.b64decode,
     "$slice": lambda bounds: slice(*bounds),
-    "$dtype": np.dtype,
+    "$dtype": named_dtype,
+    "$bfloat16": _from_bits,
     "$axis": lambda arguments: Axis(*arguments),
     "$ellipsis": lambda _: Ellipsis,
 }

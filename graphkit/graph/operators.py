@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphkit.graph import upward
+from graphkit.ir import is_number
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -56,4 +57,4 @@ def _is_numeric(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and all(map(_is_numeric, value))
     is_numpy = isinstance(value, (np.ndarray, np.generic))
-    return value.dtype.kind in "biuf" if is_numpy else isinstance(value, (int, float))
+    return is_number(value.dtype) if is_numpy else isinstance(value, (int, float))

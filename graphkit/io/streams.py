@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkit.graph.data import float_dtype
+from graphkit.ir import named_dtype
 from graphkit.variables import Record
 
 
@@ -33,10 +34,10 @@ def StreamDef(
     """
     if any(option is not None for option in (context, scp, mlf, broadcast)):
         raise ValueError("context, scp, mlf and broadcast are for HTK files, which are not read.")
-    if dtype is not None and np.dtype(dtype) != np.float32:
-        if np.dtype(dtype) != np.int64 or is_sparse:
+    if dtype is not None and named_dtype(dtype) != np.float32:
+        if named_dtype(dtype) != np.int64 or is_sparse:
             raise ValueError("dtype must be np.float32, or np.int64 for a dense stream.")
-        dtype = np.dtype(dtype)
+        dtype = named_dtype(dtype)
     optional = {"dim": shape, "transforms": transforms, "dtype": dtype}
     return Record(
         stream_alias=field,
@@ -115,8 +116,8 @@ class StreamInformation:
 
 def _stream_dtype(dtype: Any) -> np.dtype:
     """As in CNTK, Python's int means float32. NumPy's integers and bool mean themselves."""
-    if dtype is not int and dtype is not None and np.dtype(dtype).kind in "biu":
-        return np.dtype(dtype)
+    if dtype is not int and dtype is not None and named_dtype(dtype).kind in "biu":
+        return named_dtype(dtype)
     return float_dtype(dtype)
 
 

@@ -17,7 +17,15 @@ from graphkit.ir.comparisons import (
     stretch,
 )
 from graphkit.ir.convolution import Convolution, FilterGradient, TransposedConvolution
-from graphkit.ir.floats import bfloat16, is_bfloat16, is_float, is_half
+from graphkit.ir.floats import (
+    bfloat16,
+    float_limits,
+    is_bfloat16,
+    is_float,
+    is_half,
+    is_number,
+    named_dtype,
+)
 from graphkit.ir.loops import Final, Loop, Scan, Stacked
 from graphkit.ir.node import (
     BOOL,

@@ -7,6 +7,7 @@ other value.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphkit.ir.floats import is_float
 from graphkit.ir.node import Node, toposort
 from graphkit.ir.primitives.elementwise import Elementwise
 from graphkit.ir.primitives.external import Part
@@ -66,7 +67,7 @@ def _dependents(order: list[Node], wrt: Sequence[Node]) -> set[Node]:
     """The nodes that vary smoothly with `wrt`. Integers and truth values do not."""
     varying = set(wrt)
     for node in order:
-        smooth = node.dtype.kind == "f" or node.op.has_parts
+        smooth = is_float(node.dtype) or node.op.has_parts
         if smooth and node.op != _STOP_GRADIENT and not varying.isdisjoint(node.inputs):
             varying.add(node)
     return varying

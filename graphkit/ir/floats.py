@@ -1,10 +1,11 @@
 """Which dtypes are floats, and the formats that have fewer digits than float32.
 
 NumPy has no bfloat16. That of `ml_dtypes` has the kind "V", so `dtype.kind` does not tell whether a
-dtype is a float. That package is slow to import, so only `bfloat16()` does.
+dtype is a float. That package is slow to import, so that waits until a bfloat16 is asked for.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -35,8 +36,27 @@ def is_half(dtype: np.dtype) -> bool:
     return dtype.itemsize == 2 and is_float(dtype)
 
 
+def is_number(dtype: np.dtype) -> bool:
+    """Whether `dtype` is a float, an integer or bool."""
+    return dtype.kind in "biu" or is_float(dtype)
+
+
+def named_dtype(name: Any) -> np.dtype:
+    """`np.dtype(name)`, which knows "bfloat16" only after the import."""
+    return bfloat16() if isinstance(name, str) and name == "bfloat16" else np.dtype(name)
+
+
+def float_limits(dtype: np.dtype) -> np.finfo:
+    """`np.finfo`, for bfloat16 too."""
+    if is_bfloat16(dtype):
+        import ml_dtypes
+
+        return ml_dtypes.finfo(dtype)
+    return np.finfo(dtype)
+
+
 def round_off(x: np.ndarray, dropped: int) -> np.ndarray:
     """The nearest float32 whose last `dropped` bits are 0. A tie goes to the even one."""
-    bits = np.asarray(x).view(np.uint32).astype(np.uint64)
+    bits: np.ndarray = np.asarray(x).view(np.uint32).astype(np.uint64)
     bits = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped << dropped
     return np.where(np.isnan(x), np.float32(np.nan), bits.astype(np.uint32).view(np.float32))

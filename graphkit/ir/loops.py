@@ -9,6 +9,7 @@ from collections.abc import Container, Sequence
 from graphkit.ir.autodiff import gradients
 from graphkit.ir.bodies import close, downstream, hole
 from graphkit.ir.convolution import Convolution
+from graphkit.ir.floats import is_float
 from graphkit.ir.node import BOOL, Node, Op, ShapeError, TensorType, postorder, toposort
 from graphkit.ir.primitives.elementwise import Elementwise
 from graphkit.ir.primitives.external import HostCall, Part
@@ -155,7 +156,7 @@ class _Backward:
 
     def gradients(self) -> list[Node | None]:
         scan, loop, inputs = self._scan, self._loop, self._inputs
-        smooth = [k for k, node in enumerate(inputs) if node.dtype.kind == "f"]
+        smooth = [k for k, node in enumerate(inputs) if is_float(node.dtype)]
         seeds: list[tuple[Node, Node]] = []
         states: dict[int, Node] = {}
         for k in smooth:

@@ -106,7 +106,7 @@ def _multiplies(node: Node) -> bool:
 
 def _sources_in_loops(order: Sequence[Node]) -> _Sources:
     """Bodies share their `Input` nodes, so one may have sources in several loops."""
-    sources = defaultdict(list)
+    sources: dict[Node, list[Node]] = defaultdict(list)
     for scan in [x for x in order if isinstance(x.op, Scan)]:
         for slot, inner in enumerate(scan.op.body_inputs(scan.inputs)):
             sources[inner] += [scan.inputs[slot], *scan.op.updates[slot : slot + 1]]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphkit.ir.floats import is_float
 from graphkit.ir.loops import Loop
 from graphkit.ir.node import FLOAT64, Composite, Node, TensorType
 from graphkit.ir.primitives.elementwise import cast, elementwise
@@ -13,7 +14,7 @@ from graphkit.ir.primitives.views import full, move_axis
 
 def total_dtype(dtype: np.dtype) -> np.dtype:
     """What the total of such terms is kept in."""
-    return FLOAT64 if dtype.kind == "f" else dtype
+    return FLOAT64 if is_float(dtype) else dtype
 
 
 def running_total(combine: str, x: Node, axis: int, is_exclusive: bool, is_reversed: bool) -> Node:

@@ -23,7 +23,11 @@ __all__ = [
     "tensor",
 ]
 
-_DTYPES = {float: None, np.float16: np.float16, np.float32: np.float32, np.float64: np.float64}
+
+def _is_float_type(item: Any) -> bool:
+    if not isinstance(item, type):
+        return False
+    return item in (float, np.float16, np.float32, np.float64) or item.__name__ == "bfloat16"
 
 
 class _Subscripted:
@@ -38,13 +42,13 @@ class _Subscripted:
 
 def _shaped(like: VariableType, key: Any) -> VariableType:
     items = key if isinstance(key, (tuple, list)) else (key,)
-    if items and isinstance(items[0], type) and items[0] in _DTYPES:
-        like, items = like.updated_with(dtype=_DTYPES[items[0]]), items[1:]
+    if items and _is_float_type(items[0]):
+        like, items = like.updated_with(dtype=None if items[0] is float else items[0]), items[1:]
     return like.updated_with(shape=as_shape(items))
 
 
 def _sequence_of(axis: Axis, step: Any) -> VariableType:
-    if isinstance(step, type) and step in _DTYPES:
+    if _is_float_type(step):
         step = Tensor[step]
     if not isinstance(step, VariableType):
         raise TypeError(f"a sequence is one of a type such as Tensor[3], not of {step!r}.")

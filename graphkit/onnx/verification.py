@@ -1,6 +1,8 @@
 """Internal: checking a file against the function that it was written from."""
 
+import ctypes
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,16 @@ import numpy as np
 from graphkit.graph.data import Value
 from graphkit.graph.function import Function
 from graphkit.graph.lower import BATCH, Feed
-from graphkit.graph.nodes import Variable
-from graphkit.graph.run import Feeder, match_keys
+from graphkit.graph.nodes import Variable, working_dtype
+from graphkit.graph.run import Feeder, match_keys, precision
+from graphkit.ir import bfloat16, is_bfloat16, is_float
 from graphkit.ir.sizes import evaluate, symbols_of
 from graphkit.onnx.thresholds import symbols_in
 
 #: Of the largest magnitude in a result. Runtimes sum in different orders.
-_TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-8}
+_TOLERANCES = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-3, "float64": 1e-8}
+#: ONNX's number for that type.
+_BFLOAT16 = 16
 #: Data that may be used as indices or lengths needs other ranges, and images a certain size.
 _RANGES, _FREE_LENGTHS = [(-2.0, 2.0), (0.0, 1.0), (1.0, 2.0)], [7, 32, 224]
 _NO_DATA = "cannot verify on random data; pass data as `verify`."
@@ -32,7 +37,7 @@ def sample_feed(
     feed: dict[Variable, Any] = {}
 
     def draw(dtype: np.dtype, *shape: int) -> np.ndarray:
-        if dtype.kind == "f":
+        if is_float(dtype):
             return rng.uniform(*between, shape).astype(dtype)
         return rng.integers(between[0] > 0, 2, shape).astype(dtype)
 
@@ -80,6 +85,7 @@ def working_feeds(
         yield feed
 
 
+@precision.suspended()
 def verify(
     function: Function,
     inputs: Sequence[Variable],
@@ -104,7 +110,7 @@ def verify(
                 path, providers=["CPUExecutionProvider"]
             )
             names = [declared.name for declared in session.get_inputs()]
-            results = session.run(None, dict(zip(names, arrays, strict=True)))
+            results = _results(session, dict(zip(names, arrays, strict=True)))
         except Exception as error:  # its errors have no common base
             raise ValueError(f"onnxruntime cannot run the exported model: {error}") from None
         for output, got in zip(function.outputs, results, strict=False):
@@ -116,14 +122,38 @@ def verify(
                 raise ValueError(f"in onnxruntime, {output!r} {problem}.")
 
 
+def _results(session: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """onnxruntime takes and gives bfloat16 only as raw memory."""
+    from onnxruntime import OrtValue
+
+    def value_of(array: np.ndarray) -> Any:
+        array = np.asarray(array, order="C")
+        if is_bfloat16(array.dtype):
+            return OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
+        return OrtValue.ortvalue_from_numpy(array)
+
+    def array_of(value: Any) -> np.ndarray:
+        if value.element_type() != _BFLOAT16:
+            return value.numpy()
+        memory = ctypes.string_at(value.data_ptr(), 2 * math.prod(value.shape()))
+        return np.frombuffer(memory, bfloat16()).reshape(value.shape())
+
+    if all(x.type != "tensor(bfloat16)" for x in (*session.get_inputs(), *session.get_outputs())):
+        return session.run(None, feed)
+    values = {name: value_of(array) for name, array in feed.items()}
+    return list(map(array_of, session.run_with_ort_values(None, values)))
+
+
 def difference(got: np.ndarray, want: np.ndarray, is_random: bool = False) -> str | None:
     """How a result differs from the wanted one by more than rounding, if it does."""
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"is {got.dtype}{list(got.shape)} in place of {want.dtype}{list(want.shape)}"
     if is_random or np.array_equal(got, want):
         return None
-    if want.dtype.kind != "f":
+    if not is_float(want.dtype):
         return f"differs in {np.count_nonzero(got != want)} elements"
-    allowed = _TOLERANCES[want.itemsize] * np.abs(want[np.isfinite(want)]).max(initial=1e-3)
+    tolerance = _TOLERANCES[want.dtype.name]
+    got, want = [x.astype(working_dtype(x.dtype), copy=False) for x in (got, want)]
+    allowed = tolerance * np.abs(want[np.isfinite(want)]).max(initial=1e-3)
     is_close = np.isclose(got, want, rtol=0, atol=allowed, equal_nan=True)
     return None if is_close.all() else f"has {got[~is_close][0]} in place of {want[~is_close][0]}"

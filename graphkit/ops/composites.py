@@ -176,7 +176,7 @@ def clip(x: Node, low: Node | float, high: Node | float) -> Node:
 
 def truncated_remainder(x: Node, y: Node) -> Node:
     """What is left of `x` after dividing by `y`, with the sign of `x`, as in C."""
-    if x.dtype.kind == "f":
+    if ir.is_float(x.dtype):
         return ir.elementwise("fmod", x, y)
     return x - ir.elementwise("quotient", x, y) * y
 

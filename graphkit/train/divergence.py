@@ -13,6 +13,7 @@ from graphkit.formats import archive
 from graphkit.formats.describing import Listing
 from graphkit.graph.data import is_changed_by_steps
 from graphkit.graph.nodes import Stored
+from graphkit.ir import is_float
 
 #: A part of a checkpoint: "model" or "learners", and a position there.
 _Place = tuple[str, int]
@@ -63,7 +64,7 @@ def _count_at(document: dict[str, Any], place: _Place) -> int:
 def _not_finite(value: Any) -> int:
     """How many numbers in its arrays are not finite."""
     if isinstance(value, np.ndarray):
-        return int(np.count_nonzero(~np.isfinite(value))) if value.dtype.kind == "f" else 0
+        return int(np.count_nonzero(~np.isfinite(value))) if is_float(value.dtype) else 0
     if isinstance(value, dict):
         value = list(value.values())
     return sum(map(_not_finite, value)) if isinstance(value, (list, tuple)) else 0

@@ -327,3 +327,13 @@ def check_what_learners_refuse(rank, ranks, _):
     trainer.parameter_learners[0].reset_learning_rate(0.25 if rank else 0.5)
     with pytest.raises(RuntimeError, match=r"learning rate 0\.5; rank 1 .* learning rate 0\.25"):
         trainer.train_minibatch(np.ones((1, 1), np.float32))
+
+
+def check_bfloat16_parameters(rank, ranks, _):
+    x, w = C.input_variable(2, "bfloat16"), C.parameter(2, rank + 1, "bfloat16")
+    rate = C.learning_parameter_schedule_per_sample(0.25)
+    trainer = C.Trainer(None, C.reduce_sum(x * w), parallel(C.sgd([w], rate)))
+    trainer.train_minibatch({x: [[1, 2]]})
+    assert w.value.tolist() == [1 - ranks / 4, 1 - ranks / 2]
+    own = C.input_variable(1, "bfloat16", dynamic_axes=[])
+    assert C.distributed.all_gather(own).eval([rank]).tolist() == list(range(ranks))

@@ -12,16 +12,31 @@ import numpy as np
 from graphkit.backends.cuda import devices
 from graphkit.device import DeviceDescriptor, cpu, require_device
 from graphkit.graph.operators import Operators
-from graphkit.ir import FLOAT16, FLOAT32, FLOAT64
+from graphkit.ir import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    float_limits,
+    is_bfloat16,
+    is_float,
+    is_number,
+    named_dtype,
+)
 
 _FLOATS = (FLOAT32, FLOAT64, FLOAT16)
 _REALS = (int, float, np.integer, np.floating, np.bool_)
 
 
+def _is_usable_float(dtype: Any) -> bool:
+    return dtype in _FLOATS or (is_bfloat16(dtype) and dtype.isnative)
+
+
 def float_dtype(dtype: Any) -> np.dtype:
     """`as_dtype`, for what cannot be an integer or a truth value."""
-    if (found := as_dtype(dtype)).kind != "f":
-        raise ValueError(f"dtype must be np.float32, np.float64 or np.float16 here, not {found}.")
+    if not is_float(found := as_dtype(dtype)):
+        raise ValueError(
+            f'dtype must be np.float32, np.float64, np.float16 or "bfloat16" here, not {found}.'
+        )
     return found
 
 
@@ -31,26 +46,28 @@ def as_dtype(dtype: Any) -> np.dtype:
         return FLOAT32
     kind: type[Exception]
     try:
-        found = np.dtype(dtype)
-        if dtype is not None and (found in _FLOATS or (found.kind in "biu" and found.isnative)):
+        found = named_dtype(dtype)
+        if dtype is not None and (
+            _is_usable_float(found) or (found.kind in "biu" and found.isnative)
+        ):
             return found
         kind, cure = ValueError, ""
     except TypeError:
         kind, cure = TypeError, " Is an argument out of place? Pass it by name."
     raise kind(
-        "dtype must be np.float32, np.float64, np.float16, an integer type such as np.int64, or "
-        f"bool, not {dtype!r}.{cure}"
+        'dtype must be np.float32, np.float64, np.float16, "bfloat16", an integer type such as '
+        f"np.int64, or bool, not {dtype!r}.{cure}"
     )
 
 
 def exact_up_to(dtype: np.dtype) -> int:
     """A float dtype holds every whole number up to this one, and only some beyond."""
-    return 2 ** (np.finfo(dtype).nmant + 1)
+    return 2 ** (float_limits(dtype).nmant + 1)
 
 
 def rounded_whole_number(data: np.ndarray, dtype: np.dtype) -> int | None:
     """The first whole number in `data` that the float `dtype` cannot hold, if there is one."""
-    if dtype.kind != "f" or data.dtype.kind not in "iuf" or data.dtype.itemsize < dtype.itemsize:
+    if not is_float(dtype) or not is_number(data.dtype) or data.dtype.itemsize < dtype.itemsize:
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         large = data[np.abs(data.astype(FLOAT64)) >= exact_up_to(dtype)]
@@ -74,7 +91,7 @@ def is_sparse(data: Any) -> bool:
 def own_dtype(data: Any) -> np.dtype | None:
     """The dtype of a float array. Lists, numbers and other arrays have none of their own."""
     is_array = isinstance(data, (np.ndarray, Wrapper)) or is_sparse(data)
-    return np.dtype(data.dtype) if is_array and data.dtype in _FLOATS else None
+    return dtype if is_array and _is_usable_float(dtype := np.dtype(data.dtype)) else None
 
 
 class DataFor(NamedTuple):
@@ -122,7 +139,7 @@ def as_numbers(data: Any, what: str | DataFor) -> np.ndarray:
             data = np.asarray(by_position(data))
         except ValueError:
             raise ValueError(f"{what} has rows of different lengths.") from None
-    if data.dtype.kind not in "biuf":
+    if not is_number(data.dtype):
         # Numbers as objects come from tables of mixed columns, and from very large integers.
         for item in data.flat:
             if data.dtype != object or not isinstance(item, _REALS):
@@ -150,7 +167,7 @@ def as_array(data: Any, dtype: np.dtype, what: str | DataFor) -> np.ndarray:
         raise rounded_index(what, number, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         converted = data.astype(dtype)
-    if dtype.kind != "f" and (is_changed := converted != data).any():
+    if not is_float(dtype) and (is_changed := converted != data).any():
         raise ValueError(f"{what} has {data[is_changed][0]}, which {dtype} cannot hold.")
     return converted
 

@@ -20,7 +20,7 @@ from graphkit.graph.data.arrays import (
     is_sparse,
     require_unmasked,
 )
-from graphkit.ir import FLOAT32, ShapeError
+from graphkit.ir import FLOAT32, ShapeError, is_float
 
 
 class Value(Wrapper):
@@ -46,7 +46,7 @@ class Value(Wrapper):
         )
         if is_ragged or seq_starts is not None:
             dtypes = [holding_dtype(sequence) for sequence in batch]
-            dtype = next((x for x in dtypes if x.kind != "f"), dtypes[0] if dtypes else FLOAT32)
+            dtype = next((x for x in dtypes if not is_float(x)), dtypes[0] if dtypes else FLOAT32)
             self.contents, self.lengths = packed(list(batch), None, dtype, "the batch")
         else:
             self.contents, self.lengths = NDArrayView.from_data(batch).contents, None
@@ -93,7 +93,8 @@ class Value(Wrapper):
         rank = len(variable.shape)
         data, starts = split_starts(data)
         data = by_position(data)
-        if not isinstance(data, Value) and isinstance(getattr(data, "data", None), Value):
+        is_bare = isinstance(data, (Value, np.ndarray, np.generic))  # in bfloat16, `data` raises
+        if not is_bare and isinstance(getattr(data, "data", None), Value):
             data = data.data  # a reader's minibatch. A Value's own `data` would make it dense
         if isinstance(data, Value) and (data.lengths is not None or data.is_sparse):
             rows, lengths = data.contents, data.lengths

@@ -69,11 +69,11 @@ class Context(NamedTuple):
         As floats, they are NaN wherever `source` is.
         """
         dtype = np.dtype(self.node.inputs[0].dtype or FLOAT32)
-        if dtype.kind != "f" or (
-            length > exact_up_to(dtype) if isinstance(length, int) else dtype == ir.FLOAT16
+        if not ir.is_float(dtype) or (
+            length > exact_up_to(dtype) if isinstance(length, int) else ir.is_half(dtype)
         ):
             declared = self.node.outputs[-1].known.dtype or ir.INT64
-            if declared.kind == "f" and self.is_final:
+            if ir.is_float(declared) and self.is_final:
                 raise ShapeError(
                     f"has {length} positions, which {dtype} cannot tell apart.\n"
                     "Convert the operand to np.float64, or declare the length."

@@ -148,17 +148,17 @@ class OperationNode(Computation):
         """The dtype that it works in, if that is known yet. Numbers that wait for one get it."""
         operands, aside = [x.resolved() for x in self.inputs], self._kept_aside()
         deciding = [x for k, x in enumerate(operands) if k not in aside]
-        if all(x.is_from_constants and np.dtype(x.dtype).kind == "f" for x in deciding):
+        if all(x.is_from_constants and ir.is_float(np.dtype(x.dtype)) for x in deciding):
             # A table of constants follows its float indices, as any constant does.
-            deciding += [x for x in operands if np.dtype(x.dtype).kind == "f"]
+            deciding += [x for x in operands if ir.is_float(np.dtype(x.dtype))]
         dtype = self.operation.takes.dtype_for(deciding or operands)
         for k, x in enumerate(operands):
             if dtype is None or not isinstance(x, Constant):
                 continue
-            if x.integers is not None and dtype.kind != "f" and k not in aside:
+            if x.integers is not None and not ir.is_float(dtype) and k not in aside:
                 x.adopt(dtype)
             elif x.awaits_dtype:
-                x.adopt(working_dtype(dtype) if dtype.kind == "f" else FLOAT32)
+                x.adopt(working_dtype(dtype) if ir.is_float(dtype) else FLOAT32)
         return dtype
 
     def _kept_aside(self) -> set[int]:
@@ -171,16 +171,16 @@ class OperationNode(Computation):
 
     def converted(self, x: Tensor) -> Tensor:
         """An operand, or a result of the node's body, in the dtype that the definition gets."""
-        is_kept = self.operation.takes is Takes.A_MIX and x.node.dtype.kind != "f"
+        is_kept = self.operation.takes is Takes.A_MIX and not ir.is_float(x.node.dtype)
         return x if is_kept else x.holding(ir.cast(x.node, working_dtype(self._dtype)))
 
     def _dtype_of(self, result: Tensor, dtype: np.dtype | None) -> np.dtype | None:
         if (chosen := self.attributes.get("dtype")) or dtype is None:
             return chosen
         is_own = self.operation.takes is Takes.A_MIX or (
-            self.gives_truth_values and dtype.kind != "f"
+            self.gives_truth_values and not ir.is_float(dtype)
         )
-        return result.node.dtype if is_own and result.node.dtype.kind != "f" else dtype
+        return result.node.dtype if is_own and not ir.is_float(result.node.dtype) else dtype
 
     def _mark_indices(self) -> None:
         """Find the leaves whose whole numbers reach an index. Rounding them would change it."""
@@ -189,9 +189,8 @@ class OperationNode(Computation):
             marked = [*marked, *self.carries(self.outputs[0])]
 
         def unmarked(variable: Variable) -> Sequence[Variable]:
-            if (
-                variable.is_index
-                or np.dtype(variable.resolved().known.dtype or FLOAT32).kind != "f"
+            if variable.is_index or not ir.is_float(
+                np.dtype(variable.resolved().known.dtype or FLOAT32)
             ):
                 return ()
             owner = variable.producer

@@ -145,7 +145,7 @@ class Tensor(NamedTuple):
 
 def filler(value: float, dtype: np.dtype) -> float:
     """A number to pad with. Among integers, an infinity stands for the largest or the smallest."""
-    if dtype.kind == "f":
+    if ir.is_float(dtype):
         return value
     low, high = (0, 1) if dtype == ir.BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if math.isinf(value):

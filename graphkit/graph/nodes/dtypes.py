@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphkit.graph.nodes.variables import Variable
-from graphkit.ir import BOOL, FLOAT16, FLOAT32, INT64, ShapeError
+from graphkit.ir import BOOL, FLOAT32, INT64, ShapeError, is_float, is_half
 
 
 class Takes(enum.Enum):
@@ -37,19 +37,19 @@ class Takes(enum.Enum):
         """The dtype that the operation works in, or None if it is not known yet."""
         if self is Takes.ONLY_FLOATS:
             for x in map(Variable.resolved, operands):
-                if not x.is_from_constants and (dtype := x.known.dtype) and dtype.kind != "f":
+                if not x.is_from_constants and (dtype := x.known.dtype) and not is_float(dtype):
                     raise ShapeError(
                         f"works on floats, not on {dtype}.\nConvert the operand with C.cast. To "
                         "look up ids in a table, use C.gather, or C.one_hot before a layer."
                     )
         dtype = agreed_dtype(operands, are_promoted=self is not Takes.A_MIX)
-        is_float = dtype is not None and dtype.kind == "f"
-        if self is Takes.BITS and is_float and any(map(_has_integers, operands)):
+        are_floats = dtype is not None and is_float(dtype)
+        if self is Takes.BITS and are_floats and any(map(_has_integers, operands)):
             raise ShapeError(
                 "cannot combine the bits of a float with an integer's.\n"
                 "Declare or convert the float with dtype=np.int64."
             )
-        if dtype is None or is_float or self in (Takes.ANYTHING, Takes.BITS):
+        if dtype is None or are_floats or self in (Takes.ANYTHING, Takes.BITS):
             return dtype
         if self in (Takes.NUMBERS, Takes.COMPARABLES):
             return INT64 if dtype == BOOL else dtype
@@ -69,20 +69,20 @@ def agreed_dtype(operands: Sequence[Variable], are_promoted: bool = True) -> np.
     for operand in resolved:
         operand.known_now()
     varying = {x.known.dtype for x in resolved if not x.is_from_constants}
-    floats = {dtype for dtype in varying if dtype is not None and dtype.kind == "f"}
+    floats = {dtype for dtype in varying if dtype is not None and is_float(dtype)}
     if len(floats) > 1:
         raise ShapeError("needs operands of one dtype.\nConvert one with C.cast.")
     if floats or None in varying or not resolved:
         return floats.pop() if floats else None
     integers = [x.integers for x in resolved if x.integers is not None]
     others = [x.known.dtype or FLOAT32 for x in resolved if x.integers is None]
-    if are_promoted and others and all(dtype.kind != "f" for dtype in others):
+    if are_promoted and others and all(not is_float(dtype) for dtype in others):
         common = promoted(*others)
         return promoted(common, *[x.dtype for x in integers if not _fit(x, common)])
     typed = [x for x in resolved if not x.awaits_dtype] or resolved
     dtypes = [dtype for x in typed if (dtype := x.known.dtype)]
-    if floats := {dtype for dtype in dtypes if dtype.kind == "f"}:
-        return max(floats, key=lambda dtype: dtype.itemsize)
+    if floats := {dtype for dtype in dtypes if is_float(dtype)}:
+        return np.result_type(*floats)
     return promoted(*dtypes) if are_promoted and len(dtypes) == len(resolved) else FLOAT32
 
 
@@ -92,12 +92,12 @@ def _fit(integers: np.ndarray, dtype: np.dtype) -> bool:
 
 def promoted(*dtypes: np.dtype) -> np.dtype:
     """The dtype for values of all these. Any float among them decides, however narrow."""
-    floats = [dtype for dtype in dtypes if dtype.kind == "f"]
-    if (dtype := np.result_type(*floats or dtypes)).kind == "f" and not floats:
+    floats = [dtype for dtype in dtypes if is_float(dtype)]
+    if is_float(dtype := np.result_type(*floats or dtypes)) and not floats:
         raise ShapeError("cannot mix uint64 with signed integers.\nConvert one with C.cast.")
     return dtype
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype of the arithmetic: float16 is only a way to store values."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    """The dtype of the arithmetic: float16 and bfloat16 are only ways to store values."""
+    return FLOAT32 if is_half(dtype) else dtype

@@ -207,7 +207,7 @@ def _infer_cycle(owners: dict[Variable, GraphNode]) -> None:
     for output, node in owners.items():
         # What a delay had before the cycle was closed is the best first guess.
         output.known = Type(output.known.shape if node.delay else None, None, None)
-    sequences.sort(key=lambda type: type.dtype is None or type.dtype.kind != "f")
+    sequences.sort(key=lambda type: type.dtype is None or not ir.is_float(type.dtype))
     if not all(x.known.is_settled or x.is_parameter or x.is_constant for _, x in outside):
         return
     if not sequences:

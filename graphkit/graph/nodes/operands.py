@@ -11,7 +11,7 @@ from graphkit.graph.nodes.stored import Constant
 from graphkit.graph.nodes.variables import Variable, default_dtype, require_known
 from graphkit.graph.operators import Operators
 from graphkit.graph.user_lines import warn
-from graphkit.ir import FLOAT32, FLOAT64, ShapeError
+from graphkit.ir import FLOAT32, FLOAT64, ShapeError, is_float
 
 
 def is_symbolic(value: Any) -> bool:
@@ -77,7 +77,7 @@ def as_operands(values: Sequence[Any]) -> list[Variable]:
         numbers = as_numbers(value, "the value of a Constant")
         made = Constant(numbers, dtype=FLOAT64 if dtype is None else dtype)
         made.awaits_dtype = dtype is None
-        made.integers = numbers.copy() if numbers.dtype.kind != "f" else None
+        made.integers = numbers.copy() if not is_float(numbers.dtype) else None
         return made
 
     return [x if isinstance(x, Variable) else constant(x) for x in operands]

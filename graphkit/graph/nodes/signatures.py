@@ -11,6 +11,7 @@ import numpy as np
 
 from graphkit.axis import Axis
 from graphkit.graph.nodes.variables import BATCH_AXIS, UNKNOWN_SHAPE, Variable
+from graphkit.ir import is_bfloat16
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
@@ -59,7 +60,8 @@ class VariableType(Mapping[str, Any]):
     def _step(self) -> str:
         if not self.shape_is_known:
             return "tensor"
-        dtype = [] if self.dtype in (None, np.float32) else [f"np.{np.dtype(self.dtype)}"]
+        package = "ml_dtypes" if is_bfloat16(np.dtype(self.dtype)) else "np"
+        dtype = [] if self.dtype in (None, np.float32) else [f"{package}.{np.dtype(self.dtype)}"]
         if not self.shape:
             return dtype[0] if dtype else "float" if self.dtype is None else "np.float32"
         kind = "Sparse" if self.is_sparse else "" if self.dynamic_axes else "Parameter"

@@ -332,7 +332,7 @@ class Variable(Edge, Operators):
 
 def require_float(variable: Variable, why: str) -> None:
     """Refuse integers and truth values."""
-    if (dtype := np.dtype(variable.dtype)).kind != "f":
+    if not ir.is_float(dtype := np.dtype(variable.dtype)):
         raise ValueError(f"a variable {why} must have a float dtype, not {dtype}.")
 
 

@@ -79,7 +79,7 @@ class Stage:
     def run_for(self, backend: backends.Backend | None, sizes: Mapping[str, int]) -> backends.Run:
         """The program on a backend, or on the default one."""
         backend = backend or backends.named("reference" if self._is_trivial else "cpu")
-        if (key := (backend, precision.current)) not in self.loaded:
+        if (key := (backend, precision.in_force())) not in self.loaded:
             _require_possible(self.program.nodes(), sizes)
             program = ir.with_precision(self.program, key[1], self._exact)
             self.loaded[key] = backend.load(program, self._residents)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphkit.io.user_data import plain
+from graphkit.ir import is_number
 
 
 def sequence_to_cntk_text_format(seq_idx: int, alias_tensor_map: Mapping[str, Any]) -> str:
@@ -25,6 +26,6 @@ def _values(step: Any) -> str:
     if isinstance(step, Mapping):
         return " ".join(f"{index}:{_values(value)}" for index, value in sorted(step.items()))
     values = np.ravel(step)
-    if values.dtype.kind not in "biuf":
+    if not is_number(values.dtype):
         raise ValueError(f"a step must be numbers or an {{index: value}} dict, not {step!r}.")
     return " ".join(map(str, values.astype(int) if values.dtype == bool else values))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkit.ir.floats import float_limits
 from graphkit.ir.node import BOOL, FLOAT64, INT64, Composite, Node, Op, TensorType
 from graphkit.ir.primitives.elementwise import cast, elementwise, minimum
 from graphkit.ir.primitives.sources import Iota
@@ -145,4 +146,8 @@ class RandomUniform(Composite):
         counter = reshape(Iota(product(self.shape), INT64)(), self.shape)
         unit = cast(elementwise("hash_to_unit", key, counter), self.dtype)
         # Rounding to a narrower type could reach 1.
-        return unit if self.dtype == FLOAT64 else minimum(unit, 1 - np.finfo(self.dtype).epsneg)
+        return (
+            unit
+            if self.dtype == FLOAT64
+            else minimum(unit, 1 - float(float_limits(self.dtype).epsneg))
+        )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkit.ir.floats import is_float
 from graphkit.ir.node import FLOAT64, INT32, INT64, Node, Op, ShapeError, TensorType
 from graphkit.ir.primitives.elementwise import equal, select
 from graphkit.ir.primitives.sources import literal
@@ -138,7 +139,7 @@ class ScatterAdd(Op):
 
     def reference(self, *pairs: np.ndarray) -> np.ndarray:
         shape: Any = self.shape
-        wide = FLOAT64 if pairs[1].dtype.kind == "f" else pairs[1].dtype  # loses no small update
+        wide = FLOAT64 if is_float(pairs[1].dtype) else pairs[1].dtype  # loses no small update
         total = np.zeros(shape, wide)
         for indices, updates in zip(pairs[::2], pairs[1::2], strict=True):
             np.add.at(total, self.gather.numpy_index(shape, indices), updates.astype(wide))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from graphkit.ir.floats import is_float
 from graphkit.ir.node import FLOAT64, Node, Op, ShapeError, TensorType, common_dtype
 from graphkit.ir.primitives.elementwise import FUNCTIONS, cast, equal, select, size_value
 from graphkit.ir.primitives.views import broadcast, move_axis, reshape
@@ -15,7 +16,7 @@ def identity_of(combine: str, dtype: np.dtype) -> float:
     """The value that the elementwise function `combine` leaves every other value unchanged by."""
     if combine in ("add", "multiply"):
         return int(combine == "multiply")
-    if dtype.kind == "f":
+    if is_float(dtype):
         return math.inf if combine == "minimum" else -math.inf
     return np.iinfo(dtype).max if combine == "minimum" else np.iinfo(dtype).min
 
@@ -36,7 +37,7 @@ class Reduce(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         fold = FUNCTIONS[self.combine].numpy.reduce  # type: ignore[attr-defined]
         # NumPy sums pairwise along the last axis only; the wider type serves every axis.
-        dtype = FLOAT64 if self.combine == "add" and x.dtype.kind == "f" else x.dtype
+        dtype = FLOAT64 if self.combine == "add" and is_float(x.dtype) else x.dtype
         start = identity_of(self.combine, x.dtype)
         return fold(x, self.axes, dtype, keepdims=True, initial=start).astype(x.dtype)
 

@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 
     function: Callable[..., Node | Sequence[Node]]
     attributes: frozenset[str]
-    sees_float16: bool
+    sees_halves: bool
 
 
 #: When dropout and batch normalisation act as in training: see `graphkit.onnx.with_mode`.
@@ -39,13 +39,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def rule(
-    *operators: str, sees_float16: bool = False, shared: Iterable[str] = ()
+    *operators: str, sees_halves: bool = False, shared: Iterable[str] = ()
 ) -> Callable[[_Function], _Function]:
     """Register `function(call, *inputs, **attributes)`. An absent input is None.
 
     The attributes are its keyword-only parameters, and those `shared` by its family, which it
     takes as `**keywords`. A file that has any other is refused.
-    Unless it `sees_float16`, it gets those inputs as float32, and its results are rounded back.
+    Unless it `sees_halves`, it gets float16 and bfloat16 inputs as float32, and its results are
+    rounded back.
     An operator without a rule is run through the definition that ONNX gives for it, if any.
     """
 
@@ -53,7 +54,7 @@ def rule(
         parameters = inspect.signature(function).parameters.values()
         attributes = frozenset(x.name for x in parameters if x.kind == x.KEYWORD_ONLY)
         RULES.update(
-            dict.fromkeys(operators, Rule(function, attributes.union(shared), sees_float16))
+            dict.fromkeys(operators, Rule(function, attributes.union(shared), sees_halves))
         )
         return function
 
@@ -173,7 +174,7 @@ def dtype_of(element_type: int) -> np.dtype:
 
 
 _INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
-_ELEMENT_TYPES = {"FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_INTEGERS}
+_ELEMENT_TYPES = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS}
 
 
 def array_of(tensor: onnx.TensorProto) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphkit.ir import Shape, Size
+from graphkit.ir import Shape, Size, is_float
 from graphkit.ir.comparisons import derived, guessed, in_each_case
 from graphkit.ir.sizes import symbol
 
@@ -70,7 +70,7 @@ def _common(outlines: Sequence[Outline]) -> Outline:
         return Outline(shape, first.dtype, None, first.value)
     if all(np.array_equal(value, values[0]) for value in values):
         return Outline(shape, first.dtype, first.value)
-    if first.dtype.kind == "f":
+    if is_float(first.dtype):
         return Outline(shape, first.dtype, None, first.value)
     columns = zip(*[value.flat for value in values], strict=True)
     sizes = [_either(*[size + 0 for size in column]) for column in columns]  # True + 0 is 1

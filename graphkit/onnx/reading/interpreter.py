@@ -17,8 +17,9 @@ from onnx import defs, helper
 from graphkit import ir
 from graphkit.backends.buffer import Buffer
 from graphkit.graph.lower import Lowering, new_random_stream
+from graphkit.graph.nodes import working_dtype
 from graphkit.initializer import resolve_seed
-from graphkit.ir import FLOAT16, FLOAT32, Node, ShapeError
+from graphkit.ir import FLOAT32, Node, ShapeError
 from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
 from graphkit.onnx.reading.call import RULES, Call, Unsupported, array_of, dtype_of
 from graphkit.onnx.reading.gate import Gate
@@ -95,7 +96,7 @@ class Interpreter:
 
     def run_if(self, condition: Node, graph: onnx.GraphProto) -> list[Node]:
         """A branch's outputs. Unless `condition` holds, it raises nothing and adds no gradient."""
-        floats = {name: x for name, x in self._values.items() if x.dtype.kind == "f"}
+        floats = {name: x for name, x in self._values.items() if ir.is_float(x.dtype)}
         gated = {name: Gate()(x, condition) for name, x in floats.items()}
         self.stored.update(
             {x: self.stored[x.inputs[0]] for x in gated.values() if x.inputs[0] in self.stored}
@@ -126,15 +127,15 @@ class Interpreter:
         _require_allowed_types(node.op_type, self._opset, inputs)
         if node.op_type not in RULES:
             return self._through_definition(node, inputs)
-        function, _, sees_float16 = RULES[node.op_type]
-        floats = [x.dtype for x in inputs if x is not None and x.dtype.kind == "f"]
-        if not sees_float16:
-            inputs = [x if x is None or x.dtype != FLOAT16 else ir.cast(x, FLOAT32) for x in inputs]
+        function, _, sees_halves = RULES[node.op_type]
+        floats = [x.dtype for x in inputs if x is not None and ir.is_float(x.dtype)]
+        if not sees_halves:
+            inputs = [x if x is None else ir.cast(x, working_dtype(x.dtype)) for x in inputs]
         call = Call(node.op_type, self._opset, len(node.output), self, node)
         found = function(call, *inputs, **{x.name: _attribute(x) for x in node.attribute})
         results = [found] if isinstance(found, Node) else found
-        if floats[:1] == [FLOAT16] and not sees_float16:
-            return [ir.cast(x, FLOAT16) if x.dtype == FLOAT32 else x for x in results]
+        if floats and ir.is_half(floats[0]) and not sees_halves:
+            return [ir.cast(x, floats[0]) if x.dtype == FLOAT32 else x for x in results]
         return results
 
     def _through_definition(self, node: onnx.NodeProto, inputs: list[Node | None]) -> list[Node]:
@@ -178,10 +179,14 @@ def obstacle(node: onnx.NodeProto, opset: int) -> str | None:
 def _require_allowed_types(operator: str, opset: int, inputs: Sequence[Node | None]) -> None:
     """Rules trust a flag to be boolean, a count to be an integer, and so on."""
     for position, x in enumerate(inputs):
-        if x is not None and x.dtype.kind not in _allowed_kinds(operator, opset, position):
+        if x is not None and _kind_of(x.dtype) not in _allowed_kinds(operator, opset, position):
             raise ShapeError(
                 f"has {x.dtype} for input {position} of {operator}, which ONNX forbids."
             )
+
+
+def _kind_of(dtype: np.dtype) -> str:
+    return "f" if ir.is_float(dtype) else dtype.kind
 
 
 @functools.cache

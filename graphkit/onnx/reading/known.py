@@ -84,7 +84,7 @@ class Known:
 
     def _symbolic(self, node: Node, arrays: list[np.ndarray]) -> Any:
         op = node.op
-        if node.dtype.kind == "f" or _is_symbolic(op):
+        if ir.is_float(node.dtype) or _is_symbolic(op):
             return None
         if isinstance(op, ir.Gather) and not arrays[1].dtype.hasobject:
             return op.reference(*arrays)

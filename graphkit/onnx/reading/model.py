@@ -11,7 +11,7 @@ from graphkit import ops
 from graphkit.axis import Axis, FreeDimension
 from graphkit.graph.function import Function, traced_function
 from graphkit.graph.nodes import BATCH_AXIS, Constant, Parameter, Type, Variable, new_variable
-from graphkit.ir import INT64
+from graphkit.ir import INT64, is_float
 from graphkit.onnx.metadata import Metadata
 from graphkit.onnx.reading.call import NotKnown, Unsupported, array_of, dtype_of
 from graphkit.onnx.reading.interpreter import nodes_in, obstacle
@@ -107,10 +107,10 @@ class _Builder:
             array = array_of(tensor)
         except Unsupported as error:
             return self._note(str(error), "the tensor", name)
-        if array.dtype.kind == "f" and is_trained:
+        if is_float(array.dtype) and is_trained:
             own_name = (self._metadata.parameters or {}).get(name, name)
             self._variables[name] = Parameter(init=array, dtype=array.dtype, name=own_name)
-        elif array.dtype.kind == "f" and (array.size > _MAX_EMBEDDED or name in self._statistics):
+        elif is_float(array.dtype) and (array.size > _MAX_EMBEDDED or name in self._statistics):
             self._variables[name] = Constant(array, dtype=array.dtype, name=name)
         else:
             self._embedded[name] = numpy_helper.from_array(array, name)

@@ -32,7 +32,7 @@ def _fail_or_give_nan(node: Node) -> Node | None:
     if node.op.name != "select" or not failures:
         return None
     alarm = _Alarm("a while_loop has reached max_steps")(failures[0].inputs[0] > 0)
-    fill = ir.literal(math.nan if node.dtype.kind == "f" else 0, node.dtype)
+    fill = ir.literal(math.nan if ir.is_float(node.dtype) else 0, node.dtype)
     return ir.select(ir.equal(alarm, 0), node.inputs[1], fill)
 
 

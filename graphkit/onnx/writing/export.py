@@ -245,7 +245,7 @@ def _external(name: str, array: np.ndarray, file: BinaryIO) -> onnx.TensorProto:
     place = {"location": Path(file.name).name, "offset": file.tell(), "length": array.nbytes}
     for key, value in place.items():
         tensor.external_data.add(key=key, value=str(value))
-    file.write(np.asarray(array, order="C").data)
+    file.write(np.ascontiguousarray(array).view(np.uint8).data)
     return tensor
 
 

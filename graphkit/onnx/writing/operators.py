@@ -172,7 +172,7 @@ def _reduce(op: ir.Reduce, graph: Builder, node: Node) -> str:
         result = graph.op(_REDUCTIONS[op.combine], x, axes=op.axes, keepdims=1)
     else:
         result = graph.op(_REDUCTIONS[op.combine], x, axes, keepdims=1)
-    if op.combine in ("add", "multiply") or node.dtype.kind != "f":
+    if op.combine in ("add", "multiply") or not ir.is_float(node.dtype):
         return result
     # A runtime's maximum may skip a NaN. A sum of magnitudes is NaN exactly if there is one.
     total = graph.op("ReduceSum", graph.op("Abs", x), axes, keepdims=1)
@@ -265,7 +265,7 @@ def _gather(op: ir.Gather, graph: Builder, node: Node) -> str:
 @write.register
 def _top_indices(op: ir.TopIndices, graph: Builder, node: Node) -> str:
     keys = graph.values[x := node.inputs[0]]
-    if x.dtype.kind == "f":  # ONNX does not say where a NaN ranks
+    if ir.is_float(x.dtype):  # ONNX does not say where a NaN ranks
         keys = graph.op("Where", graph.op("Equal", x, x), x, graph.constant(np.inf, x.dtype))
     return graph.op_with_outputs("TopK", 2, keys, graph.sizes([op.count]))[1]
 

@@ -57,4 +57,4 @@ def _operands(variable: Variable, body: Body) -> list[Variable]:
 
 
 def _is_whole(variable: Variable) -> bool:
-    return variable.integers is not None or np.dtype(variable.dtype).kind != "f"
+    return variable.integers is not None or not ir.is_float(np.dtype(variable.dtype))

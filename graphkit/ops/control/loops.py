@@ -85,7 +85,7 @@ def _next_value(value: Tensor, state: Tensor, problem: str) -> Node:
     if value.rank != state.rank or None in sizes or len(value.axes) > len(state.axes):
         raise ShapeError(f"{problem} from {state.shape} to {value.shape}.")
     given, kept = value.node.dtype, state.node.dtype
-    if kept.kind != "f" and not np.can_cast(given, kept):
+    if not ir.is_float(kept) and not np.can_cast(given, kept):
         raise ShapeError(
             f"has a state that changes dtype from {kept} to {given}.\nConvert one with C.cast."
         )

@@ -61,7 +61,7 @@ def _compiled(function: Any) -> Any:
 @operation("NumbaOp/numba_op", output_count=lambda kernel: len(kernel.rules), takes=Takes.A_MIX)
 def _numba_op(*operands: Tensor, kernel: Any) -> list[Tensor]:
     (axes, dynamic), types = share_dynamic_axes(*operands), []
-    dtype = next((x.node.dtype for x in operands if x.node.dtype.kind == "f"), ir.FLOAT32)
+    dtype = next((x.node.dtype for x in operands if ir.is_float(x.node.dtype)), ir.FLOAT32)
     for rule in kernel.rules:
         found = rule(*[x.shape for x in operands]) if callable(rule) else rule
         shape = tuple(found) if isinstance(found, (tuple, list)) else (found,)

@@ -93,7 +93,7 @@ def element_at(
 
 def _from_data(index: Tensor, length: Size, rank: int) -> Tensor:
     position = exact_position(index.node, length)
-    position = position if position.dtype.kind == "f" else ir.cast(position, FLOAT64)
+    position = position if ir.is_float(position.dtype) else ir.cast(position, FLOAT64)
     return _with_rank(index.holding(position), rank)
 
 

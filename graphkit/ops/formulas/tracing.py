@@ -184,9 +184,9 @@ class _Scope:
 
     def finish(self, value: Variable, summed: int, dtype: Any, name: str) -> Function:
         """The result of a whole formula."""
-        if dtype is None and value.is_from_constants and np.dtype(value.dtype).kind == "f":
+        if dtype is None and value.is_from_constants and ir.is_float(np.dtype(value.dtype)):
             # Otherwise the indices would make it float64.
-            dtypes = [x.dtype for x in self.tables if x.dtype and np.dtype(x.dtype).kind == "f"]
+            dtypes = [x.dtype for x in self.tables if x.dtype and ir.is_float(np.dtype(x.dtype))]
             dtype = np.result_type(*dtypes) if dtypes else default_dtype()
         converted = value if dtype is None or dtype == value.dtype else cast(value, dtype)
         return grids.over_grid(converted, self.grid, summed, name)

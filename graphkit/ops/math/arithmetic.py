@@ -88,13 +88,13 @@ def remainder(left: Node, right: Node) -> Node:
     array([1., 2.], dtype=float32)
     """
     rest = composites.remainder(left, right)
-    return rest if rest.dtype.kind == "f" else ir.select(ir.equal(right, 0), 0, rest)
+    return rest if ir.is_float(rest.dtype) else ir.select(ir.equal(right, 0), 0, rest)
 
 
 @operation("FloorDivide/floor_divide", takes=Takes.NUMBERS)
 def floor_divide(left: Node, right: Node) -> Node:
     """`left // right`: the quotient rounded down, or 0 where `right` is 0."""
-    if left.dtype.kind == "f":  # `left / right` may round up to a whole number
+    if ir.is_float(left.dtype):  # `left / right` may round up to a whole number
         whole = ir.floor((left - composites.remainder(left, right)) / right + 0.5)
         return ir.select(ir.equal(right, 0), 0, whole)
     quotient = ir.elementwise("quotient", left, right)
@@ -231,19 +231,19 @@ def log(x: Node) -> Node:
 @operation("Floor/floor", takes=Takes.NUMBERS)
 def floor(arg: Node) -> Node:
     """The largest integer that is not greater."""
-    return ir.floor(arg) if arg.dtype.kind == "f" else arg
+    return ir.floor(arg) if ir.is_float(arg.dtype) else arg
 
 
 @operation("Negate/ceil", takes=Takes.NUMBERS)
 def ceil(arg: Node) -> Node:
     """The smallest integer that is not less."""
-    return -ir.floor(-arg) if arg.dtype.kind == "f" else arg
+    return -ir.floor(-arg) if ir.is_float(arg.dtype) else arg
 
 
 @operation("Floor/round", takes=Takes.NUMBERS)
 def round(arg: Node) -> Node:
     """The nearest integer. Halves go up."""
-    if arg.dtype.kind != "f":
+    if not ir.is_float(arg.dtype):
         return arg
     below = ir.floor(arg)
     return ir.select(arg - below >= 0.5, below + 1, below)

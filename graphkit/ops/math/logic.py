@@ -89,7 +89,7 @@ def element_not(x: Node) -> Node:
 
 
 def _bitwise(name: str, *operands: Node) -> Node:
-    return ir.elementwise(name, *[x > 0 if x.dtype.kind == "f" else x for x in operands])
+    return ir.elementwise(name, *[x > 0 if ir.is_float(x.dtype) else x for x in operands])
 
 
 @operation("BitwiseAnd/bitwise_and", takes=Takes.BITS)

@@ -277,7 +277,7 @@ def _to_sequence(x: Tensor, *given: AsItIs, axis_name: str, context: Context) ->
     if given[0].axes != x.axes or ir.product(given[0].shape) != 1:
         raise ShapeError("needs one length for each sample.")
     wanted = ir.assume_shape(given[0].reshaped(()).node, (batch,))
-    wanted = wanted if wanted.dtype.kind == "f" else ir.cast(wanted, INT64)
+    wanted = wanted if ir.is_float(wanted.dtype) else ir.cast(wanted, INT64)
     is_valid = (wanted >= 1) & (wanted <= ir.cast(most, wanted.dtype))
     context.require(is_valid, "needs lengths from 1 to that of its operand's first axis.")
     steps = Steps(

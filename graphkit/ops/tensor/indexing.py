@@ -29,7 +29,7 @@ def to_index(position: Node, bound: Size) -> Node:
 
 def exact_position(position: Node, bound: Size) -> Node:
     """Internal: numbers in a dtype that can tell all positions up to `bound` apart."""
-    if (position := _before_casts(position)).dtype.kind != "f":
+    if not ir.is_float((position := _before_casts(position)).dtype):
         return ir.cast(position, FLOAT64 if position.dtype == np.uint64 else INT64)
     is_large = not isinstance(bound, int) or bound > _EXACT_IN_FLOAT32
     return _widened(position) if is_large else position
@@ -38,9 +38,9 @@ def exact_position(position: Node, bound: Size) -> Node:
 def _before_casts(x: Node) -> Node:
     """The integers that `x` was converted from, or else `x`."""
     source = x
-    while isinstance(source.op, ir.Cast) and source.dtype.kind == "f":
+    while isinstance(source.op, ir.Cast) and ir.is_float(source.dtype):
         (source,) = source.inputs
-    return x if source.dtype.kind == "f" else source
+    return x if ir.is_float(source.dtype) else source
 
 
 def _widened(position: Node) -> Node:
@@ -58,7 +58,7 @@ def _widened(position: Node) -> Node:
     wide: dict[Node, Node] = {}
     for node in ir.postorder([position], lambda node: node.inputs if is_carried(node) else ()):
         if not is_carried(node):
-            wide[node] = ir.cast(_before_casts(node), FLOAT64) if node.dtype.kind == "f" else node
+            wide[node] = ir.cast(_before_casts(node), FLOAT64) if ir.is_float(node.dtype) else node
             continue
         exact = node.op(*[wide[operand] for operand in node.inputs])
         if getattr(node.op, "name", None) in _ROUNDING:
@@ -172,7 +172,7 @@ def one_hot(x: Indices, num_classes: int, sparse_output: bool = False, axis: Any
     positions = ir.cast(
         ir.select(is_class, index, 0), ir.INT32 if num_classes < 2**31 else ir.INT64
     )
-    is_float = given.dtype.kind == "f"
+    is_float = ir.is_float(given.dtype)
     ones = composites.keeping_nan(is_class, given) if is_float else ir.cast(is_class, FLOAT32)
     rows = ir.Sparse(num_classes)(positions, ones)
     return x.holding(ir.move_axis(rows, x.node.rank, along))

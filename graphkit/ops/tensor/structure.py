@@ -73,12 +73,12 @@ def ones_like(x: Node) -> Node:
 def _cast(x: Node, dtype: np.dtype) -> Node:
     if dtype == ir.BOOL:
         return ir.not_equal(x, 0)
-    if dtype.kind == "f":
+    if ir.is_float(dtype):
         return ir.cast(ir.cast(x, working_dtype(dtype)), dtype)
     if np.can_cast(x.dtype, dtype):
         return ir.cast(x, dtype)
     wanted = np.iinfo(dtype)
-    if x.dtype.kind == "f":  # these bounds are powers of 2, which floats hold exactly
+    if ir.is_float(x.dtype):  # these bounds are powers of 2, which floats hold exactly
         whole = ir.select(x < 0, -ir.floor(-x), x)
         fits = (whole >= float(wanted.min)) & (whole < float(wanted.max + 1))
     else:
@@ -96,7 +96,7 @@ def cast(node_input: Any, dtype: Any, name: str = "") -> Function:
     array([ 2, -2])
     """
     dtype = as_dtype(dtype)
-    if dtype.kind != "f" and not is_symbolic(node_input):
+    if not ir.is_float(dtype) and not is_symbolic(node_input):
         numbers = as_numbers(node_input, "the operand of cast")
         node_input = Constant(numbers, dtype=numbers.dtype)
     return _cast(node_input, dtype, name)
@@ -119,7 +119,7 @@ def assign(ref: Tensor, input: Tensor, *, context: Context) -> Tensor:
         )
     value = input.node if input.shape == ref.shape else ir.reshape(input.node, ())
     target = np.dtype(context.node.inputs[0].dtype)
-    if target.kind != "f" and target != value.dtype:
+    if not ir.is_float(target) and target != value.dtype:
         raise ShapeError(f"cannot store {value.dtype} in {target}.\nConvert the value with C.cast.")
     context.overwrite_operand(0, ir.broadcast(value, ref.shape))
     return Tensor(ir.broadcast(value, ref.shape))

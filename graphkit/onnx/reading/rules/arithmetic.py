@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
+from graphkit.graph.nodes import working_dtype
 from graphkit.ir import BOOL, FLOAT16, FLOAT32, FLOAT64, Node, ShapeError
 from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.reading.call import Call, aligned, dtype_of, rule, same_size
@@ -62,7 +63,9 @@ def _log(call: Call, x: Node) -> Node:
 
 
 def _unrounded(x: Node) -> Node:
-    while isinstance(x.op, ir.Cast) and {x.dtype, x.inputs[0].dtype} == {FLOAT16, FLOAT32}:
+    while isinstance(x.op, ir.Cast) and all(
+        working_dtype(y.dtype) == FLOAT32 for y in (x, *x.inputs)
+    ):
         (x,) = x.inputs
     return x
 
@@ -75,13 +78,17 @@ def round_to_even(x: Node) -> Node:
 
 
 def _sign(x: Node) -> Node:
-    return ir.cast(x > 0, x.dtype) - ir.cast(x < 0, x.dtype) if x.dtype.kind != "f" else ir.sign(x)
+    return (
+        ir.cast(x > 0, x.dtype) - ir.cast(x < 0, x.dtype)
+        if not ir.is_float(x.dtype)
+        else ir.sign(x)
+    )
 
 
 _FORMULAS: dict[str, Any] = {
     "Greater": lambda x, y: x > y,
     "GreaterOrEqual": lambda x, y: x >= y,
-    "Div": lambda x, y: x / y if x.dtype.kind == "f" else ir.elementwise("quotient", x, y),
+    "Div": lambda x, y: x / y if ir.is_float(x.dtype) else ir.elementwise("quotient", x, y),
     "Max": lambda *inputs: functools.reduce(ir.maximum, inputs),
     "Min": lambda *inputs: functools.reduce(ir.minimum, inputs),
     "Sum": lambda first, *others: sum(others, first),
@@ -153,7 +160,7 @@ def _pow(call: Call, base: Node, exponent: Node) -> Node:
     shape, known = ir.broadcast_shapes(base.shape, exponent.shape), call.scope.known.value(exponent)
     if known is not None and known.size == 1 and known.item() in (1, 2, 3, 4):
         return ir.broadcast(math.prod([base] * (int(known.item()) - 1), start=base), shape)
-    if base.dtype.kind == "f" or exponent.dtype.kind == "f":
+    if ir.is_float(base.dtype) or ir.is_float(exponent.dtype):
         wide = base.dtype if base.dtype == exponent.dtype else FLOAT64
         return ir.cast(ir.power(ir.cast(base, wide), ir.cast(exponent, wide)), base.dtype)
     # By squaring, because floats would lose digits. Only 1 and -1 have a whole negative power.
@@ -167,7 +174,7 @@ def _pow(call: Call, base: Node, exponent: Node) -> Node:
 @rule("Mod")
 def _mod(call: Call, x: Node, y: Node, *, fmod: int = 0) -> Node:
     x, y = aligned(x, y)
-    is_float = x.dtype.kind == "f"
+    is_float = ir.is_float(x.dtype)
     rest = ir.elementwise("fmod", x, y) if is_float else x - ir.elementwise("quotient", x, y) * y
     if fmod:
         return rest
@@ -191,12 +198,12 @@ def converted(x: Node, dtype: np.dtype) -> Node:
 
 
 # `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
-@rule("Cast", sees_float16=True)
+@rule("Cast", sees_halves=True)
 def _cast(call: Call, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
     return converted(x, dtype_of(to))
 
 
-@rule("CastLike", sees_float16=True)
+@rule("CastLike", sees_halves=True)
 def _cast_like(
     call: Call, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up"
 ) -> Node:
@@ -216,7 +223,7 @@ def matrix_product(a: Node, b: Node) -> Node:
     a, b = ir.assume_shape(a, (*a.shape[:-1], k)), ir.assume_shape(b, (*b.shape[:-2], k, n))
     a, b = ir.stretch(a, (*stacks[0], m, k)), ir.stretch(b, (*stacks[1], k, n))
     stack = ir.broadcast_shapes(*stacks)
-    if a.dtype.kind != "f":
+    if not ir.is_float(a.dtype):
         product = ir.reduce_sum(
             ir.expand_dims(a, a.rank) * ir.expand_dims(b, b.rank - 2), [len(stack) + 1]
         )
@@ -245,7 +252,7 @@ def _gemm(
     transB: int = 0,
 ) -> Node:
     def scaled(x: Node, factor: float) -> Node:
-        wide = x if x.dtype.kind == "f" else ir.cast(x, FLOAT64)
+        wide = x if ir.is_float(x.dtype) else ir.cast(x, FLOAT64)
         return x if factor == 1 else wide * factor
 
     product = matrix_product(

@@ -30,7 +30,7 @@ def _flag(x: Node) -> Node:
     return ir.reshape(x, ())
 
 
-@rule("If", sees_float16=True)
+@rule("If", sees_halves=True)
 def _if(
     call: Call, condition: Node, *, then_branch: GraphProto, else_branch: GraphProto
 ) -> list[Node]:
@@ -57,7 +57,7 @@ def _stepping(call: Call, loop: ir.Loop, varying: Sequence[Node]) -> Iterator[No
         raise NotKnown("has a length inside that may change from turn to turn")
 
 
-@rule("Scan", sees_float16=True)
+@rule("Scan", sees_halves=True)
 def _scan(
     call: Call,
     *inputs: Node,
@@ -98,7 +98,7 @@ def _scan(
     return [*map(finals.__getitem__, states), *stacks]
 
 
-@rule("Loop", sees_float16=True)
+@rule("Loop", sees_halves=True)
 def _loop(
     call: Call, limit: Node | None, condition: Node | None, *firsts: Node, body: GraphProto
 ) -> list[Node]:

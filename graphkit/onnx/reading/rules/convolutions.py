@@ -87,7 +87,7 @@ def per_channel(values: Node, x: Node) -> Node:
 
 def _fit_for(filters: Node, images: Node, count: Size) -> Node:
     """The images, which must have `count` channels."""
-    if images.dtype != filters.dtype or images.dtype.kind != "f":
+    if images.dtype != filters.dtype or not ir.is_float(images.dtype):
         raise ShapeError("needs images and filters of one float type.")
     if isinstance(images.shape[1] - count, int) and images.shape[1] != count:
         raise ShapeError(f"has filters for {count} channels, but gets {images.shape[1]}.")

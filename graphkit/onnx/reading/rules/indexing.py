@@ -107,7 +107,7 @@ def _top_k(
     (count,) = call.sizes([k] if given is None else given)  # type: ignore[list-item]
     if not (call.allows(count, 0) and call.allows(x.shape[axis], count)):
         raise ShapeError(f"cannot take {count} of {x.shape[axis]} elements.")
-    keys = x if largest else -x if x.dtype.kind == "f" else ~x
+    keys = x if largest else -x if ir.is_float(x.dtype) else ~x
     found = ir.move_axis(_largest(ir.move_axis(keys, axis, last), count), last, axis)
     return [ir.take_along_axis(x, found, axis), found]
 

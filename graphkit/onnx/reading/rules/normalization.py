@@ -27,7 +27,7 @@ def _instance_normalization(
     return standard * per_channel(scale, x) + per_channel(bias, x)
 
 
-@rule("LayerNormalization", sees_float16=True)
+@rule("LayerNormalization", sees_halves=True)
 def _layer_normalization(
     call: Call,
     x: Node,

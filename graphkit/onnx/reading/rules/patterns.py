@@ -83,13 +83,13 @@ def _trilu(call: Call, x: Node, k: Node | None = None, *, upper: int = 1) -> Nod
     return ir.select(diagonal >= edge if upper else diagonal <= edge, x, 0)
 
 
-@rule("EyeLike", sees_float16=True)
+@rule("EyeLike", sees_halves=True)
 def _eye_like(call: Call, x: Node, *, dtype: int | None = None, k: int = 0) -> Node:
     is_one = ir.equal(_diagonals(x.shape), k)
     return converted(is_one, x.dtype if dtype is None else dtype_of(dtype))
 
 
-@rule("OneHot", sees_float16=True)
+@rule("OneHot", sees_halves=True)
 def _one_hot(call: Call, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
     axis = axis_of(axis, indices.rank + 1)
     (count,) = [int(x) if isinstance(x, float) else x for x in call.sizes(depth)]

@@ -25,7 +25,7 @@ def _per_window(reduced: Node) -> Node:
 @rule("MaxPool", shared=_POOLING)
 def _max_pool(call: Call, x: Node, *, storage_order: int = 0, **placement: Any) -> list[Node]:
     windows = windows_on(call, x.shape[2:], **placement)
-    floats = x if x.dtype.kind == "f" else ir.cast(x, FLOAT32)
+    floats = x if ir.is_float(x.dtype) else ir.cast(x, FLOAT32)
     largest = ir.MaxPool(windows)(floats)
     if call.output_count == 1:
         return [ir.cast(largest, x.dtype)]

@@ -3,7 +3,8 @@
 import numpy as np
 
 from graphkit import ir
-from graphkit.ir import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Node, ShapeError
+from graphkit.graph.nodes import working_dtype
+from graphkit.ir import FLOAT64, INT32, INT64, Node, ShapeError
 from graphkit.onnx.reading.call import Call, Unsupported, aligned, axis_of, dtype_of, rule
 from graphkit.onnx.reading.rules.arithmetic import converted, matrix_product, round_to_even
 from graphkit.onnx.reading.rules.indexing import with_shape
@@ -25,9 +26,9 @@ def _spread(setting: Node, x: Node, axis: int, block_size: int) -> Node:
 
 def _in_precision(x: Node, dtype: np.dtype) -> Node:
     """`x` rounded to a float type, and ready for arithmetic."""
-    if dtype.kind != "f":
+    if not ir.is_float(dtype):
         raise Unsupported(f"has a scale of type {dtype}")
-    return converted(converted(x, dtype), FLOAT32 if dtype == FLOAT16 else dtype)
+    return converted(converted(x, dtype), working_dtype(dtype))
 
 
 def saturated(scaled: Node, zero: Node) -> Node:
@@ -39,7 +40,7 @@ def saturated(scaled: Node, zero: Node) -> Node:
     return ir.cast(ir.minimum(ir.maximum(shifted, limits.min), limits.max), zero.dtype)
 
 
-@rule("QuantizeLinear", sees_float16=True)
+@rule("QuantizeLinear", sees_halves=True)
 def _quantize(
     call: Call,
     x: Node,
@@ -64,7 +65,7 @@ def _quantize(
     return saturated(_in_precision(scaled, dtype), zero)
 
 
-@rule("DequantizeLinear", sees_float16=True)
+@rule("DequantizeLinear", sees_halves=True)
 def _dequantize(
     call: Call,
     x: Node,

@@ -21,13 +21,13 @@ def _result_type(
 
 
 def _draw(call: Call, wanted: ir.TensorType, seed: float | None) -> Node:
-    if wanted.dtype.kind != "f":
+    if not ir.is_float(wanted.dtype):
         raise ShapeError(f"draws floats, not {wanted.dtype}.")
     dtype = FLOAT64 if wanted.dtype == FLOAT64 else FLOAT32
     return call.scope.random_uniform(wanted.shape, dtype, seed)
 
 
-@rule("RandomUniform", "RandomUniformLike", sees_float16=True)
+@rule("RandomUniform", "RandomUniformLike", sees_halves=True)
 def _uniform(
     call: Call,
     like: Node | None = None,
@@ -42,7 +42,7 @@ def _uniform(
     return converted(low + (high - low) * _draw(call, wanted, seed), wanted.dtype)
 
 
-@rule("RandomNormal", "RandomNormalLike", sees_float16=True)
+@rule("RandomNormal", "RandomNormalLike", sees_halves=True)
 def _normal(
     call: Call,
     like: Node | None = None,
@@ -59,7 +59,7 @@ def _normal(
     )
 
 
-@rule("Bernoulli", sees_float16=True)
+@rule("Bernoulli", sees_halves=True)
 def _bernoulli(
     call: Call, chance: Node, *, dtype: int | None = None, seed: float | None = None
 ) -> Node:

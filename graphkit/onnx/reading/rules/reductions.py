@@ -12,7 +12,7 @@ _Axes = tuple[int, ...]
 
 
 def _mean(x: Node, axes: _Axes) -> Node:
-    if x.dtype.kind == "f":
+    if ir.is_float(x.dtype):
         return ir.reduce_mean(x, axes)
     count = ir.size_value(ir.product(x.shape[axis] for axis in axes), x.dtype)
     return ir.elementwise("quotient", ir.reduce_sum(x, axes), count)
@@ -20,7 +20,7 @@ def _mean(x: Node, axes: _Axes) -> Node:
 
 def _in_floats(fold: Callable[[Node, _Axes], Node]) -> Callable[[Node, _Axes], Node]:
     return lambda x, axes: ir.cast(
-        fold(x if x.dtype.kind == "f" else ir.cast(x, FLOAT64), axes), x.dtype
+        fold(x if ir.is_float(x.dtype) else ir.cast(x, FLOAT64), axes), x.dtype
     )
 
 
@@ -77,7 +77,7 @@ def _position(
     return found if keepdims else _without(found, [axis])
 
 
-@rule("Softmax", "LogSoftmax", "Hardmax", sees_float16=True)
+@rule("Softmax", "LogSoftmax", "Hardmax", sees_halves=True)
 def _softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
     # Before opset 13, all axes from `axis` on count as one.
     is_old, (shape, dtype) = call.opset < 13, x.type
@@ -87,10 +87,7 @@ def _softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
     if call.operator == "Hardmax":
         winner = composites.first_extreme("maximum", x, axis)
         result = ir.cast(ir.equal(ir.positions(x.shape, axis, INT64), winner), x.dtype)
-    elif (call.operator, dtype) == (
-        "Softmax",
-        ir.FLOAT16,
-    ):  # ONNX defines it with each step rounded
+    elif call.operator == "Softmax" and ir.is_half(dtype):  # ONNX defines it with each step rounded
 
         def rounded(value: Node) -> Node:
             return ir.cast(ir.cast(value, dtype), x.dtype)

@@ -100,7 +100,7 @@ def _interpolated(
     excludes_outside: int,
 ) -> Node:
     """A weighted sum of the neighbours of each of `sources`, by a kernel `blur` times as wide."""
-    if x.dtype.kind != "f":
+    if not ir.is_float(x.dtype):
         raise Unsupported("interpolates between integers")
     reach, length = math.ceil(RADII[mode] * blur), x.shape[axis]
     taps = ir.floor(sources) + (ir.positions((2 * reach, 1), 0, x.dtype) + (1 - reach))

@@ -96,7 +96,7 @@ def _grid_sample(
     mode, lengths = mode.removeprefix("bi"), x.shape[2:]
     if mode not in ("nearest", *RADII) or padding_mode not in ("zeros", "border", "reflection"):
         raise Unsupported(f"has the modes {mode!r} and {padding_mode!r}")
-    if x.dtype.kind != "f":
+    if not ir.is_float(x.dtype):
         raise Unsupported("samples integers")
     if grid.rank != x.rank:
         raise ShapeError("needs a grid with as many axes as the images.")

@@ -23,7 +23,8 @@ _ROWS = ir.Gather(0, 0)
 
 def scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> Node:
     """A matrix with a row of `updates` for each target. Without a reduction, the last one wins."""
-    if reduction not in ("none", *_OF_NUMBERS) and (reduction, table.dtype.kind) != ("mean", "f"):
+    is_mean = reduction == "mean" and ir.is_float(table.dtype)
+    if reduction not in ("none", *_OF_NUMBERS) and not is_mean:
         raise Unsupported(f"has the reduction {reduction!r} for {table.dtype}")
     if updates.size == 0:
         return table

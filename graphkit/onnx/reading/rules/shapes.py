@@ -15,12 +15,12 @@ from graphkit.onnx.reading.call import Call, aligned, axes_of, axis_of, rule, sa
 _FAR = 2**31 - 1
 
 
-@rule("Identity", sees_float16=True)
+@rule("Identity", sees_halves=True)
 def _identity(call: Call, x: Node) -> Node:
     return x
 
 
-@rule("Constant", sees_float16=True)
+@rule("Constant", sees_halves=True)
 def _constant(
     call: Call,
     *,
@@ -49,7 +49,7 @@ def lengths_in(call: Call, shape: Node | Sequence[Any]) -> ir.Shape:
     return lengths
 
 
-@rule("ConstantOfShape", sees_float16=True)
+@rule("ConstantOfShape", sees_halves=True)
 def _constant_of_shape(call: Call, shape: Node, *, value: np.ndarray | None = None) -> Node:
     value = np.zeros(1, FLOAT32) if value is None else value
     return ir.full(lengths_in(call, shape), value.item(), value.dtype)
@@ -58,7 +58,7 @@ def _constant_of_shape(call: Call, shape: Node, *, value: np.ndarray | None = No
 @rule("Range")
 def _range(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
     (first,), (last,), (step,) = call.sizes(start), call.sizes(limit), call.numbers(delta)
-    if start.dtype.kind == "f":
+    if ir.is_float(start.dtype):
         count: Size = math.ceil((last - first) / step)
     else:
         span = last - first if step > 0 else first - last
