@@ -31,7 +31,9 @@ def check(case):
     prepared = onnx_backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
         for got, want in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
-            np.testing.assert_allclose(got, want, case.rtol, case.atol, strict=True)
+            # The cases state one tolerance for all types. ONNX's runner has its own for bfloat16.
+            rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(got, want, rtol, case.atol, strict=True)
 
 
 @pytest.mark.parametrize(("name", "every", "least"), [("reference", 1, 1400), ("cpu", 10, 135)])

@@ -47,9 +47,8 @@ def as_dtype(dtype: Any) -> np.dtype:
     kind: type[Exception]
     try:
         found = named_dtype(dtype)
-        if dtype is not None and (
-            _is_usable_float(found) or (found.kind in "biu" and found.isnative)
-        ):
+        is_usable = _is_usable_float(found) or (found.kind in "biu" and found.isnative)
+        if dtype is not None and is_usable:
             return found
         kind, cure = ValueError, ""
     except TypeError:

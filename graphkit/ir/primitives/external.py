@@ -146,8 +146,5 @@ class RandomUniform(Composite):
         counter = reshape(Iota(product(self.shape), INT64)(), self.shape)
         unit = cast(elementwise("hash_to_unit", key, counter), self.dtype)
         # Rounding to a narrower type could reach 1.
-        return (
-            unit
-            if self.dtype == FLOAT64
-            else minimum(unit, 1 - float(float_limits(self.dtype).epsneg))
-        )
+        below_one = 1 - float(float_limits(self.dtype).epsneg)
+        return unit if self.dtype == FLOAT64 else minimum(unit, below_one)

@@ -78,11 +78,9 @@ def round_to_even(x: Node) -> Node:
 
 
 def _sign(x: Node) -> Node:
-    return (
-        ir.cast(x > 0, x.dtype) - ir.cast(x < 0, x.dtype)
-        if not ir.is_float(x.dtype)
-        else ir.sign(x)
-    )
+    if ir.is_float(x.dtype):
+        return ir.sign(x)
+    return ir.cast(x > 0, x.dtype) - ir.cast(x < 0, x.dtype)
 
 
 _FORMULAS: dict[str, Any] = {
