@@ -238,7 +238,8 @@ def compare_export(g, function):
         return []
     with warnings.catch_warnings(record=True) as lacks_kernels:
         warnings.simplefilter("always")
-        export = Export(function, g.choose(17, 18, 21))
+        oldest = 18 if any(node.op_name.startswith("Bitwise") for node in nodes) else 17
+        export = Export(function, g.choose(oldest, 18, 21))
     model = export.model()
     onnx.checker.check_model(model, full_check=True)
     data, expected = model.SerializeToString(), evaluate(function, g.feed)
