@@ -59,7 +59,7 @@ def wrapped(data: Any) -> DeviceArray | np.ndarray:
         strides = data.strides and [stride * dtype.itemsize for stride in data.strides]
     if 0 in shape:
         return np.empty(shape, dtype)
-    driver.call("cuInit", 0)
+    driver.start()
     gpu = hardware.open_gpu(driver.call("cuPointerGetAttribute", driver.POINTER_DEVICE, address))
     with gpu.current():
         gpu.wait(for_other_libraries=True)

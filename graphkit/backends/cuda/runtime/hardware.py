@@ -23,8 +23,10 @@ _CUDA_VERSION, _OLDEST_CAPABILITY = 13, (7, 5)
 
 def problem_with(number: int) -> str | None:
     """Why a GPU cannot be used, or None if it can."""
+    if driver.is_forked:
+        return driver.AFTER_A_FORK
     try:
-        driver.call("cuInit", 0)
+        driver.start()
     except (OSError, RuntimeError) as error:
         return f"NVIDIA's driver (libcuda.so.1) is not installed, or cannot be used: {error}"
     if (version := driver.call("cuDriverGetVersion") // 1000) < _CUDA_VERSION:
@@ -80,6 +82,7 @@ class Gpu:
     @contextmanager
     def current(self) -> Iterator[None]:
         """This thread has the GPU. Other libraries find their own current context afterwards."""
+        driver.require_no_fork()  # before the lock, which a thread of the parent may have held
         with self._lock:
             driver.call("cuCtxPushCurrent", self._context)
             try:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from graphkit.backends.buffer import Buffer
+from graphkit.backends.cuda.libraries import driver
 from graphkit.backends.cuda.runtime.hardware import Gpu
 
 
@@ -36,5 +37,9 @@ class Mirror:
         self._version = buffer.version
 
     def _download(self, array: np.ndarray) -> None:
+        driver.require_no_fork(
+            f"a parameter or a learner has its newest values on GPU {self._gpu.number}, and they "
+            "were not read before the fork"
+        )
         with self._gpu.current():
             self._gpu.download(array, self.address)
