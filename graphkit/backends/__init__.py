@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from graphkit.backends.buffer import Buffer
 from graphkit.backends.cpu.backend import CpuBackend
 from graphkit.backends.cuda import devices
-from graphkit.backends.interface import Backend, Callback, Executable, Run
+from graphkit.backends.interface import Backend, Callback, Executable, Request, Run
 from graphkit.backends.reference import ReferenceBackend
 
 _ON_HOST: dict[str, Backend] = {"cpu": CpuBackend(), "reference": ReferenceBackend()}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,18 @@ Callback: TypeAlias = Callable[..., Sequence[np.ndarray]]
 
 #: From the fed arrays, which have the program's shapes and dtypes, to new arrays of its outputs.
 Run: TypeAlias = Callable[[Sequence[np.ndarray], Sequence[Callback]], list[np.ndarray]]
+
+
+class Request(list[Any]):
+    """Fed arrays, with the wish that the first `kept` outputs, or with None all, stay on a GPU.
+
+    Those then come as device arrays, which the GPU may still have to write. Other backends see a
+    plain list.
+    """
+
+    def __init__(self, arrays: Iterable[Any], kept: int | None = None) -> None:
+        super().__init__(arrays)
+        self.kept = kept
 
 
 class Backend:

@@ -49,7 +49,7 @@ def _without_samples(variable: Variable, array: np.ndarray) -> Any:
         return []
     if not variable.has_batch_axis():
         return array
-    return np.zeros((0, *variable.shape), array.dtype) if variable.is_sparse else array[:0]
+    return np.zeros((0, *(variable.shape if variable.is_sparse else array.shape[1:])), array.dtype)
 
 
 def dealt_again(shares: Sequence[np.ndarray], rank: int, ranks: int) -> np.ndarray:

@@ -384,6 +384,7 @@ class Function(Operators, Fitting, Saving):
         """Compute the outputs: an array for one, a dict for several.
 
         `arguments` maps inputs or their names to data. With one input, it may be the data alone.
+        With `as_numpy=False` a result is a `Value`, which stays on the GPU that computed it.
 
         >>> a, b = C.input_variable(1, name="a"), C.input_variable(1, name="b")
         >>> (a - b).eval({"a": [[5], [7]], b: [[1], [2]]})
@@ -397,7 +398,7 @@ class Function(Operators, Fitting, Saving):
         if outputs is None and len(wanted) == 1 and not wanted[0].has_sequence_axis():
             self._plans[None] = plan  # the shortest path, for policies that act on one sample
         with running_on(device):
-            return _one_or_dict(wanted, plan.run(arguments), as_numpy)
+            return _one_or_dict(wanted, plan.run(arguments, as_numpy), as_numpy)
 
     def grad(
         self,
@@ -424,7 +425,7 @@ class Function(Operators, Fitting, Saving):
         wanted = () if outputs is None else as_variables(outputs)
         plan = evaluation.gradient_plan(self._plans, self.root_node, target, variables, wanted)
         with running_on(device):
-            results = plan.run(at)
+            results = plan.run(at, as_numpy)
         gradients = _one_or_dict(variables, results[: len(variables)], as_numpy)
         if not wanted:
             return gradients
@@ -443,10 +444,11 @@ class Function(Operators, Fitting, Saving):
         with running_on(device):
             if kept := as_variables(() if keep_for_backward is None else keep_for_backward):
                 state, results = evaluation.forward(
-                    self._plans, self.root_node, arguments, wanted, kept, device
+                    self._plans, self.root_node, arguments, wanted, kept, device, as_numpy
                 )
                 return state, _as_dict(wanted, results, as_numpy)
-            results = evaluation.values_plan(self._plans, self.root_node, wanted).run(arguments)
+            plan = evaluation.values_plan(self._plans, self.root_node, wanted)
+            results = plan.run(arguments, as_numpy)
         return None, _as_dict(wanted, results, as_numpy)
 
     def backward(
@@ -464,7 +466,8 @@ class Function(Operators, Fitting, Saving):
             root_gradients = {self.output: root_gradients}
         seeds = {as_variable(output): seed for output, seed in root_gradients.items()}
         wrt = as_variables(variables)
-        return _as_dict(wrt, evaluation.backward(self._plans, state, seeds, wrt), as_numpy)
+        gradients = evaluation.backward(self._plans, state, seeds, wrt, as_numpy)
+        return _as_dict(wrt, gradients, as_numpy)
 
 
 def as_function(

@@ -12,6 +12,9 @@ from graphkit.io.minibatch import whole_number
 #: As a frequency: too seldom ever to come round.
 NEVER = sys.maxsize
 
+#: So many losses may lie on a GPU before they are added up.
+_MAX_UNREAD = 64
+
 #: A total since the last summary, as it was at the last report and as it is now.
 Span: TypeAlias = tuple[float, float]
 
@@ -41,8 +44,18 @@ class Tally:
         self._restart()
 
     def _restart(self) -> None:
-        self.totals = self._reported = Totals()
+        self._totals = self._reported = Totals()
+        self._unread: list[tuple[int, Any, Any]] = []
         self._began = time.perf_counter()
+
+    @property
+    def totals(self) -> Totals:
+        """The sums since the last summary. For numbers that are on a GPU, this waits."""
+        while self._unread:
+            samples, loss, metric = self._unread[0]
+            self._totals = self._totals.plus(samples, float(loss), float(metric))
+            del self._unread[0]
+        return self._totals
 
     def is_due(self, updates: int) -> bool:
         """Whether to report after that many updates. A frequency of 0 means after 1, 3, 7, ..."""
@@ -50,11 +63,16 @@ class Tally:
             return (updates + 1).bit_count() == 1
         return updates % self.frequency == 0 or updates <= self._first
 
-    def add(self, samples: int, loss: float, metric: float) -> list[Span] | None:
+    def add(self, samples: int, loss: Any, metric: Any) -> list[Span] | None:
         """Count a minibatch. If a report is due, give a span for each field of `Totals`."""
-        self.totals = self.totals.plus(samples, loss, metric)
+        if type(loss) is float and not self._unread:
+            self._totals = self._totals.plus(samples, loss, metric)
+        else:
+            if len(self._unread) == _MAX_UNREAD:
+                self._totals = self.totals
+            self._unread.append((samples, loss, metric))
         self.all_updates += 1
-        if not self.is_due(self.totals.updates):
+        if not self.is_due(self._totals.updates + len(self._unread)):
             return None
         before, self._reported = self._reported, self.totals
         return list(zip(before, self.totals, strict=True))
@@ -141,7 +159,7 @@ class ProgressWriter:
     ) -> None:
         """Called by `summarize_test_progress`. `summaries` counts from 1."""
 
-    def _trained(self, samples: int, loss: float, metric: float = 0.0) -> None:
+    def _trained(self, samples: int, loss: Any, metric: Any = 0.0) -> None:
         if spans := self._training.add(samples, loss, metric):
             self.on_write_training_update(*spans)
         self.on_training_update_end()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkit import ir
+from graphkit.backends import Request
 from graphkit.distributed.learners import DistributedLearner
 from graphkit.distributed.split_models import start_split_training
 from graphkit.distributed.transfers import gradients_in_turn
@@ -52,7 +53,7 @@ class TrainingStep:
         # The first lasts for a whole call, and the second only while values change.
         self.lock = Lock()
         self.stepping = StepLock([x for x in leaves if x.is_parameter or x.is_constant])
-        #: The last minibatch's sum of each criterion, and its number of samples.
+        #: The last minibatch's sum of each criterion, perhaps on a GPU, and its number of samples.
         self.totals: Sequence[np.ndarray] = ()
         self.sample_count = 0
         #: Whether each rank holds a part of the model.
@@ -81,6 +82,8 @@ class TrainingStep:
                 active = tuple([x for x in self._compiled if own and x._begin(own)])
                 if active != self._compiled:
                     call, arrays = self.plan(wanted, active).prepare(arguments)
+                if call.may_use_gpu and not (wanted or self._in_python):
+                    arrays = Request(arrays, len(self._criteria))  # no wait until they are read
                 results = call(arrays)
                 for learner in active:
                     learner._finish(count, ends_sweep)

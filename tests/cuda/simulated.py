@@ -1,6 +1,9 @@
 """A driver with NVIDIA's interface, for a small GPU that is `emulator.py`.
 
 Device memory is host memory, so the backend runs unchanged, down to the bytes of each call.
+
+A stream's work runs as late as it may: only when the host waits for it, or for something that needs
+it. A copy reads and writes pinned memory only then. So a wait that is missing gives wrong numbers.
 """
 
 import collections
@@ -46,29 +49,68 @@ def require_real_signature(name, arguments):
 
 
 def on_stream(work):
-    """Such a call is recorded during a capture, and otherwise runs at once."""
+    """For a call of a library, or of a stand-in with a `driver`. It goes to the main stream."""
 
     def call(self, *arguments):
-        job = work(self, *arguments)
-        job() if self.captured is None else self.captured.append(job)
+        driver = getattr(self, "driver", self)
+        driver.enqueue(driver.streams[0].handle, work(self, *arguments))
 
     return call
+
+
+class Stream:
+    def __init__(self):
+        self.handle, self.waiting, self.issued = None, collections.deque(), 0
+
+    def add(self, job):
+        self.waiting.append(job)
+        self.issued += 1
+
+    def run(self, count=None):
+        """Until that many of all its jobs are done, or all."""
+        while self.issued - len(self.waiting) < (self.issued if count is None else count):
+            self.waiting.popleft()()
+
+
+class Event:
+    def __init__(self, is_timed):
+        self.is_timed, self.time, self.wait = is_timed, None, lambda: None
 
 
 class Libraries:
     def __init__(self):
         self.calls = collections.Counter()
         self.memory, self.capacity, self.version = {}, 2**32, 13000
-        self.fences = {}
-        self.objects, self.captured, self.depth = [None], None, 0
+        self.fences, self.pinned, self.homes = {}, {}, {}
+        self.objects, self.captured, self.contexts = [None], None, []
+        #: In milliseconds. Each kernel takes one.
+        self.clock = 0
         names = [name for name in dir(self) if re.match("cu[A-Z]", name)]
         self.bindings = types.SimpleNamespace(
             **{name: functools.partial(self.in_driver, name) for name in names}
         )
 
+    @property
+    def depth(self):
+        return len(self.contexts)
+
+    @property
+    def streams(self):
+        """Those of the current context. The main one is the first."""
+        return self.contexts[-1].streams
+
+    def enqueue(self, handle, job):
+        stream = self.objects[int(handle)]
+        assert stream in self.streams, "the stream of another context"
+        if self.captured is None:
+            stream.add(job)
+        else:
+            assert stream is self.streams[0]
+            self.captured.append(job)
+
     def dispatch(self, name, *arguments):
         self.calls[name] += 1
-        if name.startswith(("cuMem", "cuLaunch", "cuStream", "cuGraph", "cuModule")):
+        if name.startswith(("cuMem", "cuLaunch", "cuStream", "cuGraph", "cuModule", "cuEvent")):
             assert self.depth, f"{name} without a context"
         return getattr(self, name)(*arguments)
 
@@ -89,6 +131,11 @@ class Libraries:
         assert any(x <= address and end <= x + len(y) for x, y in self.memory.items()), "stray"
         assert address % np.dtype(dtype).itemsize == 0
         return at(address, count, dtype)
+
+    def host(self, address, size):
+        blocks = self.pinned.items()
+        assert any(x <= address and address + size <= x + len(y) for x, y in blocks), "not pinned"
+        return at(address, size, np.uint8)
 
     def cuInit(self, flags):
         assert flags == 0
@@ -115,25 +162,50 @@ class Libraries:
         return self.capacity
 
     def cuPointerGetAttribute(self, which, address):
-        self.device(address, 1)
-        return 0
+        return next(n for x, n in self.homes.items() if 0 <= address - x < len(self.memory[x]))
 
     def cuDevicePrimaryCtxRetain(self, device):
-        return self.new(bindings.CUcontext)
+        return self.new(bindings.CUcontext, types.SimpleNamespace(number=int(device), streams=[]))
 
     def cuStreamCreate(self, flags):
-        return self.new(bindings.CUstream)
+        self.streams.append(stream := Stream())
+        stream.handle = self.new(bindings.CUstream, stream)
+        return stream.handle
 
     def cuCtxPushCurrent(self, context):
-        self.depth += 1
+        self.contexts.append(self.objects[int(context)])
 
     def cuCtxPopCurrent(self):
-        self.depth -= 1
+        self.contexts.pop()
 
-    def cuCtxSynchronize(self, *arguments):
+    def cuCtxSynchronize(self):
+        for stream in self.streams:
+            self.cuStreamSynchronize(stream.handle)
+
+    def cuStreamSynchronize(self, stream):
         assert self.captured is None
+        self.objects[int(stream)].run()
 
-    cuStreamSynchronize = cuCtxSynchronize
+    def cuEventCreate(self, flags):
+        assert flags in (0, bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        return self.new(bindings.CUevent, Event(flags == 0))
+
+    def cuEventDestroy(self, event):
+        self.objects[event] = None
+
+    def cuEventRecord(self, handle, stream):
+        assert self.captured is None
+        event, queue = self.objects[int(handle)], self.objects[int(stream)]
+        self.enqueue(stream, lambda: setattr(event, "time", self.clock))
+        event.time, event.wait = None, functools.partial(queue.run, queue.issued)
+
+    def cuEventSynchronize(self, event):
+        assert self.captured is None
+        self.objects[int(event)].wait()
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        assert self.captured is None and flags == 0
+        self.enqueue(stream, self.objects[int(event)].wait)
 
     def cuMemAlloc(self, size):
         assert self.captured is None and size
@@ -142,32 +214,52 @@ class Libraries:
         fenced = np.full(size + 3 * FENCE, 0xFF, np.uint8)  # NaN, or -1
         block = fenced[(start := FENCE + -fenced.ctypes.data % FENCE) :][:size]
         self.memory[block.ctypes.data] = block
+        self.homes[block.ctypes.data] = self.contexts[-1].number
         self.fences[block.ctypes.data] = np.lib.stride_tricks.as_strided(
             fenced[start - FENCE :], (2, FENCE), (size + FENCE, 1)
         )
         return bindings.CUdeviceptr(block.ctypes.data)
 
+    def cuMemHostAlloc(self, size, flags):
+        assert self.captured is None and size and flags == 0
+        block = np.full(size, 0xFF, np.uint8)
+        self.pinned[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def require_idle(self):
+        """The driver need not wait before it frees memory."""
+        assert self.captured is None and not any(stream.waiting for stream in self.streams)
+
     def cuMemFree(self, address):
-        assert self.captured is None
-        del self.memory[address], self.fences[address]
+        self.require_idle()
+        del self.memory[address], self.fences[address], self.homes[address]
+
+    def cuMemFreeHost(self, address):
+        self.require_idle()
+        del self.pinned[address]
+
+    def copy(self, stream, target, source):
+        self.enqueue(stream, functools.partial(np.copyto, target, source))
 
     def cuMemcpyHtoDAsync(self, target, source, size, stream):
         assert self.captured is None
         self.calls["bytes up"] += size
-        self.device(target, size)[:] = at(source, size, np.uint8)
+        self.copy(stream, self.device(target, size), self.host(source, size))
 
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
         assert self.captured is None
         self.calls["bytes down"] += size
-        at(target, size, np.uint8)[:] = self.device(source, size)
+        self.copy(stream, self.host(target, size), self.device(source, size))
 
-    @on_stream
     def cuMemcpyDtoDAsync(self, target, source, size, stream):
-        return lambda: np.copyto(self.device(target, size), self.device(source, size))
+        assert abs(target - source) >= size
+        assert all(
+            self.cuPointerGetAttribute(0, x) == self.contexts[-1].number for x in (target, source)
+        )
+        self.copy(stream, self.device(target, size), self.device(source, size))
 
-    @on_stream
     def cuMemsetD8Async(self, target, byte, size, stream):
-        return lambda: self.device(target, size).fill(byte)
+        self.enqueue(stream, lambda: self.device(target, size).fill(byte))
 
     def cuModuleLoadData(self, image):
         return self.new(bindings.CUmodule, emulator.load(image.decode()))
@@ -175,7 +267,6 @@ class Libraries:
     def cuModuleGetFunction(self, module, name):
         return self.new(bindings.CUfunction, self.objects[int(module)][name.decode()])
 
-    @on_stream
     def cuLaunchKernel(
         self, handle, blocks, rows, gz, threads, by, bz, shared, stream, pointers, extra
     ):
@@ -186,10 +277,11 @@ class Libraries:
 
         def run():
             emulator.run(entry, blocks, rows, words)
+            self.clock += 1
             for memory in self.fences.values():
                 assert (memory == 0xFF).all(), "a kernel wrote outside its allocation"
 
-        return run
+        self.enqueue(stream, run)
 
     def cuStreamBeginCapture(self, stream, mode):
         self.captured = []
@@ -203,7 +295,7 @@ class Libraries:
 
     def cuGraphLaunch(self, graph, stream):
         for job in self.objects[graph]:
-            job()
+            self.enqueue(stream, job)
 
     def cuGraphDestroy(self, graph):
         self.objects[graph] = None

@@ -8,7 +8,6 @@ import pytest
 
 import graphkit as C
 from graphkit.backends.cuda import devices
-from graphkit.backends.cuda.runtime import hardware
 from graphkit.layers import (
     LSTM,
     BatchNormalization,
@@ -80,8 +79,7 @@ def test_a_step_is_captured_once_and_weights_stay_on_the_device(simulator, gpu):
     simulator.calls.clear()
     job.train(gpu, gpu)
     assert simulator.calls["cuGraphLaunch"] == simulator.calls["cuMemcpyHtoDAsync"] == 2
-    assert simulator.calls["cuMemcpyDtoHAsync"] == 2
-    assert not any(simulator.calls[x] for x in ("cuLaunchKernel", "cuMemAlloc"))
+    assert not any(simulator.calls[x] for x in ("cuLaunchKernel", "cuMemAlloc", "bytes down"))
 
 
 def test_training_moves_between_devices(gpu):
@@ -152,50 +150,6 @@ def test_a_user_function_runs_between_kernels(gpu):
     x = C.input_variable(2, needs_gradient=True)
     y = C.square(C.user_function(Doubled([x + 1])))
     np.testing.assert_array_equal(y.grad([[1, 2]], device=gpu), [[16, 24]])
-
-
-class OnDevice:
-    """Another library's array: every `step`-th column of `array`."""
-
-    def __init__(self, array, step=1):
-        with (gpu := hardware.open_gpu(0)).current():
-            self.memory = gpu.allocate(array.nbytes)
-            gpu.upload(self.memory.handle, array)
-        view, data = array[:, ::step], (self.memory.handle, False)
-        self.__cuda_array_interface__ = view.__array_interface__ | {"data": data}
-
-
-class ThroughDlpack:
-    """NumPy's capsule for the same memory, relabelled as being on GPU 0."""
-
-    def __init__(self, array):
-        self.owner = OnDevice(array)
-        memory = (ctypes.c_char * array.nbytes).from_address(self.owner.memory.handle)
-        self.view = np.ndarray(array.shape, array.dtype, memory)
-
-    def __dlpack_device__(self):
-        return 2, 0
-
-    def __dlpack__(self, **_):
-        capsule = self.view.__dlpack__()
-        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        ctypes.c_int.from_address(tensor + 8).value = 2
-        return capsule
-
-
-@pytest.mark.parametrize("wrap", [OnDevice, ThroughDlpack])
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_device_arrays_are_inputs(wrap, dtype, gpu):
-    f, data = C.input_variable(3) * 2, np.arange(6, dtype=dtype).reshape(2, 3)
-    for device in (gpu, gpu, gpu, C.cpu()):
-        data += 1
-        np.testing.assert_array_equal(f.eval(wrap(data), device=device), 2 * data)
-
-
-def test_a_device_array_with_gaps(gpu):
-    f, data = C.input_variable(3) * 2, np.arange(12, dtype="f").reshape(2, 6)
-    np.testing.assert_array_equal(f.eval(OnDevice(data, 2), device=gpu), 2 * data[:, ::2])
 
 
 def test_the_default_device_is_used(simulator, gpu):

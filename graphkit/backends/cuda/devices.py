@@ -4,6 +4,8 @@ import functools
 import importlib.util
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphkit.backends.interface import Backend
 
 #: kDLCUDA and kDLCUDAManaged.
@@ -22,7 +24,7 @@ class GPUProperties(NamedTuple):
 
 
 def holds(data: Any) -> bool:
-    """Whether `data` is another library's array in the memory of a GPU."""
+    """Whether `data` is a result, or another library's array, in the memory of a GPU."""
     if hasattr(type(data), "__dlpack_device__"):
         return data.__dlpack_device__()[0] in _DLPACK_GPU_KINDS
     return hasattr(data, "__cuda_array_interface__")
@@ -30,9 +32,20 @@ def holds(data: Any) -> bool:
 
 def wrapped(data: Any) -> Any:
     """Such an array in a form that every backend takes, and that NumPy can copy to the host."""
-    from graphkit.backends.cuda.runtime import foreign
+    from graphkit.backends.cuda import converting
+    from graphkit.backends.cuda.runtime import arrays, foreign
 
-    return foreign.wrapped(data)
+    if isinstance(result := getattr(data, "_on_device", None), arrays.DeviceArray):
+        return result.settled()
+    array = foreign.wrapped(data)
+    return converting.contiguous(array) if isinstance(array, foreign.Strided) else array
+
+
+def cast(array: Any, dtype: np.dtype) -> Any:
+    """What `wrapped` gave, in another dtype. Nothing checks that its numbers fit."""
+    from graphkit.backends.cuda import converting
+
+    return array if array.dtype == dtype else converting.cast(array, dtype)
 
 
 def require_gpu(number: int) -> None:

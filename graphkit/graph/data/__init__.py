@@ -16,6 +16,7 @@ from graphkit.graph.data.arrays import (
     rounded_index,
     rounded_whole_number,
 )
+from graphkit.graph.data.device_values import sequences_of, wrap
 from graphkit.graph.data.locks import Lock
 from graphkit.graph.data.pausing import (
     Pause,
@@ -26,4 +27,4 @@ from graphkit.graph.data.pausing import (
     pauses,
 )
 from graphkit.graph.data.snapshots import Snapshot
-from graphkit.graph.data.values import Value, padded, split_starts, wrap
+from graphkit.graph.data.values import Value, padded, split_starts

@@ -256,13 +256,6 @@ def packed(
 def padded(rows: np.ndarray, lengths: np.ndarray, longest: int) -> np.ndarray:
     """The steps of all sequences, as an array with a row for each sequence."""
     if len(rows) == len(lengths) * longest:
-        return rows.reshape(len(lengths), longest, *rows.shape[1:])
+        return rows.reshape((len(lengths), int(longest), *rows.shape[1:]))
     ends = np.cumsum(lengths)[:, None]
     return rows[np.minimum(ends - lengths[:, None] + np.arange(longest), ends - 1)]
-
-
-def wrap(result: np.ndarray | Value, as_numpy: bool) -> Any:
-    """A result in the form that the user asked for. Sequences are a list of arrays."""
-    if isinstance(result, Value):
-        return result.as_sequences() if as_numpy else result
-    return result if as_numpy else Value.from_rows(result, None)

@@ -8,6 +8,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.axis import Axis
 from graphkit.backends.buffer import Buffer
+from graphkit.backends.interface import Request
 from graphkit.device import DeviceDescriptor, running_on
 from graphkit.graph.data import Value
 from graphkit.graph.lower import Lowering, Tensor
@@ -101,6 +102,7 @@ def forward(
     outputs: tuple[Variable, ...],
     kept: tuple[Variable, ...],
     device: DeviceDescriptor | None,
+    as_numpy: bool,
 ) -> tuple[BackPropState, list[Any]]:
     """Compute `outputs`, and keep what it takes to differentiate `kept` at this point."""
     computed = (*outputs, *[x for x in kept if x not in outputs])
@@ -110,7 +112,7 @@ def forward(
     data = {x: Value.create(x, arguments[key]) for x, key in zip(plan.fed, keys, strict=True)}
     residents = {buffer: buffer.read().copy() for buffer in call.residents}
     carried, memory = dict(plan.carried), dict[Any, Any]()
-    results = call(arrays, memory)
+    results = call(arrays if as_numpy else Request(arrays), memory)
     extents = dict(zip(computed, map(_extent, results), strict=True))
     state = BackPropState(root, kept, data, carried, residents, memory, extents, device)
     return state, results[: len(outputs)]
@@ -122,7 +124,11 @@ def _extent(result: np.ndarray | Value) -> tuple[Any, ...]:
 
 
 def backward(
-    plans: Plans, state: BackPropState, seeds: Mapping[Variable, Any], wrt: tuple[Variable, ...]
+    plans: Plans,
+    state: BackPropState,
+    seeds: Mapping[Variable, Any],
+    wrt: tuple[Variable, ...],
+    as_numpy: bool,
 ) -> list[Any]:
     """The gradients for `wrt`, given those of the outputs that `forward` kept."""
     targets = tuple(seeds)
@@ -146,7 +152,8 @@ def backward(
                 f"{shape}{'' if lengths is None else f' and lengths {lengths}'}."
             )
     residents = [state.residents[x] if x in state.residents else x.read() for x in call.residents]
-    return call([*arrays, *residents], state.memory)
+    fed = [*arrays, *residents]
+    return call(fed if as_numpy else Request(fed), state.memory)
 
 
 def _backward_plan(targets: tuple[Variable, ...], wrt: tuple[Variable, ...]) -> Plan:

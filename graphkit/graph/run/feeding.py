@@ -117,16 +117,15 @@ class Feeder(Feed):
             if is_plain and type(data) is np.ndarray:
                 main.append(_dense(variable, data))
                 continue
-            if devices.holds(data):
-                data = devices.wrapped(data)
-                if is_plain and data.dtype == variable.known.dtype:
-                    main.append(_in_shape(variable, data))
-                    continue
-                data = np.asarray(data)
-            rows, own, starts = _rows(variable, data)
+            if is_on_device := devices.holds(data):
+                rows, own, starts = _rows_on_device(variable, data)
+            else:
+                rows, own, starts = _rows(variable, data)
             if variable in self.sparse:
                 main.append(_nonzeros(variable, rows))
                 uneven += [variable] if main[-1].is_uneven else []
+            elif is_on_device and not isinstance(rows, np.ndarray):
+                main.append(_in_shape(variable, rows))
             else:
                 main.append(_dense(variable, rows))
             if own is not None:
@@ -203,6 +202,35 @@ def _rows(variable: Variable, data: Any) -> tuple[Any, np.ndarray | None, np.nda
     elif value.lengths is not None and not len(value.lengths):
         rows = np.zeros((0, *[1 if length < 0 else length for length in shape]))
     return rows, lengths, value.starts
+
+
+def _rows_on_device(
+    variable: Variable, data: Any
+) -> tuple[Any, np.ndarray | None, np.ndarray | None]:
+    """`_rows` for data on a GPU. It stays there, unless its numbers need to be looked at."""
+    array, dtype = devices.wrapped(data), np.dtype(variable.dtype)
+    if variable.has_sequence_axis():
+        is_regular = array.ndim == len(variable.shape) + 2
+    else:
+        is_regular = not isinstance(data, Value) or data.lengths is None
+    is_on_gpu = not isinstance(array, np.ndarray) and array.size
+    if not (is_on_gpu and is_regular and _needs_no_check(variable, array.dtype)):
+        return _rows(variable, data if isinstance(data, Value) else np.asarray(array))
+    array = devices.cast(array, dtype)
+    if not variable.has_sequence_axis():
+        return array, None, None
+    count, steps, *sample = array.shape
+    return array.reshape((count * steps, *sample)), np.full(count, steps), None
+
+
+def _needs_no_check(variable: Variable, given: np.dtype) -> bool:
+    """Whether any numbers of that dtype will do for a variable."""
+    dtype = np.dtype(variable.dtype)
+    if variable.is_sparse or given == dtype:
+        return not variable.is_sparse
+    may_round = dtype.kind == "f" and not variable.is_index
+    is_exact = given.itemsize < dtype.itemsize and np.can_cast(given, dtype)
+    return given.kind in "biuf" and (may_round or is_exact)
 
 
 def _dense(variable: Variable, data: Any) -> np.ndarray:

@@ -115,7 +115,8 @@ class InGroups:
         for variable, rows in zip(self._feed.variables, minibatch.rows, strict=False):
             if axes := variable.dynamic_axes:
                 chosen = steps[axes[1]] if len(axes) > 1 else samples
-                rows = rows.of_samples(chosen) if isinstance(rows, Nonzeros) else rows[chosen]
+                is_sparse = isinstance(rows, Nonzeros)
+                rows = rows.of_samples(chosen) if is_sparse else np.asarray(rows)[chosen]
             parts.append(rows)
         lengths = {x: own[samples] for x, (own, _) in minibatch.lengths.items()}
         return Minibatch([*parts, samples], {x: (n, n.max()) for x, n in lengths.items()}, None, [])

@@ -56,10 +56,10 @@ class Plan:
         self._calls: dict[tuple[Any, ...], tuple[Stages, ReadyProgram]] = {}
         self._ready: dict[tuple[Any, ...], tuple[ReadyProgram, list[Any]]] = {}
 
-    def run(self, arguments: Any) -> list[Any]:
-        """The results for the user's data."""
+    def run(self, arguments: Any, as_numpy: bool = True) -> list[Any]:
+        """The results for the user's data. Unless `as_numpy`, those of a GPU stay on it."""
         call, arrays = self.prepare(arguments)
-        return call(arrays)
+        return call(arrays if as_numpy else backends.Request(arrays))
 
     def prepare(self, arguments: Any) -> tuple[ReadyProgram, list[np.ndarray]]:
         """Check and convert the data, changing nothing. Data like the last needs neither."""

@@ -11,7 +11,7 @@ import numpy as np
 from graphkit import backends, ir
 from graphkit.backends.allocation import TooLarge
 from graphkit.backends.buffer import Buffer
-from graphkit.graph.data import StepLock, Value, pauses
+from graphkit.graph.data import StepLock, Value, pauses, sequences_of
 from graphkit.graph.lower import MAX_RANK, Lowering, Question, Tensor
 from graphkit.graph.nodes import GraphNode
 from graphkit.graph.run.out_of_memory import explained
@@ -34,6 +34,8 @@ class ReadyProgram(NamedTuple):
     #: The buffers that the program uses in place.
     residents: Sequence[Buffer]
     explained: Callable[[MemoryError], MemoryError]
+    #: Whether it may run on a GPU, so that a `Request` is worth making.
+    may_use_gpu: bool
 
     def __call__(self, arrays: Sequence[np.ndarray], memory: Any = None) -> list[Any]:
         """Run it. User functions leave their state in the dict `memory`, or find it there."""
@@ -166,15 +168,16 @@ class Stages:
         count = (
             0 if isinstance(self._sample_count, ir.Node) else evaluate(self._sample_count, sizes)
         )
-        return ReadyProgram(run, count, callbacks, self._residents, explain)
+        may_use_gpu = backends.in_force() is not None
+        return ReadyProgram(run, count, callbacks, self._residents, explain, may_use_gpu)
 
     def _with_sequences(self, run: backends.Run, *arguments: Any) -> list[Any]:
         outputs: list[Any] = run(*arguments)
         for position, lengths in self.ragged.items():
             if type(outputs[position]) is not Value:
-                outputs[position] = Value.from_padded(outputs[position], outputs[lengths])
+                outputs[position] = sequences_of(outputs[position], outputs[lengths])
         carried = outputs[self._count + len(self.ragged) :]
-        self._carried.update(zip(self.delays, carried, strict=True))
+        self._carried.update(zip(self.delays, map(np.asarray, carried), strict=True))
         return outputs[: self._count]
 
 

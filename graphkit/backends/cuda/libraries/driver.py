@@ -8,6 +8,7 @@ from cuda.bindings import driver as bindings
 ATTRIBUTE = bindings.CUdevice_attribute
 POINTER_DEVICE = bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 STREAM_NON_BLOCKING = bindings.CUstream_flags.CU_STREAM_NON_BLOCKING
+EVENT_WITHOUT_TIME = bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING
 CAPTURE_RELAXED = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _OUT_OF_MEMORY = bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 

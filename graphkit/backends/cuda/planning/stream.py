@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphkit.backends.cuda.kernels.entries import Entry
-from graphkit.backends.cuda.kernels.launches import Area, Chip
+from graphkit.backends.cuda.kernels.launches import Area, Chip, Launch
 from graphkit.backends.cuda.planning.actions import Action, Loop, OnHost, actions_of, placed
 from graphkit.backends.cuda.planning.starts import Start, started
 from graphkit.compiler.memory import Temporary
@@ -40,6 +40,8 @@ class Stream:
     ) -> None:
         self.items: list[Any] = []
         actions = actions_of(schedule, sizes, chip) if actions is None else actions
+        #: Whether it has a check, such as that of an index.
+        self.can_fail = _can_fail(actions)
         for item in started(actions, set(schedule.inputs), chip):
             if isinstance(item, Loop):
                 repeat = item.repeat
@@ -78,3 +80,10 @@ class Stream:
             else:
                 total += _MAX_CAPTURED + 1 if isinstance(item, (Turns, OnHost)) else 1
         return total
+
+
+def _can_fail(actions: Sequence[Action]) -> bool:
+    return any(
+        _can_fail(x.body) if isinstance(x, Loop) else isinstance(x, Launch) and x.kernel.can_fail
+        for x in actions
+    )

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,8 @@ from graphkit.backends.cuda.kernels.machine import machine_for
 from graphkit.backends.cuda.kernels.thread import THREADS
 from graphkit.backends.cuda.libraries import driver
 from graphkit.backends.cuda.libraries.handles import Handles
+from graphkit.backends.cuda.runtime.memory import Memory, Owned
+from graphkit.backends.cuda.runtime.transfers import Copy, Transfers
 
 #: The libraries of the cuda extra are for this version of CUDA, and for GPUs from Turing on.
 _CUDA_VERSION, _OLDEST_CAPABILITY = 13, (7, 5)
@@ -57,25 +58,18 @@ def _load_module(ptx: bytes) -> Callable[[str], Any]:
     return lambda name: driver.call("cuModuleGetFunction", module, name.encode())
 
 
-class Owned:
-    """Memory or a graph on a GPU, which is released when this object goes."""
-
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
-
-
 class Gpu:
-    """All work goes through one stream, inside `with gpu.current()`."""
+    """All work goes through its main stream, inside `with gpu.current()`, and runs later."""
 
     def __init__(self, number: int) -> None:
         self.number = number
         self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", number))
         self._lock = threading.RLock()
         self.library = Library(machine_for(describe(number)[1:3]), _load_module)
-        #: The garbage collector may run during a capture, which a release would break.
-        self._to_release: list[tuple[str, int]] = []
+        self.memory = Memory(number)
         with self.current():
             self._stream = driver.call("cuStreamCreate", driver.STREAM_NON_BLOCKING)
+            self.transfers = Transfers(self.memory, self._stream)
             self.handles = Handles(int(self._stream), self.allocate)
         self.chip = Chip(_attribute(number, "MULTIPROCESSOR_COUNT"), self.handles.names)
 
@@ -101,36 +95,22 @@ class Gpu:
 
     def allocate(self, size: int) -> Owned:
         """Uninitialised memory."""
-        while self._to_release:
-            driver.call(*self._to_release.pop())
-        try:
-            return self._owned(driver.call("cuMemAlloc", max(size, 1)), "cuMemFree")
-        except MemoryError:
-            raise MemoryError(
-                f"GPU {self.number} has no room for another {size / 2**20:,.0f} MB. The model is "
-                "as it was; try a smaller minibatch."
-            ) from None
-
-    def _owned(self, handle: Any, release: str) -> Owned:
-        owned = Owned(int(handle))
-        weakref.finalize(owned, self._to_release.append, (release, owned.handle))
-        return owned
+        return self.memory.allocate(size)
 
     def upload(self, target: int, array: np.ndarray) -> None:
         """Copy a contiguous array, which may be changed as soon as this returns."""
-        if array.size:
-            self._on_stream("cuMemcpyHtoDAsync", target, array.ctypes.data, array.nbytes)
+        for piece in Copy(target, array.ctypes.data, array.nbytes).pieces():
+            self.transfers.send([piece])  # one at a time, which keeps the pinned memory small
 
     def download(self, array: np.ndarray, source: int) -> np.ndarray:
         """Fill a contiguous array, once the stream's work is done."""
-        if array.size:
-            self._on_stream("cuMemcpyDtoHAsync", array.ctypes.data, source, array.nbytes)
-        self.wait()
+        self.transfers.fetch(array, source)
         return array
 
     def copy(self, target: int, source: int, size: int) -> None:
         """From device memory to device memory."""
-        self._on_stream("cuMemcpyDtoDAsync", target, source, size)
+        if size:
+            self._on_stream("cuMemcpyDtoDAsync", target, source, size)
 
     def clear(self, target: int, size: int) -> None:
         """Write zeros."""
@@ -158,9 +138,9 @@ class Gpu:
             issue()
         finally:
             graph = driver.call("cuStreamEndCapture", self._stream)
-            self._to_release.append(("cuGraphDestroy", int(graph)))
-        ready = driver.call("cuGraphInstantiate", graph, 0)
-        return self._owned(ready, "cuGraphExecDestroy")
+            recorded = self.memory.owned(graph, "cuGraphDestroy")
+        ready = driver.call("cuGraphInstantiate", recorded.handle, 0)
+        return self.memory.owned(ready, "cuGraphExecDestroy")
 
     def replay(self, graph: Owned) -> None:
         """Run a captured graph."""

@@ -27,12 +27,12 @@ class Mirror:
 
     def catch_up(self, buffer: Buffer) -> None:
         """Take the buffer's values, unless it has them."""
-        if self._version != buffer.version:
-            self._version = buffer.version
+        if self._version != (version := buffer.version):
             self._gpu.upload(self.address, buffer.memory())
+            self._version = version
 
     def mark_changed(self, buffer: Buffer) -> None:
-        """Note that a run has made this the newest copy."""
+        """Note that this is the newest copy, once the stream's work is done."""
         buffer.changed_on_device(self._download)
         self._version = buffer.version
 
