@@ -30,4 +30,7 @@ of_this_call: ContextVar[Backend | None] = ContextVar("of_this_call")
 
 def in_force() -> Backend | None:
     """The backend that a program must run on, or None for whichever suits the CPU."""
-    return chosen or of_this_call.get(of_default_device)
+    if chosen is None:
+        return of_this_call.get(of_default_device)
+    device = of_this_call.get(of_default_device)
+    return chosen if device is None else chosen.in_place_of(device)

@@ -36,6 +36,10 @@ class Backend:
         """`residents` are the program's last inputs. Each run reads them, and may update them."""
         raise NotImplementedError
 
+    def in_place_of(self, device: Backend) -> Backend:
+        """What runs a call on a GPU's backend, while this one is chosen for everything."""
+        return self
+
 
 class Executable:
     """A program on a backend."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from graphkit.ir.sizes import evaluate
 _MAX_SIZES = 1024
 #: Below this many samples, some convolutions are better computed another way.
 _SMALL_BATCH = 4
+
+#: Is given a schedule, the number of a step and its seconds. A GPU adds the steps that ran with it.
+Observer: TypeAlias = Callable[..., None]
 
 
 class Placement:
@@ -50,8 +53,10 @@ class CompilingBackend(Backend):
 
     target: Target
 
-    def load(self, program: Program, residents: Sequence[Buffer]) -> Executable:
-        return Compiled(self, program, residents)
+    def load(
+        self, program: Program, residents: Sequence[Buffer], observer: Observer | None = None
+    ) -> Compiled:
+        return Compiled(self, program, residents, observer)
 
     def setting(self) -> Hashable:
         """What the user can change that a placement depends on."""
@@ -84,7 +89,7 @@ class Compiled(Executable):
         backend: CompilingBackend,
         program: Program,
         residents: Sequence[Buffer],
-        observer: Callable[[Schedule, int, float], None] | None = None,
+        observer: Observer | None = None,
     ) -> None:
         super().__init__(program, residents)
         self.backend, self.observer = backend, observer

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from graphkit.backends import Backend, Callback, Run
 from graphkit.backends.buffer import Buffer
 from graphkit.backends.cpu.backend import CpuBackend
 from graphkit.backends.interface import Executable
+from graphkit.backends.runtime import CompilingBackend
 from graphkit.backends.schedules import schedule_for
 from graphkit.compiler import printing
 from graphkit.compiler.steps import Schedule
@@ -39,6 +40,9 @@ class Instruments(Backend):
 
     def load(self, program: Program, residents: Sequence[Buffer]) -> Executable:
         return Instrumented(self, program, residents)
+
+    def in_place_of(self, device: Backend) -> Backend:
+        return self if self.backend else dataclasses.replace(self, backend=device)
 
 
 def current() -> Instruments:
@@ -71,21 +75,23 @@ def set_recording(report: Profile, is_on: bool) -> None:
 
 
 class Instrumented(Executable):
-    """A loaded program. Only the CPU kernels can be timed, so timing overrules the backend."""
+    """A loaded program. The reference backend has no kernels to time, so the CPU's stand in."""
 
     def __init__(self, switches: Instruments, program: Program, residents: Sequence[Buffer]):
         super().__init__(program, residents)
         #: The times of this program alone, with `times_nodes`.
-        self._switches, self._times, cpu = switches, Profile(), CpuBackend()
+        self._switches, self._times = switches, Profile()
+        chosen = switches.backend or CpuBackend()
+        compiling = chosen if isinstance(chosen, CompilingBackend) else CpuBackend()
         if switches.lists_programs and not switches.lowering:
-            arranged = cpu.load(program, residents).arranged
-            print(printing.listing(schedule_for(arranged, cpu.target)), file=sys.stderr)
+            arranged = compiling.load(program, residents).arranged
+            print(printing.listing(schedule_for(arranged, compiling.target)), file=sys.stderr)
         if switches.lowering:
             self._inner = backends.named("reference").load(program, residents)
         elif switches.is_profiled or switches.times_nodes:
-            self._inner = cpu.load(program, residents, self._observe)
+            self._inner = compiling.load(program, residents, self._observe)
         else:
-            self._inner = (switches.backend or cpu).load(program, residents)
+            self._inner = chosen.load(program, residents)
 
     def for_sizes(self, sizes: Mapping[str, int]) -> Run:
         run = self._inner.for_sizes(sizes)
@@ -94,11 +100,13 @@ class Instrumented(Executable):
     def times(self) -> str:
         return str(self._times) if self._times.kernels else ""
 
-    def _observe(self, schedule: Schedule, step: int, seconds: float) -> None:
+    def _observe(
+        self, schedule: Schedule, step: int, seconds: float, partners: Iterable[int] = ()
+    ) -> None:
         for report in _recording:
-            report._record(schedule, step, seconds)
+            report._record(schedule, step, seconds, partners)
         if self._switches.times_nodes:
-            self._times._record(schedule, step, seconds)
+            self._times._record(schedule, step, seconds, partners)
 
     def _checked(
         self, run: Run, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]

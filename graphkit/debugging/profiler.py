@@ -18,9 +18,10 @@ _started: tuple[Profile, Path] | None = None
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Within a `with` block, run graphs on the CPU kernels one at a time, and time each.
+    """Within a `with` block, time each kernel, on the CPU or on the GPU that runs it.
 
-    Results are the same as without it. Timing adds under a microsecond to each kernel.
+    Results are the same as without it. On the CPU, timing adds under a microsecond to each kernel.
+    On a GPU every call waits for its kernels.
     """
     report = Profile()
     set_recording(report, True)
@@ -35,7 +36,8 @@ def start_profiler(
 ) -> None:
     """Begin a profile, for `enable_profiler` to fill and `stop_profiler` to write into `dir`.
 
-    It keeps only totals, and of the CPU, so `sync_gpu` and `reserve_mem` make no difference.
+    It keeps only totals, and always waits for a GPU, so `sync_gpu` and `reserve_mem` make no
+    difference.
     """
     global _started
     stop_profiler()

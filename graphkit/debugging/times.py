@@ -1,5 +1,6 @@
 """How long the kernels of some programs have taken."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from graphkit.compiler import printing
@@ -22,22 +23,34 @@ class Profile:
     def __init__(self) -> None:
         # By identity: hashing a schedule would take longer than most kernels do.
         self._programs: dict[int, tuple[Schedule, list[int], list[float]]] = {}
+        #: For a program and a step, the later steps that a GPU did in the same launch.
+        self._partners: dict[tuple[int, int], set[int]] = {}
 
-    def _record(self, schedule: Schedule, step: int, seconds: float) -> None:
+    def _record(
+        self, schedule: Schedule, step: int, seconds: float, partners: Iterable[int]
+    ) -> None:
         if id(schedule) not in self._programs:
             count = len(schedule.steps)
             self._programs[id(schedule)] = schedule, [0] * count, [0.0] * count
         _, calls, totals = self._programs[id(schedule)]
         calls[step] += 1
         totals[step] += seconds
+        if partners:
+            self._partners.setdefault((id(schedule), step), set()).update(partners)
+
+    def _summary(self, schedule: Schedule, step: int) -> str:
+        summary = printing.summary(schedule.steps[step])
+        if not (partners := sorted(self._partners.get((id(schedule), step), ()))):
+            return summary
+        return f"{summary} (with step{'s' * (len(partners) > 1)} {', '.join(map(str, partners))})"
 
     @property
     def kernels(self) -> list[KernelTime]:
         """Each step of each program, in the order in which they run."""
         return [
-            KernelTime(program, number, printing.summary(step), calls[number], totals[number])
+            KernelTime(program, step, self._summary(schedule, step), calls[step], totals[step])
             for program, (schedule, calls, totals) in enumerate(self._programs.values())
-            for number, step in enumerate(schedule.steps)
+            for step in range(len(schedule.steps))
         ]
 
     def listing(self) -> str:

@@ -199,6 +199,18 @@ class Libraries:
         self.enqueue(stream, lambda: setattr(event, "time", self.clock))
         event.time, event.wait = None, functools.partial(queue.run, queue.issued)
 
+    def cuEventRecordWithFlags(self, handle, stream, flags):
+        if self.captured is None:
+            assert flags == 0
+            return self.cuEventRecord(handle, stream)
+        assert flags == bindings.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+        self.captured.append(self.objects[handle])
+
+    def cuEventElapsedTime(self, *handles):
+        start, end = events = [self.objects[x] for x in handles]
+        assert all(x.is_timed and x.time is not None for x in events), "not ready"
+        return float(end.time - start.time)
+
     def cuEventSynchronize(self, event):
         assert self.captured is None
         self.objects[int(event)].wait()
@@ -295,7 +307,10 @@ class Libraries:
 
     def cuGraphLaunch(self, graph, stream):
         for job in self.objects[graph]:
-            self.enqueue(stream, job)
+            if isinstance(job, Event):
+                self.cuEventRecord(self.objects.index(job), stream)
+            else:
+                self.enqueue(stream, job)
 
     def cuGraphDestroy(self, graph):
         self.objects[graph] = None

@@ -38,14 +38,18 @@ def wrapped(data: Any) -> Any:
     if isinstance(result := getattr(data, "_on_device", None), arrays.DeviceArray):
         return result.settled()
     array = foreign.wrapped(data)
-    return converting.contiguous(array) if isinstance(array, foreign.Strided) else array
+    if isinstance(array, foreign.Strided):
+        return converting.contiguous(backend(array.span.gpu.number), array)
+    return array
 
 
 def cast(array: Any, dtype: np.dtype) -> Any:
     """What `wrapped` gave, in another dtype. Nothing checks that its numbers fit."""
     from graphkit.backends.cuda import converting
 
-    return array if array.dtype == dtype else converting.cast(array, dtype)
+    if array.dtype == dtype:
+        return array
+    return converting.cast(backend(array.gpu.number), array, dtype)
 
 
 def require_gpu(number: int) -> None:

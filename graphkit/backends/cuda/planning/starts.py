@@ -29,6 +29,7 @@ class Start(NamedTuple):
     blocks: int
     rows: int
     words: Sequence[Area | int]
+    writes: Sequence[Area]
 
     @property
     def buffers(self) -> list[Area]:
@@ -115,7 +116,8 @@ def _side_by_side(launches: Sequence[Launch], chip: Chip) -> Iterator[Start]:
         own = launches[first : first + room]
         words = [FAILED, *[word for x in own for word in (*x.buffers, *x.numbers)]]
         blocks = min(max(x.blocks for x in own), chip.blocks)
-        yield Start(_batch(own[0].kernel, arity, room), max(1, blocks), len(own), words)
+        writes = [buffer for x in own for buffer in x.writes]
+        yield Start(_batch(own[0].kernel, arity, room), max(1, blocks), len(own), words, writes)
 
 
 def _chained(actions: Sequence[Any], shares: int, chip: Chip) -> Start:
@@ -148,4 +150,5 @@ def _chained(actions: Sequence[Any], shares: int, chip: Chip) -> Start:
         return Cycle(Value(word(action.length)), repeat.is_reversed, stop, body)
 
     items = tuple(item(x, lambda buffer: Value(word(buffer)), entries.FIRST_STEP) for x in actions)
-    return Start(_chain(items, len(words)), min(shares, chip.blocks), 1, words)
+    writes = [buffer for x in actions for buffer in x.writes]
+    return Start(_chain(items, len(words)), min(shares, chip.blocks), 1, words, writes)

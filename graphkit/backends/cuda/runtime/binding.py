@@ -20,6 +20,7 @@ from graphkit.backends.cuda.runtime.arrays import DeviceArray
 from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
 from graphkit.backends.cuda.runtime.issuing import Issuer, raise_if_failed
 from graphkit.backends.cuda.runtime.mirrors import Mirror
+from graphkit.backends.cuda.runtime.timing import Timer
 from graphkit.backends.cuda.runtime.transfers import Copy
 from graphkit.backends.interface import Callback, Request
 from graphkit.backends.runtime import Compiled, Placement
@@ -78,6 +79,8 @@ class Binding:
         gpu.library.provide(packing.stream.entries())
         for call in packing.stream.library_calls():
             gpu.handles.prepare(call)
+        observer = executable.observer
+        self._timer = Timer(gpu, packing.schedule, packing.stream, observer) if observer else None
         self._graph: Owned | None = None
         self._is_worth_capturing = False
 
@@ -108,6 +111,8 @@ class Binding:
                     if buffer in self._updated:
                         mirror.mark_changed(buffer)
             self._receive(results)
+            if self._timer:
+                self._timer.report()
         return results
 
     def _room_for_results(self, kept: int | None) -> list[Any]:
@@ -148,7 +153,7 @@ class Binding:
     def _issue(self, callbacks: Sequence[Callback]) -> None:
         gpu, stream = self._gpu, self._packing.stream
         issue = functools.partial(
-            Issuer(gpu, self._packing.sizes, callbacks).issue, stream, self._where
+            Issuer(gpu, self._packing.sizes, callbacks).issue, stream, self._where, self._timer
         )
         if self._is_worth_capturing and self._graph is None:
             self._graph = gpu.capture(issue)

@@ -66,7 +66,7 @@ class Gpu:
         self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", number))
         self._lock = threading.RLock()
         self.library = Library(machine_for(describe(number)[1:3]), _load_module)
-        self.memory = Memory(number)
+        self.memory, self._is_capturing = Memory(number), False
         with self.current():
             self._stream = driver.call("cuStreamCreate", driver.STREAM_NON_BLOCKING)
             self.transfers = Transfers(self.memory, self._stream)
@@ -131,12 +131,19 @@ class Gpu:
         function, grid = self.library.entries[entry.name], (blocks, rows, 1, THREADS, 1, 1, 0)
         driver.call("cuLaunchKernel", function, *grid, self._stream, memory.ctypes.data, 0)
 
+    def record(self, event: Owned) -> None:
+        """Have the stream note the time. A graph does so in each replay."""
+        flags = driver.RECORD_IN_GRAPH if self._is_capturing else 0
+        driver.call("cuEventRecordWithFlags", event.handle, self._stream, flags)
+
     def capture(self, issue: Callable[[], None]) -> Owned:
         """A graph of what `issue` puts on the stream. None of it runs."""
         driver.call("cuStreamBeginCapture", self._stream, driver.CAPTURE_RELAXED)
         try:
+            self._is_capturing = True
             issue()
         finally:
+            self._is_capturing = False
             graph = driver.call("cuStreamEndCapture", self._stream)
             recorded = self.memory.owned(graph, "cuGraphDestroy")
         ready = driver.call("cuGraphInstantiate", recorded.handle, 0)

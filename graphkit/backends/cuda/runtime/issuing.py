@@ -10,6 +10,7 @@ from graphkit.backends.cuda.planning.actions import OnHost
 from graphkit.backends.cuda.planning.starts import Start
 from graphkit.backends.cuda.planning.stream import Stream, Turns
 from graphkit.backends.cuda.runtime.hardware import Gpu
+from graphkit.backends.cuda.runtime.timing import Timer
 from graphkit.backends.interface import Callback, check_error
 from graphkit.backends.reference import call_native
 from graphkit.compiler.memory import byte_count
@@ -26,9 +27,11 @@ class Issuer:
     def __init__(self, gpu: Gpu, sizes: Mapping[str, int], callbacks: Sequence[Callback]) -> None:
         self._gpu, self._sizes, self._callbacks = gpu, sizes, callbacks
 
-    def issue(self, stream: Stream, where: Addresses) -> None:
+    def issue(self, stream: Stream, where: Addresses, timer: Timer | None = None) -> None:
         """It waits for the GPU only before a user's function, and in large loops that may stop."""
-        for item in stream.items:
+        if timer:
+            timer.mark(0)
+        for count, item in enumerate(stream.items, 1):
             if isinstance(item, Start):
                 words = [x if isinstance(x, int) else where[x] for x in item.words]
                 self._gpu.launch(item.entry, item.blocks, item.rows, words)
@@ -38,6 +41,8 @@ class Issuer:
                 self._call_host(item.step, where)
             else:
                 self._gpu.handles.issue(item, [where[buffer] for buffer in item.buffers])
+            if timer:
+                timer.mark(count)
 
     def _loop(self, loop: Turns, where: Addresses) -> None:
         inner = {x: where[loop.buffers[0]] + offset for x, offset in loop.body.offsets.items()}
