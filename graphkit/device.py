@@ -69,10 +69,15 @@ def cpu() -> DeviceDescriptor:
     return DeviceDescriptor()
 
 
-def gpu(device_id: int) -> DeviceDescriptor:
-    """An NVIDIA GPU. If it cannot be used, a ValueError says what is missing."""
-    devices.require_gpu(operator.index(device_id))
-    return DeviceDescriptor(DeviceKind.GPU, operator.index(device_id))
+def gpu(device_id: int | None = None) -> DeviceDescriptor:
+    """An NVIDIA GPU. If it cannot be used, a ValueError says what is missing.
+
+    Without a number it is the first, and under `mpiexec` a different one for each rank of a
+    machine, as far as they go round.
+    """
+    number = devices.own_gpu() if device_id is None else operator.index(device_id)
+    devices.require_gpu(number)
+    return DeviceDescriptor(DeviceKind.GPU, number)
 
 
 def get_gpu_properties(device: DeviceDescriptor) -> GPUProperties:

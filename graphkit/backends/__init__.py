@@ -18,7 +18,7 @@ def named(name: str) -> Backend:
     """The backend called `name`."""
     if name not in (names := [*_ON_HOST, "cuda"]):
         raise ValueError(f"there is no backend called {name!r}: choose from {names}.")
-    return _ON_HOST.get(name) or devices.backend(0)
+    return _ON_HOST.get(name) or devices.backend(devices.own_gpu())
 
 
 #: The backend that the user has chosen for everything, or None to leave the choice to graphkit.

@@ -10,7 +10,8 @@ import numpy as np
 from graphkit.backends.buffer import Buffer
 from graphkit.ir import Program, failure, index_error
 
-#: The Python side of a `HostCall`. It may keep the arrays it is given.
+#: The Python side of a `HostCall`. It may keep the arrays it is given. But on a GPU, a `Collective`
+#: is lent device arrays for the length of the call, and may return some.
 Callback: TypeAlias = Callable[..., Sequence[np.ndarray]]
 
 #: From the fed arrays, which have the program's shapes and dtypes, to new arrays of its outputs.

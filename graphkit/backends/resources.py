@@ -33,6 +33,12 @@ def ranks_on_this_machine() -> int:
     return int(ranks or 1)
 
 
+def rank_on_this_machine() -> int:
+    """This one's number among those, or among the tasks that Slurm's srun started here."""
+    names = "MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"
+    return int(next(filter(None, map(os.environ.get, names)), 0))
+
+
 def _cores_for_all_ranks(root: Path) -> int:
     limits = [os.cpu_count() or 1]
     for group in _groups(root, "cpu"):

@@ -18,8 +18,8 @@ import numpy as np
 
 from graphkit.distributed import launcher
 
-#: What each rank brings to a meeting: a digest of its purpose, and up to two numbers.
-_MEETING_WORDS = 3
+#: What each rank brings to a meeting: a digest of its purpose, and up to three numbers.
+_MEETING_WORDS = 4
 #: A rank that has waited this long stops spinning.
 _PATIENCE_SECONDS = 0.02
 #: Before MPI 4, as in Open MPI, counts are 32-bit. So a larger array travels in pieces.

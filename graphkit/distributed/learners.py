@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkit.distributed import job
 from graphkit.distributed.communicator import Communicator
+from graphkit.distributed.gpu_sums import Summed
 from graphkit.distributed.quantization import quantized_sum
 from graphkit.graph.nodes import Parameter, working_dtype
 from graphkit.io.minibatch import whole_number
@@ -64,9 +65,9 @@ class DistributedLearner:
             sum(x.storage().read().size for x in self._learner._parameters), self._dtype
         )
 
-    def _combined(self, gradients: np.ndarray) -> np.ndarray:
-        """The gradients to update with, given this rank's."""
-        return job.summed(gradients)
+    def _combined(self, gradients: Any, summed: Summed) -> Any:
+        """The gradients to update with, given this rank's. They may be on a GPU."""
+        return summed(gradients)
 
     def _begin(self) -> None:
         """Called before each step."""
@@ -92,8 +93,8 @@ class _Quantized(DistributedLearner):
         super().__init__(learner, distributed_after)
         self._bits = bits
 
-    def _combined(self, gradients: np.ndarray) -> np.ndarray:
-        return quantized_sum(gradients, self._memory, self._bits)
+    def _combined(self, gradients: Any, summed: Summed) -> Any:
+        return quantized_sum(np.asarray(gradients), self._memory, self._bits)
 
     def _save(self) -> dict[str, np.ndarray]:
         self._memory[...] = job.summed_on(0, self._memory)  # only the total is owed
@@ -150,7 +151,7 @@ class _BlockMomentum(DistributedLearner):
         arrays = [x.storage().read().reshape(-1) for x in self._learner._parameters]
         return np.concatenate(arrays, dtype=self._dtype)
 
-    def _combined(self, gradients: np.ndarray) -> np.ndarray:
+    def _combined(self, gradients: Any, summed: Summed) -> Any:
         return gradients
 
     def _begin(self) -> None:

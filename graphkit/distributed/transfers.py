@@ -139,8 +139,11 @@ def called(
     nodes: Sequence[Node],
     types: Sequence[TensorType],
     in_turn: bool = True,
+    takes_device_arrays: bool = False,
 ) -> list[Node]:
     """The results of a function of arrays that communicates. A second one is its transpose."""
+    if not takes_device_arrays:
+        functions = [partial(_on_host, function) for function in functions]
     if lowering.step is not None:
         raise ShapeError("cannot communicate with other ranks from inside a loop or a branch.")
     # What is built for the rule of a custom gradient is no part of the program yet.
@@ -152,6 +155,10 @@ def called(
     if in_turn:
         lowering.write(_TURN, turn)
     return results
+
+
+def _on_host(function: Any, *arrays: Any) -> Sequence[np.ndarray]:
+    return function(*map(np.asarray, arrays))
 
 
 def _passing_turn(function: Any, memory: Any, turn: np.ndarray, *arrays: np.ndarray) -> list[Any]:

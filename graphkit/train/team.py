@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.distributed import DistributedLearner, agreement, job, shares, transfers
+from graphkit.distributed import DistributedLearner, agreement, gpu_sums, job, shares, transfers
 from graphkit.graph.lower import Lowering, OperationNode
 from graphkit.graph.nodes import Constant, Parameter, Stored
 from graphkit.graph.run import Plan
@@ -80,7 +80,9 @@ class Team(TrainingStep):
         buffers = [_packed(totals, ir.FLOAT64)]
         buffers += [_packed([gradients[x] for x in y.parameters()], y._dtype) for y in senders]
         exchange, types = functools.partial(self._exchange, senders), [x.type for x in buffers]
-        sums, *received = transfers.called(lowering, [exchange], buffers, types)
+        sums, *received = transfers.called(
+            lowering, [exchange], buffers, types, takes_device_arrays=True
+        )
         combined: dict[Parameter, Node] = {}
         for learner, buffer in zip(senders, received, strict=True):
             own = [gradients[x] for x in learner.parameters()]
@@ -88,14 +90,17 @@ class Team(TrainingStep):
         return _unpacked(sums, totals), combined
 
     def _exchange(
-        self, senders: Sequence[DistributedLearner], totals: np.ndarray, *buffers: np.ndarray
-    ) -> list[np.ndarray]:
+        self, senders: Sequence[DistributedLearner], totals: Any, *buffers: Any
+    ) -> list[Any]:
         # By itself, a rank without samples has NaN for their mean.
-        own = totals if self._has_samples or self.shares_minibatches else np.zeros_like(totals)
+        own = np.asarray(totals)
+        own = own if self._has_samples or self.shares_minibatches else np.zeros_like(own)
+        table = job.meet("the end of the backward pass", gpu_sums.place_of(totals), *own)
+        summed = gpu_sums.summing(table[:, 0].tolist())
         return [
-            job.meet("the end of the backward pass", *own).sum(axis=0),
+            table[:, 1:].sum(axis=0),
             *[
-                learner._combined(buffer) if self._is_shared else job.summed(buffer)
+                learner._combined(buffer, summed) if self._is_shared else summed(buffer)
                 for learner, buffer in zip(senders, buffers, strict=True)
             ],
         ]

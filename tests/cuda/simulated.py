@@ -155,6 +155,9 @@ class Libraries:
     def cuDeviceGetName(self, length, device):
         return b"Simulator\0".ljust(length)
 
+    def cuDeviceGetUuid(self, device):
+        return types.SimpleNamespace(bytes=bytes([int(device)] * 16))
+
     def cuDeviceGetAttribute(self, which, device):
         return ATTRIBUTES[which]
 

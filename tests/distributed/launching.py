@@ -32,8 +32,9 @@ def _launcher(mpi):
 
 
 def launch(ranks, module, *arguments, seconds=240, mpi="mpich", **settings):
-    """Run a module of this folder, with `settings` as environment variables."""
-    python = [sys.executable, "-W", "error", "-m", f"{__package__}.{module}"]
+    """Run a module, of this folder unless it has a package, with `settings` in its environment."""
+    module = module if "." in module else f"{__package__}.{module}"
+    python = [sys.executable, "-W", "error", "-m", module]
     environment = os.environ | LOOPBACK | {"GRAPHKIT_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     environment["MPIEXEC_TIMEOUT"] = str(seconds)  # so that no rank outlives a test that hangs
     return subprocess.run(

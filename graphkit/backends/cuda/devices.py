@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkit.backends.interface import Backend
+from graphkit.backends.resources import rank_on_this_machine
 
 #: kDLCUDA and kDLCUDAManaged.
 _DLPACK_GPU_KINDS = (2, 13)
@@ -74,6 +75,12 @@ def gpu_count() -> int:
             count += 1
     except ValueError:
         return count
+
+
+def own_gpu() -> int:
+    """The number of this process's GPU. The ranks on a machine take those that they see in turn."""
+    rank = rank_on_this_machine()
+    return rank and rank % max(1, gpu_count())
 
 
 def properties(number: int) -> GPUProperties:

@@ -70,8 +70,13 @@ class Gpu:
         with self.current():
             self._stream = driver.call("cuStreamCreate", driver.STREAM_NON_BLOCKING)
             self.transfers = Transfers(self.memory, self._stream)
-            self.handles = Handles(int(self._stream), self.allocate)
+            self.handles = Handles(self.stream, self.allocate)
         self.chip = Chip(_attribute(number, "MULTIPROCESSOR_COUNT"), self.handles.names)
+
+    @property
+    def stream(self) -> int:
+        """The main stream, for a library."""
+        return int(self._stream)
 
     @contextmanager
     def current(self) -> Iterator[None]:

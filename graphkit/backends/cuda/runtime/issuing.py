@@ -9,6 +9,7 @@ from graphkit.backends.cuda.kernels.launches import FAILED, Area
 from graphkit.backends.cuda.planning.actions import OnHost
 from graphkit.backends.cuda.planning.starts import Start
 from graphkit.backends.cuda.planning.stream import Stream, Turns
+from graphkit.backends.cuda.runtime.arrays import DeviceArray
 from graphkit.backends.cuda.runtime.hardware import Gpu
 from graphkit.backends.cuda.runtime.timing import Timer
 from graphkit.backends.interface import Callback, check_error
@@ -16,6 +17,7 @@ from graphkit.backends.reference import call_native
 from graphkit.compiler.memory import byte_count
 from graphkit.compiler.steps import Step
 from graphkit.ir import FLOAT64, INT64, Node
+from graphkit.ir.primitives.external import Collective
 from graphkit.ir.sizes import evaluate
 
 Addresses = Mapping[Area, int]
@@ -71,7 +73,8 @@ class Issuer:
     def _call_host(self, step: Step, where: Addresses) -> None:
         self._raise_if_failed(where)
         if isinstance(step.work, ir.HostCall):
-            outputs, operands = step.writes[1:], [self._fetch(x, where) for x in step.reads]
+            take = self._in_place if isinstance(step.work, Collective) else self._fetch
+            outputs, operands = step.writes[1:], [take(x, where) for x in step.reads]
             results = self._callbacks[step.work.callback](*operands)
         else:
             assert isinstance(step.work, ir.NativeCall)
@@ -79,9 +82,16 @@ class Issuer:
             results = arrays[-len(outputs) :]
             call_native(step.work, arrays[: -len(outputs)], results)
         for buffer, result in zip(outputs, results, strict=True):
-            array = self._empty(buffer)
-            array[...] = result
-            self._gpu.upload(where[buffer], array)
+            if isinstance(result, DeviceArray):
+                self._gpu.copy(where[buffer], result.address, result.nbytes)
+            else:
+                array = self._empty(buffer)
+                array[...] = result
+                self._gpu.upload(where[buffer], array)
+
+    def _in_place(self, buffer: Node, where: Addresses) -> DeviceArray:
+        shape = tuple([evaluate(size, self._sizes) for size in buffer.shape])
+        return DeviceArray(self._gpu, where[buffer], shape, buffer.dtype, None)
 
     def _empty(self, buffer: Node) -> np.ndarray:
         return np.empty([evaluate(size, self._sizes) for size in buffer.shape], buffer.dtype)
