@@ -12,7 +12,7 @@ from graphkit.io.minibatch import whole_number
 #: As a frequency: too seldom ever to come round.
 NEVER = sys.maxsize
 
-#: So many losses may lie on a GPU before they are added up.
+#: Losses are added up when needed, or so many at a time, as reading one may wait for a GPU.
 _MAX_UNREAD = 64
 
 #: A total since the last summary, as it was at the last report and as it is now.
@@ -26,12 +26,6 @@ class Totals(NamedTuple):
     updates: int = 0
     loss: float = 0.0
     metric: float = 0.0
-
-    def plus(self, samples: int, loss: float, metric: float) -> Totals:
-        """The sums with one more minibatch."""
-        return Totals(
-            self.samples + samples, self.updates + 1, self.loss + loss, self.metric + metric
-        )
 
 
 class Tally:
@@ -51,10 +45,14 @@ class Tally:
     @property
     def totals(self) -> Totals:
         """The sums since the last summary. For numbers that are on a GPU, this waits."""
-        while self._unread:
-            samples, loss, metric = self._unread[0]
-            self._totals = self._totals.plus(samples, float(loss), float(metric))
-            del self._unread[0]
+        if self._unread:
+            samples, updates, loss, metric = self._totals
+            for count, own_loss, own_metric in self._unread:
+                samples += count
+                loss += float(own_loss)
+                metric += float(own_metric)
+            self._totals = Totals(samples, updates + len(self._unread), loss, metric)
+            self._unread = []
         return self._totals
 
     def is_due(self, updates: int) -> bool:
@@ -65,12 +63,9 @@ class Tally:
 
     def add(self, samples: int, loss: Any, metric: Any) -> list[Span] | None:
         """Count a minibatch. If a report is due, give a span for each field of `Totals`."""
-        if type(loss) is float and not self._unread:
-            self._totals = self._totals.plus(samples, loss, metric)
-        else:
-            if len(self._unread) == _MAX_UNREAD:
-                self._totals = self.totals
-            self._unread.append((samples, loss, metric))
+        if len(self._unread) == _MAX_UNREAD:
+            self._totals = self.totals
+        self._unread.append((samples, loss, metric))
         self.all_updates += 1
         if not self.is_due(self._totals.updates + len(self._unread)):
             return None

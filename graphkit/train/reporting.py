@@ -19,9 +19,8 @@ class Reporter:
 
     def trained(self, count: int, totals: Sequence[np.ndarray]) -> None:
         """After a step, with the sums of the loss and any metric. Those on a GPU are not read."""
-        sums = list(map(float, totals)) if type(totals[0]) is np.ndarray else totals
         for writer in self.writers:
-            writer._trained(count, *sums)
+            writer._trained(count, *totals)
 
     def synchronized(self, block_samples: int) -> None:
         """After the ranks have ended a block, if it had any samples."""
