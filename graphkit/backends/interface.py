@@ -30,6 +30,10 @@ class Request(list[Any]):
         self.kept = kept
 
 
+class InterruptedAfterRun(KeyboardInterrupt):
+    """Ctrl-C came while the host waited for a GPU, which made the run's updates all the same."""
+
+
 class Backend:
     """Something that runs programs."""
 

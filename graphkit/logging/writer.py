@@ -27,6 +27,12 @@ class Totals(NamedTuple):
     loss: float = 0.0
     metric: float = 0.0
 
+    def plus(self, samples: int, loss: float, metric: float) -> Totals:
+        """The sums with one more minibatch."""
+        return Totals(
+            self.samples + samples, self.updates + 1, self.loss + loss, self.metric + metric
+        )
+
 
 class Tally:
     """Internal: the progress of either training or testing."""

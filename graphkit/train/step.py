@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkit import ir
-from graphkit.backends import Request
+from graphkit.backends.interface import InterruptedAfterRun, Request
 from graphkit.distributed.learners import DistributedLearner
 from graphkit.distributed.split_models import start_split_training
 from graphkit.distributed.transfers import gradients_in_turn
@@ -84,7 +84,12 @@ class TrainingStep:
                     call, arrays = self.plan(wanted, active).prepare(arguments)
                 if call.may_use_gpu and not (wanted or self._in_python):
                     arrays = Request(arrays, len(self._criteria))  # no wait until they are read
-                results = call(arrays)
+                try:
+                    results = call(arrays)
+                except InterruptedAfterRun:
+                    for learner in active:
+                        learner._finish(count, ends_sweep)
+                    raise
                 for learner in active:
                     learner._finish(count, ends_sweep)
                 first, last = len(self._criteria), len(self._criteria) + len(wanted)

@@ -5,14 +5,16 @@ import ctypes
 import gc
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from cuda.core.utils import StridedMemoryView
 
 import graphkit as C
-from graphkit.backends.cuda import converting
+from graphkit.backends.cuda import converting, devices
 from graphkit.backends.cuda.libraries import driver
 from graphkit.backends.cuda.runtime import hardware, transfers
+from graphkit.graph.data.device_values import DeviceValue
 
 assert_equal = np.testing.assert_array_equal
 
@@ -232,6 +234,16 @@ def test_another_library_takes_a_result(take, gpu):
         assert_equal(value, 14 * data)
     library.wait()
     assert_equal(last, 2 * data)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.int64, bool])
+def test_dlpack_there_and_back_in_other_dtypes(dtype, gpu, monkeypatch):
+    monkeypatch.setattr(converting, "_LEAST_BYTES", 0)
+    x, data = C.input_variable(3), np.float32([[1, 0, 1]])
+    result = devices.cast(devices.wrapped((x + 0).eval(data, None, gpu, False)), np.dtype(dtype))
+    view = StridedMemoryView.from_dlpack(DeviceValue(result), -1)
+    assert view.dtype == dtype
+    assert_equal((x * 2).eval(view, device=gpu), 2 * data)
 
 
 def test_what_another_library_writes_into_a_result_is_seen(gpu):

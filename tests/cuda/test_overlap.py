@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphkit as C
+from graphkit.backends.cuda.runtime import hardware
 from tests.cuda.test_training import Job, assert_trained_for, convnet, mlp
 
 
@@ -138,3 +139,18 @@ def test_memory_is_freed_only_after_the_steps_that_use_it(simulator, gpu):
     gc.collect()
     assert_trained_for(Job().train(gpu), 1)
     assert simulator.calls["cuMemFree"]
+
+
+def test_a_step_that_is_interrupted_while_the_gpu_makes_it_is_counted(gpu, monkeypatch):
+    job, download = Job().train(gpu), hardware.Gpu.download
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(hardware.Gpu, "download", download)
+        download(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(hardware.Gpu, "download", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        job.trainer.train_minibatch(job.feed, job.model.outputs, gpu)
+    assert job.trainer.total_number_of_samples_seen == 4
+    assert_trained_for(job.train(gpu), 3)

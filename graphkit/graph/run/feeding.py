@@ -228,9 +228,9 @@ def _needs_no_check(variable: Variable, given: np.dtype) -> bool:
     dtype = np.dtype(variable.dtype)
     if variable.is_sparse or given == dtype:
         return not variable.is_sparse
-    may_round = dtype.kind == "f" and not variable.is_index
+    may_round = ir.is_float(dtype) and not variable.is_index
     is_exact = given.itemsize < dtype.itemsize and np.can_cast(given, dtype)
-    return given.kind in "biuf" and (may_round or is_exact)
+    return (given.kind in "biu" or ir.is_float(given)) and (may_round or is_exact)
 
 
 def _dense(variable: Variable, data: Any) -> np.ndarray:

@@ -21,7 +21,7 @@ PROTOTYPES: dict[str, list[Any]] = {
     "ncclCommInitRank": [c_void_p, c_int, UniqueId, c_int],
     "ncclAllReduce": [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
 }
-DTYPES = {FLOAT32: 7, FLOAT64: 8}
+DTYPES: dict[np.dtype, int] = {FLOAT32: 7, FLOAT64: 8}
 _SUM = 0
 
 

@@ -12,15 +12,16 @@ import numpy as np
 
 from graphkit.backends.cuda.runtime.hardware import Gpu
 from graphkit.backends.cuda.runtime.memory import Owned
+from graphkit.ir import is_bfloat16
 
-_DLPACK_CUDA = 2
+_DLPACK_CUDA, _DLPACK_BFLOAT = 2, 4
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-#: Where a DLTensor has its device, in each kind of capsule.
+#: Where a DLTensor has its device, in each kind of capsule. Its kind of number is 12 bytes on.
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 
 
@@ -110,12 +111,15 @@ class DeviceArray:
 
     def dlpack(self, max_version: tuple[int, int] | None) -> Any:
         """A capsule. NumPy makes it, without looking at the elements, and it is then relabelled."""
-        holder = types.SimpleNamespace(__array_interface__=self._handed_over(), array=self)
+        interface = self._handed_over() | ({"typestr": "<u2"} if is_bfloat16(self.dtype) else {})
+        holder = types.SimpleNamespace(__array_interface__=interface, array=self)
         options: Any = {"max_version": max_version} if max_version else {}  # not in NumPy 2.0
         capsule = np.asarray(holder).__dlpack__(**options)
         name = _capsule_name(capsule)
         place = _capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name]
         (ctypes.c_int32 * 2).from_address(place)[:] = list(self.dlpack_device())
+        if is_bfloat16(self.dtype):
+            ctypes.c_uint8.from_address(place + 12).value = _DLPACK_BFLOAT
         return capsule
 
     def _handed_over(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from graphkit.backends.cuda.runtime.issuing import Issuer, raise_if_failed
 from graphkit.backends.cuda.runtime.mirrors import Mirror
 from graphkit.backends.cuda.runtime.timing import Timer
 from graphkit.backends.cuda.runtime.transfers import Copy
-from graphkit.backends.interface import Callback, Request
+from graphkit.backends.interface import Callback, InterruptedAfterRun, Request
 from graphkit.backends.runtime import Compiled, Placement
 from graphkit.compiler.memory import ALIGNMENT, byte_count
 from graphkit.compiler.steps import Schedule
@@ -110,7 +110,13 @@ class Binding:
                 for buffer, mirror in self._mirrored:
                     if buffer in self._updated:
                         mirror.mark_changed(buffer)
-            self._receive(results)
+            try:
+                self._receive(results)
+            except KeyboardInterrupt:
+                if not self._updated:
+                    raise
+                self._receive(results)  # to learn whether a check has failed
+                raise InterruptedAfterRun from None
             if self._timer:
                 self._timer.report()
         return results

@@ -10,7 +10,7 @@ from graphkit.backends.cuda.runtime.arrays import DeviceArray
 class Member:
     """Without NCCL it can only tell which GPU it is."""
 
-    dtypes: tuple[np.dtype, ...] = tuple(nccl.DTYPES)
+    dtypes = tuple(nccl.DTYPES)
 
     def __init__(self, number: int) -> None:
         self._gpu = hardware.open_gpu(number)
