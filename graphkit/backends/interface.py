@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from graphkit.backends.buffer import Buffer
 from graphkit.ir import Program, failure, index_error
 
-#: The Python side of a `HostCall`. It may keep the arrays it is given.
+#: The Python side of a `HostCall`. It may keep the arrays it is given. But on a GPU, a `Collective`
+#: is lent device arrays for the length of the call, and may return some.
 Callback: TypeAlias = Callable[..., Sequence[np.ndarray]]
 
 #: From the fed arrays, which have the program's shapes and dtypes, to new arrays of its outputs.
 Run: TypeAlias = Callable[[Sequence[np.ndarray], Sequence[Callback]], list[np.ndarray]]
+
+
+class Request(list[Any]):
+    """Fed arrays, with the wish that the first `kept` outputs, or with None all, stay on a GPU.
+
+    Those then come as device arrays, which the GPU may still have to write. Other backends see a
+    plain list.
+    """
+
+    def __init__(self, arrays: Iterable[Any], kept: int | None = None) -> None:
+        super().__init__(arrays)
+        self.kept = kept
+
+
+class InterruptedAfterRun(KeyboardInterrupt):
+    """Ctrl-C came while the host waited for a GPU, which made the run's updates all the same."""
 
 
 class Backend:
@@ -23,6 +40,10 @@ class Backend:
     def load(self, program: Program, residents: Sequence[Buffer]) -> Executable:
         """`residents` are the program's last inputs. Each run reads them, and may update them."""
         raise NotImplementedError
+
+    def in_place_of(self, device: Backend) -> Backend:
+        """What runs a call on a GPU's backend, while this one is chosen for everything."""
+        return self
 
 
 class Executable:

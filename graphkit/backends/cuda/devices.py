@@ -4,7 +4,10 @@ import functools
 import importlib.util
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphkit.backends.interface import Backend
+from graphkit.backends.resources import rank_on_this_machine
 
 #: kDLCUDA and kDLCUDAManaged.
 _DLPACK_GPU_KINDS = (2, 13)
@@ -22,7 +25,7 @@ class GPUProperties(NamedTuple):
 
 
 def holds(data: Any) -> bool:
-    """Whether `data` is another library's array in the memory of a GPU."""
+    """Whether `data` is a result, or another library's array, in the memory of a GPU."""
     if hasattr(type(data), "__dlpack_device__"):
         return data.__dlpack_device__()[0] in _DLPACK_GPU_KINDS
     return hasattr(data, "__cuda_array_interface__")
@@ -30,9 +33,24 @@ def holds(data: Any) -> bool:
 
 def wrapped(data: Any) -> Any:
     """Such an array in a form that every backend takes, and that NumPy can copy to the host."""
-    from graphkit.backends.cuda.runtime import foreign
+    from graphkit.backends.cuda import converting
+    from graphkit.backends.cuda.runtime import arrays, foreign
 
-    return foreign.wrapped(data)
+    if isinstance(result := getattr(data, "_on_device", None), arrays.DeviceArray):
+        return result.settled()
+    array = foreign.wrapped(data)
+    if isinstance(array, foreign.Strided):
+        return converting.contiguous(backend(array.span.gpu.number), array)
+    return array
+
+
+def cast(array: Any, dtype: np.dtype) -> Any:
+    """What `wrapped` gave, in another dtype. Nothing checks that its numbers fit."""
+    from graphkit.backends.cuda import converting
+
+    if array.dtype == dtype:
+        return array
+    return converting.cast(backend(array.gpu.number), array, dtype)
 
 
 def require_gpu(number: int) -> None:
@@ -57,6 +75,12 @@ def gpu_count() -> int:
             count += 1
     except ValueError:
         return count
+
+
+def own_gpu() -> int:
+    """The number of this process's GPU. The ranks on a machine take those that they see in turn."""
+    rank = rank_on_this_machine()
+    return rank and rank % max(1, gpu_count())
 
 
 def properties(number: int) -> GPUProperties:

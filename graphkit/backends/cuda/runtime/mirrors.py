@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from graphkit.backends.buffer import Buffer
+from graphkit.backends.cuda.libraries import driver
 from graphkit.backends.cuda.runtime.hardware import Gpu
 
 
@@ -26,15 +27,19 @@ class Mirror:
 
     def catch_up(self, buffer: Buffer) -> None:
         """Take the buffer's values, unless it has them."""
-        if self._version != buffer.version:
-            self._version = buffer.version
+        if self._version != (version := buffer.version):
             self._gpu.upload(self.address, buffer.memory())
+            self._version = version
 
     def mark_changed(self, buffer: Buffer) -> None:
-        """Note that a run has made this the newest copy."""
+        """Note that this is the newest copy, once the stream's work is done."""
         buffer.changed_on_device(self._download)
         self._version = buffer.version
 
     def _download(self, array: np.ndarray) -> None:
+        driver.require_no_fork(
+            f"a parameter or a learner has its newest values on GPU {self._gpu.number}, and they "
+            "were not read before the fork"
+        )
         with self._gpu.current():
             self._gpu.download(array, self.address)
