@@ -66,7 +66,7 @@ def in_bfloat16(node: Node) -> Node | None:
         return None
     types = queries.type, TensorType((*queries.shape[:-1], 1), FLOAT32)
     found = ir.results_of(NarrowAttend(bool(masks), False, types)(queries, keys, values))
-    if not first:
+    if isinstance(node.op, ir.Attention):
         return ir.cast(found[0], FLOAT32)
     back = NarrowAttend(bool(masks), True, (queries.type, keys.type, values.type))
     gradients = ir.results_of(back(queries, keys, values, *found, factors[0]))

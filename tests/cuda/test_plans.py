@@ -15,6 +15,7 @@ from graphkit.backends.codegen.jit import compile_routines
 from graphkit.backends.cuda.backend import CudaBackend
 from graphkit.backends.cuda.kernels.launches import Chip
 from graphkit.backends.cuda.kernels.machine import machine_for
+from graphkit.backends.cuda.libraries.blas import Gemm
 from graphkit.backends.cuda.planning.starts import Start
 from graphkit.ir.sizes import evaluate
 from tests.cuda.test_kernels import integer_program
@@ -114,7 +115,7 @@ def test_products_in_bfloat16_read_it(planned, tmp_path, request):
     request.addfinalizer(lambda: C.set_precision("float32"))
     C.set_precision("bfloat16")
     plan = planned(loss.grad, np.zeros((512, 512), "f"), [*loss.parameters])
-    operands = [x for call in plan.stream.library_calls() for x in call.buffers[:2]]
+    operands = [x for call in plan.stream.items if isinstance(call, Gemm) for x in call.buffers[:2]]
     # Each of two inputs, two weights and two gradients is rounded once.
     assert [x.dtype for x in operands] == [ir.BFLOAT16] * 10 and len(set(operands)) == 6
     assembled(plan, tmp_path)

@@ -29,9 +29,6 @@ class Handles:
             return self._dnn.method_for(problem)
         return self._frontend.graph_for(problem)
 
-    def prepare(self, call: Any) -> None:
-        """Do what cannot be done while a graph is captured."""
-
     def issue(self, call: Any, addresses: Sequence[int]) -> None:
         """Put a call on the stream."""
         if isinstance(call, blas.Gemm):

@@ -63,10 +63,6 @@ class Stream:
         """Every one that it starts."""
         return [x.entry for x in self.everything() if isinstance(x, Start)]
 
-    def library_calls(self) -> list[Any]:
-        """Every one that it makes."""
-        return [x for x in self.everything() if not isinstance(x, (Start, OnHost))]
-
     def can_be_captured(self) -> bool:
         """Whether it is always the same launches, with no need for the host between them."""
         return 0 < self.length() <= _MAX_CAPTURED

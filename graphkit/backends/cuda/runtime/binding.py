@@ -77,8 +77,6 @@ class Binding:
         self._outputs = [self._view(x, shape, x.dtype) for x, shape in packing.schedule.outputs]
         self._failed = self._view(FAILED, (3,), INT64)
         gpu.library.provide(packing.stream.entries())
-        for call in packing.stream.library_calls():
-            gpu.handles.prepare(call)
         observer = executable.observer
         self._timer = Timer(gpu, packing.schedule, packing.stream, observer) if observer else None
         self._graph: Owned | None = None
