@@ -1,14 +1,17 @@
 """The source of minibatches from files."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from graphkit.device import require_device
+from graphkit.device import DeviceKind, require_device, use_default_device
+from graphkit.io.ahead import Ahead
 from graphkit.io.chunks import Chunk
 from graphkit.io.deserializer import Decoding, Deserializer
 from graphkit.io.joining import Joined
@@ -75,6 +78,7 @@ class MinibatchSource:
         self._uses_threads = multithreaded_deserializer is None or multithreaded_deserializer
         self._position = Position()
         self._errors = 0
+        self._ahead, self._device = Ahead(), None
         # Truncation: how many sequences are under way, the step they have reached, and their data.
         self._slots = self._step = 0
         self._under_way: Cut | None = None
@@ -112,6 +116,7 @@ class MinibatchSource:
         `num_data_partitions`, the size and the sequences are shared out among that many workers.
         """
         require_device(device)
+        self._device = device
         size = whole_number(minibatch_size_in_samples, "the minibatch size", least=1)
         workers, rank = worker_share(num_data_partitions, partition_index)
         names = self._names(input_map)
@@ -154,15 +159,24 @@ class MinibatchSource:
         while cut := self._timeline.cut(start, request):
             if self._frame_mode and (steps := cut.chunk.longest().max()) > 1:
                 raise ValueError(f"frame_mode needs sequences of one step, but one has {steps}.")
-            if share is None:
-                chunk = self._decode(cut.chunk, (self._seed, start.sequences, request.rank))
-            else:  # only the worker's own images are decoded
-                chunk = self._decode(cut.chunk[share], (self._seed, start.sequences, share.start))
+            if (chunk := self._ahead.take((start, request, share))) is None:
+                chunk = self._decode(cut.chunk, start, request, share, self._skip)
             ends_sweep |= cut.ends_sweep
             if len(chunk) or (share is not None and self._any_readable(cut.chunk)):
+                self._read_ahead(cut.end, request, share)
                 return Cut(chunk, cut.end, ends_sweep)
             start = self._position = cut.end
         return None
+
+    def _read_ahead(self, start: Position, request: Request, share: slice | None) -> None:
+        """Only for a GPU, since training on the CPU leaves no core idle."""
+        is_slow = self._deserializer.decodes_late and self._uses_threads
+        if not is_slow or (self._device or use_default_device()).type() != DeviceKind.GPU:
+            return
+        with suppress(Exception):  # the next call meets the error again, in its turn
+            if cut := self._timeline.cut(start, request):
+                decode = functools.partial(self._decode, cut.chunk, start, request, share, _give_up)
+                self._ahead.start((start, request, share), decode)
 
     def _any_readable(self, minibatch: Chunk) -> bool:
         """If no worker can read its share, all must go on, as `{}` on all would end the job."""
@@ -187,13 +201,18 @@ class MinibatchSource:
         self._slots, self._step, self._under_way = 0, 0, None
         return group._replace(chunk=piece)
 
-    def _decode(self, minibatch: Chunk, seed: tuple[int, ...]) -> Chunk:
+    def _decode(
+        self, minibatch: Chunk, start: Position, request: Request, share: slice | None, skip: Any
+    ) -> Chunk:
+        """With a `share`, only the worker's own images are decoded."""
+        minibatch = minibatch if share is None else minibatch[share]
+        seed = self._seed, start.sequences, request.rank if share is None else share.start
         if not (self._deserializer.decodes_late and len(minibatch)):
             return minibatch
         if not self._uses_threads:
-            return self._deserializer.decode(minibatch, Decoding(seed, map, self._skip))
+            return self._deserializer.decode(minibatch, Decoding(seed, map, skip))
         with ThreadPoolExecutor() as pool:
-            return self._deserializer.decode(minibatch, Decoding(seed, pool.map, self._skip))
+            return self._deserializer.decode(minibatch, Decoding(seed, pool.map, skip))
 
     def _skip(self, error: ValueError) -> None:
         if self._errors >= self._max_errors:
@@ -229,6 +248,10 @@ class MinibatchSource:
     @current_position.setter
     def current_position(self, position: Mapping[str, int]) -> None:
         self.restore_from_checkpoint(position)
+
+
+def _give_up(error: ValueError) -> None:
+    raise error
 
 
 def _combine(deserializers: Any) -> Deserializer:

@@ -9,7 +9,8 @@ from graphkit.backends.cuda import trust
 from graphkit.backends.cuda.kernels.launches import Chip
 from graphkit.backends.cuda.planning.actions import WHOLE
 from graphkit.backends.cuda.runtime.binding import Binding, Packing
-from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
+from graphkit.backends.cuda.runtime.hardware import Gpu
+from graphkit.backends.cuda.runtime.memory import Owned
 from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
 from graphkit.compiler.channels_last import ChannelsLast

@@ -17,8 +17,9 @@ from graphkit.backends.buffer import Buffer
 from graphkit.backends.cuda.kernels.launches import FAILED, Area, Chip
 from graphkit.backends.cuda.planning.stream import Stream
 from graphkit.backends.cuda.runtime.arrays import DeviceArray
-from graphkit.backends.cuda.runtime.hardware import Gpu, Owned
+from graphkit.backends.cuda.runtime.hardware import Gpu
 from graphkit.backends.cuda.runtime.issuing import Issuer, raise_if_failed
+from graphkit.backends.cuda.runtime.memory import Owned
 from graphkit.backends.cuda.runtime.mirrors import Mirror
 from graphkit.backends.cuda.runtime.timing import Timer
 from graphkit.backends.cuda.runtime.transfers import Copy
