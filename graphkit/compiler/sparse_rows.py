@@ -32,7 +32,9 @@ def with_sparse_rows(program: Program) -> Program:
         if _is_sparse(node):
             elsewhere[node] = _ZERO
         elif _is_formula(node) and any(_is_inside(x, node) for x in node.inputs if x in elsewhere):
-            elsewhere[node] = _on_zeros(node, [elsewhere.get(x, x) for x in node.inputs])
+            # A table that is broadcast has rows of its own, which are not among those put back.
+            operands = [elsewhere.get(x, x) if _is_inside(x, node) else x for x in node.inputs]
+            elsewhere[node] = _on_zeros(node, operands)
         needed_whole.update(x for x in node.inputs if not _is_inside(x, node))
     if not elsewhere:
         return program

@@ -60,6 +60,19 @@ def test_a_bad_index_leaves_the_table_whole():
     np.testing.assert_array_equal(table.value, before)
 
 
+@pytest.mark.parametrize("shape", [(2048, 1), (2048, 8), (1, 2048, 8)])
+def test_a_sparse_gradient_that_is_broadcast_keeps_its_rows(shape):
+    def gradient(shape, rows):
+        table = C.parameter(shape)
+        return C.gradients(C.reduce_sum(C.gather(table, rows, axis=len(shape) - 2)), table)
+
+    x = C.input_variable((2, 2048, 8), dynamic_axes=[])
+    total = x + gradient(x.shape, [1, 2]) + gradient(shape, [5, 7])
+    wanted = np.zeros(x.shape, "f")
+    wanted[:, [1, 2, 5, 7]] = 1
+    np.testing.assert_array_equal(total.eval({x: np.zeros(x.shape, "f")}), wanted)
+
+
 def test_a_loop_writes_and_reads_its_state_in_place(rng):
     start = C.input_variable((ROWS, 8), dynamic_axes=[], needs_gradient=True)
     places = C.constant(np.array([[3], [7], [3], [0]]), dtype=np.int64)
