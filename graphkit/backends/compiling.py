@@ -15,16 +15,22 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """For importing numba, and for compiling. Forks and Ctrl-C wait until the block has ended."""
-    with lock:
-        handler = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            yield
-            return
-        arrived: list[Any] = []
-        signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
-            if arrived:
-                handler(*arrived[0])
+    with lock, holding_ctrl_c():
+        yield
+
+
+@contextmanager
+def holding_ctrl_c() -> Iterator[None]:
+    """Ctrl-C waits until the block has ended."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])

@@ -54,6 +54,28 @@ def test_a_long_loop_stops_promptly_and_training_goes_on(ctrl_c_after):
     assert weight.value == -9
 
 
+def test_a_timed_step_makes_all_its_updates_or_none(ctrl_c_after, monkeypatch):
+    x = C.input_variable(200)
+    loss = C.reduce_sum(C.layers.For(range(3), lambda: C.layers.Dense(200, C.tanh))(x))
+    trainer = C.Trainer(None, loss, C.sgd(loss.parameters, 0.001))
+    ctrl_c_after(0)
+    with C.debugging.profile() as report:
+        trainer.train_minibatch(np.ones((4, 200), "f"))
+        outcomes = set()
+        for last in range(len(report.kernels)):
+
+            def press(schedule, step, seconds, last=last):
+                if step == last:
+                    signal.raise_signal(signal.SIGINT)
+
+            monkeypatch.setattr(report, "_record", press)
+            before = {p: p.value for p in loss.parameters}
+            with pytest.raises(KeyboardInterrupt):
+                trainer.train_minibatch(np.ones((4, 200), "f"))
+            outcomes.add(sum((p.value != old).any() for p, old in before.items()))
+    assert outcomes == {0, len(loss.parameters)}
+
+
 def interrupt_the_first_call():
     function = C.input_variable(2) + 1
     for count in itertools.count():

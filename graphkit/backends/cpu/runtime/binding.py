@@ -11,6 +11,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.backends.allocation import aligned_empty
 from graphkit.backends.buffer import Buffer
+from graphkit.backends.compiling import holding_ctrl_c
 from graphkit.backends.cpu.runtime import guards, threads
 from graphkit.backends.cpu.runtime.driver import PAUSED
 from graphkit.backends.cpu.runtime.table import Table
@@ -75,7 +76,23 @@ class Binding:
         outside = self._exchange_arrays(fed)
         if table.is_parallel:
             threads.ensure_started()
-        for address, (_, number) in zip(self._segments, table.segments, strict=True):
+        segments, first = range(len(self._segments)), table.first_updating
+        if self._observer and first is not None:
+            # A timed run returns to Python between its updates, where Ctrl-C must not part them.
+            self._run_segments(segments[:first], callbacks, outside)
+            with holding_ctrl_c():
+                self._run_segments(segments[first:], callbacks, outside)
+        else:
+            self._run_segments(segments, callbacks, outside)
+        pairs = zip(schedule.outputs, self._outputs, strict=True)
+        return [outside[buffer] if view is None else view.copy() for (buffer, _), view in pairs]
+
+    def _run_segments(
+        self, segments: range, callbacks: Sequence[Callback], outside: dict[Node, np.ndarray]
+    ) -> None:
+        schedule = self._table.schedule
+        for segment in segments:
+            address, (_, number) = self._segments[segment], self._table.segments[segment]
             began, step = time.perf_counter(), schedule.steps[number]
             self._go_on(self._driver(address))
             if trial := self._trial:
@@ -86,8 +103,6 @@ class Binding:
                 self._call_host(step, callbacks[step.work.callback], outside)
             if self._observer:
                 self._observer(schedule, number, time.perf_counter() - began)
-        pairs = zip(schedule.outputs, self._outputs, strict=True)
-        return [outside[buffer] if view is None else view.copy() for (buffer, _), view in pairs]
 
     def _exchange_arrays(self, fed: Sequence[np.ndarray]) -> dict[Node, np.ndarray]:
         """Stage the small inputs. Return the large ones, and new arrays for the large outputs."""

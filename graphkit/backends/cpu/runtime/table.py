@@ -58,6 +58,8 @@ class Table(Placement):
         self.is_parallel = largest >= PARALLEL_CYCLES and threads.thread_count() > 1
         self.is_marginal = self.is_parallel and largest < _SURE_GAIN
         self.segments: list[Segment] = []
+        #: The first segment that overwrites a resident, if any does.
+        self.first_updating: int | None = None
         #: For each buffer, the words of the table that point into it, and how far.
         self.mentions: dict[Any, list[tuple[int, int]]] = defaultdict(list)
         self._words: list[int] = []
@@ -94,7 +96,8 @@ class Table(Placement):
         for number, (step, group) in enumerate(zip(steps, launches, strict=True)):
             if start == len(self._words):
                 self._words += [threads.POOL_ADDRESS, 0, FIRST_RECORD]
-            is_updating = is_updating or not residents.isdisjoint(step.writes)
+            if not (is_updating or residents.isdisjoint(step.writes)):
+                is_updating, self.first_updating = True, len(self.segments)
             for launch in group:
                 # Updates count as no work, so that Ctrl-C finds all of them made or none.
                 cycles = min(launch.cycles, 2**62) + _LAUNCH_CYCLES
