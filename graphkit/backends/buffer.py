@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,11 @@ class Buffer:
         """The same, for writing to at once."""
         self.counters[0][0] += 1
         return self.read()
+
+    def write(self, values: np.ndarray) -> None:
+        """Give it new values. None are lost if another thread settles its order meanwhile."""
+        with _settling if self.order is None else nullcontext():
+            np.copyto(self.edit(), values)
 
     def changed_on_device(self, download: Callable[[np.ndarray], None]) -> None:
         """Note that the host's copy is stale, and what fills it."""

@@ -1,5 +1,7 @@
 """Convolutions as stacks of products, and filters that lie as those read them."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -74,3 +76,18 @@ def test_a_checkpoint_goes_between_layouts(tmp_path, rng):
         resumed.restore_from_checkpoint(tmp_path / "state")
         resumed.train_minibatch(data)
     np.testing.assert_allclose(other.W.value, model.W.value, atol=1e-5)
+
+
+def test_a_value_that_is_set_while_filters_are_rearranged_is_kept(monkeypatch):
+    w = C.parameter((4, 4, 3, 3), 1)
+    setter, argsort = threading.Thread(target=w.set_value, args=[2]), np.argsort
+
+    def set_meanwhile(order):
+        setter.start()
+        setter.join(0.2)
+        return argsort(order)
+
+    monkeypatch.setattr(np, "argsort", set_meanwhile)  # called between the copy and its use
+    w.buffer.settle((2, 3, 1, 0))
+    setter.join()
+    assert (w.value == 2).all()

@@ -101,7 +101,7 @@ class Stored(Variable):
         if self.buffer is None and array.ndim:
             self.settle(array.shape)
         array = array.reshape(()) if array.size == 1 else array
-        alone_with(self.buffer, lambda: np.copyto(self.storage().edit(), array))
+        alone_with(self.buffer, lambda: self.storage().write(array))
 
     def set_value(self, value: Any) -> None:
         """The same as assigning to `value`."""
