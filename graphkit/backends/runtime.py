@@ -101,12 +101,15 @@ class Compiled(Executable):
         self._batches = batches_that_matter(program, backend.target)
         self._idle: list[_Workspace] = []
 
+    def target_for(self, sizes: Mapping[str, int]) -> Target:
+        """What the program is scheduled for when it runs with these sizes."""
+        if any(evaluate(batch, sizes) < _SMALL_BATCH for batch in self._batches):
+            return dataclasses.replace(self.backend.target, typical_batch=1)
+        return self.backend.target
+
     def for_sizes(self, sizes: Mapping[str, int]) -> Run:
         known, setting, idle = tuple(sizes.items()), self.backend.setting, self._idle
-        target = self.backend.target
-        if any(evaluate(batch, sizes) < _SMALL_BATCH for batch in self._batches):
-            target = dataclasses.replace(target, typical_batch=1)
-        place = _placer(self.backend, self.arranged, self.fed_count, target)
+        place = _placer(self.backend, self.arranged, self.fed_count, self.target_for(sizes))
         placement = place(known, planned_for := setting())
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ from graphkit.backends.interface import Executable
 from graphkit.backends.schedules import schedule_for
 from graphkit.compiler import printing
 from graphkit.compiler.steps import Schedule
+from graphkit.compiler.target import Target
 from graphkit.debugging.times import Profile
 from graphkit.graph.lower import Lowering
 from graphkit.ir import Program
@@ -77,9 +78,9 @@ class Instrumented(Executable):
         super().__init__(program, residents)
         #: The times of this program alone, with `times_nodes`.
         self._switches, self._times, cpu = switches, Profile(), CpuBackend()
-        if switches.lists_programs and not switches.lowering:
-            arranged = cpu.load(program, residents).arranged
-            print(printing.listing(schedule_for(arranged, cpu.target)), file=sys.stderr)
+        is_listed = switches.lists_programs and not switches.lowering
+        self._to_list = cpu.load(program, residents) if is_listed else None
+        self._listed: set[Target] = set()
         if switches.lowering:
             self._inner = backends.named("reference").load(program, residents)
         elif switches.is_profiled or switches.times_nodes:
@@ -88,6 +89,9 @@ class Instrumented(Executable):
             self._inner = (switches.backend or cpu).load(program, residents)
 
     def for_sizes(self, sizes: Mapping[str, int]) -> Run:
+        if self._to_list and (target := self._to_list.target_for(sizes)) not in self._listed:
+            self._listed.add(target)
+            print(printing.listing(schedule_for(self._to_list.arranged, target)), file=sys.stderr)
         run = self._inner.for_sizes(sizes)
         return functools.partial(self._checked, run) if self._switches.is_checked else run
 

@@ -78,6 +78,18 @@ def test_a_traced_program_is_listed_once(capsys):
     assert capsys.readouterr().err.count("matmul") == 1
 
 
+def test_tracing_lists_the_program_that_a_small_batch_runs(capsys):
+    z = C.layers.Convolution2D(3, 64, pad=True)(C.input_variable((64, 8, 8)))
+    debugging.set_computation_network_trace_level(1)
+    listings = set()
+    for batch in (8, 1):
+        with debugging.profile() as report:
+            z.eval(np.ones((batch, 64, 8, 8), "f"))
+        listings.add(listed := capsys.readouterr().err.strip())
+        assert listed and listed in report.listing()
+    assert len(listings) == 2
+
+
 def test_a_forced_seed_stands_in_for_automatic_ones():
     def draw(forced, seed=None):
         debugging.force_deterministic(forced)
