@@ -230,7 +230,8 @@ def compare_export(g, function):
         return []
     with warnings.catch_warnings(record=True) as lacks_kernels:
         warnings.simplefilter("always")
-        export = Export(function, g.choose(17, 18, 21))
+        has_bitwise = any(node.op_name.startswith("Bitwise") for node in nodes)
+        export = Export(function, max(g.choose(17, 18, 21), 18 if has_bitwise else 17))
     model = export.model()
     onnx.checker.check_model(model, full_check=True)
     data, expected = model.SerializeToString(), evaluate(function, g.feed)
