@@ -31,7 +31,7 @@ class Request(list[Any]):
 
 
 class InterruptedAfterRun(KeyboardInterrupt):
-    """Ctrl-C came while the host waited for a GPU, which made the run's updates all the same."""
+    """Ctrl-C came too late to stop a run, so its updates have been made."""
 
 
 class Backend:

@@ -11,11 +11,12 @@ import numpy as np
 from graphkit import ir
 from graphkit.backends.allocation import aligned_empty
 from graphkit.backends.buffer import Buffer
+from graphkit.backends.compiling import holding_ctrl_c
 from graphkit.backends.cpu.runtime import guards, threads
 from graphkit.backends.cpu.runtime.driver import PAUSED
 from graphkit.backends.cpu.runtime.table import Table
 from graphkit.backends.cpu.runtime.trial import Trial
-from graphkit.backends.interface import Callback, check_error
+from graphkit.backends.interface import Callback, InterruptedAfterRun, check_error
 from graphkit.backends.runtime import Compiled
 from graphkit.compiler.steps import Step
 from graphkit.ir import FLOAT64, Node
@@ -44,6 +45,8 @@ class Binding:
         self._outputs = [self._in_arena(*output) for output in table.schedule.outputs]
         steps = table.schedule.steps
         self._trial = Trial() if table.is_marginal and len(self._segments) == 1 else None
+        #: The latest segment and its status. `map` stores that before Python looks for Ctrl-C.
+        self._progress = [0, PAUSED]
         self._is_simple = (
             len(self._segments) == 1
             and not (table.is_parallel or observer or isinstance(steps[-1].work, ir.HostCall))
@@ -75,9 +78,33 @@ class Binding:
         outside = self._exchange_arrays(fed)
         if table.is_parallel:
             threads.ensure_started()
-        for address, (_, number) in zip(self._segments, table.segments, strict=True):
+        segments, first = range(len(self._segments)), table.first_updating
+        self._progress = progress = [0, PAUSED]
+        try:
+            if self._observer and first is not None:
+                # A timed run returns to Python between its updates, which Ctrl-C must not part.
+                self._run_segments(segments[:first], callbacks, outside)
+                with holding_ctrl_c():
+                    self._run_segments(segments[first:], callbacks, outside)
+            else:
+                self._run_segments(segments, callbacks, outside)
+            pairs = zip(schedule.outputs, self._outputs, strict=True)
+            return [outside[buffer] if view is None else view.copy() for (buffer, _), view in pairs]
+        except KeyboardInterrupt:
+            if first is not None and progress == [segments[-1], 0]:
+                raise InterruptedAfterRun from None
+            raise
+
+    def _run_segments(
+        self, segments: range, callbacks: Sequence[Callback], outside: dict[Node, np.ndarray]
+    ) -> None:
+        schedule = self._table.schedule
+        for segment in segments:
+            address, (_, number) = self._segments[segment], self._table.segments[segment]
             began, step = time.perf_counter(), schedule.steps[number]
-            self._go_on(self._driver(address))
+            self._progress[:] = segment, PAUSED
+            self._progress[1:] = map(self._driver, [address])
+            self._go_on(self._progress[1])
             if trial := self._trial:
                 trial.record(time.perf_counter() - began)
                 pool = threads.POOL_ADDRESS if trial.uses_threads else threads.NO_POOL_ADDRESS
@@ -86,8 +113,6 @@ class Binding:
                 self._call_host(step, callbacks[step.work.callback], outside)
             if self._observer:
                 self._observer(schedule, number, time.perf_counter() - began)
-        pairs = zip(schedule.outputs, self._outputs, strict=True)
-        return [outside[buffer] if view is None else view.copy() for (buffer, _), view in pairs]
 
     def _exchange_arrays(self, fed: Sequence[np.ndarray]) -> dict[Node, np.ndarray]:
         """Stage the small inputs. Return the large ones, and new arrays for the large outputs."""
@@ -132,7 +157,8 @@ class Binding:
     def _go_on(self, status: int) -> None:
         """Finish what the driver has begun. Python handles signals in its pauses."""
         while status == PAUSED:
-            status = self._driver(self._scratch.ctypes.data)
+            self._progress[1:] = map(self._driver, [self._scratch.ctypes.data])
+            status = self._progress[1]
         if status:
             index, bound = self._scratch.view(FLOAT64)[:2]
             raise check_error(index, int(bound))
