@@ -57,22 +57,24 @@ def test_a_long_loop_stops_promptly_and_training_goes_on(ctrl_c_after):
 def test_a_timed_step_makes_all_its_updates_or_none(ctrl_c_after, monkeypatch):
     x = C.input_variable(200)
     loss = C.reduce_sum(C.layers.For(range(3), lambda: C.layers.Dense(200, C.tanh))(x))
-    trainer = C.Trainer(None, loss, C.sgd(loss.parameters, 0.001))
+    trainer = C.Trainer(None, loss, learner := C.sgd(loss.parameters, 0.001))
     ctrl_c_after(0)
     with C.debugging.profile() as report:
         trainer.train_minibatch(np.ones((4, 200), "f"))
         outcomes = set()
         for last in range(len(report.kernels)):
 
-            def press(schedule, step, seconds, last=last):
+            def press(schedule, step, seconds, partners, last=last):
                 if step == last:
                     signal.raise_signal(signal.SIGINT)
 
             monkeypatch.setattr(report, "_record", press)
             before = {p: p.value for p in loss.parameters}
+            seen = learner.total_number_of_samples_seen()
             with pytest.raises(KeyboardInterrupt):
                 trainer.train_minibatch(np.ones((4, 200), "f"))
-            outcomes.add(sum((p.value != old).any() for p, old in before.items()))
+            outcomes.add(changed := sum((p.value != old).any() for p, old in before.items()))
+            assert learner.total_number_of_samples_seen() == seen + 4 * bool(changed)
     assert outcomes == {0, len(loss.parameters)}
 
 
@@ -80,7 +82,7 @@ def interrupt_the_first_call():
     function = C.input_variable(2) + 1
     for count in itertools.count():
         try:
-            press_ctrl_c_after(0.05 * 1.3**count)
+            press_ctrl_c_after(0.004 * 1.3**count)
             result = function.eval([[1, 2]])
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         except KeyboardInterrupt:
@@ -123,20 +125,3 @@ def test_kill_during_a_save_leaves_whole_files(name, tmp_path):
     for saved in ("model", "run"):
         (value,) = np.unique([x.value for x in C.load_model(tmp_path / saved).parameters])
         assert value >= 1
-
-
-def test_a_learner_counts_the_steps_that_were_made(ctrl_c_after):
-    x, counter = C.input_variable(512), C.parameter(())
-    deep = C.layers.For(range(8), lambda: C.layers.Dense(512, C.tanh))(x)
-    learner = C.sgd([counter, *deep.parameters], 1)
-    trainer, data = (
-        C.Trainer(None, 0 * C.reduce_sum(deep) - counter, learner),
-        np.ones((256, 512), "f"),
-    )
-    trainer.train_minibatch(data)
-    for delay in np.linspace(0.004, 0.03, 12):
-        ctrl_c_after(delay)
-        with pytest.raises(KeyboardInterrupt):
-            while True:
-                trainer.train_minibatch(data)
-    assert learner.total_number_of_samples_seen == 256 * counter.value
