@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots
 
 from graphkit import ir
 from graphkit.compiler.access import Native
@@ -188,7 +187,7 @@ def _winograd(window: Window, side: int) -> tuple[Tiles, Tiles, Tiles]:
 def _matrices(side: int, taps: int) -> list[Matrix]:
     points = np.array(_POINTS[side + taps - 1], float)
     others = [np.delete(points, k) for k in range(len(points))]
-    for_images = [[*polyfromroots(x), 0] for x in others] + [polyfromroots(points)]
+    for_images = [[*np.poly(x)[::-1], 0] for x in others] + [np.poly(points)[::-1]]
 
     def powers(count: int, divisors: Any = 1) -> np.ndarray:
         at_points = np.vander(points, count, increasing=True) / divisors

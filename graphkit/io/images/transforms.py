@@ -1,5 +1,7 @@
 """Changes made to each image as it is read, listed in `StreamDef(transforms=[...])`."""
 
+from __future__ import annotations
+
 import abc
 import math
 from dataclasses import dataclass
