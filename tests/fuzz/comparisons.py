@@ -83,6 +83,8 @@ class _Compared(Executable):
         copies, guarded_copies = [[Buffer(x.read()) for x in residents] for _ in range(2)]
         self.plain = reference.ReferenceBackend().load(program, copies)
         self.compiled = Compiled(CpuBackend(), program, residents)
+        for copy, buffer in zip(guarded_copies, residents, strict=True):
+            copy.settle(buffer.order)  # the order in memory can decide that of a sum
         self.guarded = Compiled(CpuBackend(is_guarded=True), program, guarded_copies)
         self.on_gpu = None
         if os.environ.get("FUZZ_CUDA"):
@@ -108,6 +110,10 @@ class _Compared(Executable):
                 assert np.array_equal(x, y, equal_nan=True), "sharing memory changes a result"
             assert_within_rounding("kernels", found, expected(), expected)
             if self.on_gpu:
+                # cuDNN multiplies no padding, so it has fewer NaN than the reference.
+                gpu, is_finite = self.on_gpu.backend.gpu, all(np.isfinite(x).all() for x in found)
+                libraries = gpu.handles.names if is_finite else gpu.handles.names - {"cuDNN"}
+                gpu.chip = gpu.chip._replace(libraries=libraries)
                 assert_within_rounding("CUDA kernels", afresh(self.on_gpu), expected(), expected)
             return found[: len(self.program.outputs)]
 
