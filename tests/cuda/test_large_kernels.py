@@ -44,6 +44,16 @@ def test_rows(width, any_gpu, rng):
     assert_with_gradients(any_gpu, C.softmax(normalised, -1) + C.log_softmax(x, -1) / 9, feed)
 
 
+def test_idle_threads_take_no_index_from_a_row_that_is_not_yet_written(gpu, rng):
+    steps, table = C.sequence.input_variable(()), C.constant(np.arange(9, dtype="f"))
+    x = C.sequence.unpack(steps, 0, no_mask_output=True)
+    shifted = C.exp(x - C.reduce_max(x))
+    total = C.reduce_sum(shifted)
+    found = C.reduce_sum(C.gather(table, C.floor(C.log(shifted / total) / -5)))
+    f, data = C.combine([found, shifted, total]), [*rng.normal(size=(81, 63)).astype("f")]
+    assert_like_reference(gpu, lambda device: f.eval({steps: data}, device=device))
+
+
 @pytest.mark.parametrize(("rows", "width"), [(3, 8), (3, 5), (4000, 16)])
 def test_scatters_and_rows_of_a_table(rows, width, any_gpu, rng):
     def trained(device):

@@ -4,6 +4,7 @@ import importlib
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from graphkit.backends.cuda.backend import CudaBackend
 from graphkit.backends.cuda.kernels.launches import Chip
 from graphkit.backends.cuda.kernels.machine import machine_for
 from graphkit.backends.cuda.libraries.blas import Gemm
+from graphkit.backends.cuda.libraries.dnn_attention import Attend
 from graphkit.backends.cuda.planning.starts import Start
 from graphkit.ir.sizes import evaluate
 from tests.cuda.test_kernels import integer_program
@@ -119,6 +121,19 @@ def test_products_in_bfloat16_read_it(planned, tmp_path, request):
     # Each of two inputs, two weights and two gradients is rounded once.
     assert [x.dtype for x in operands] == [ir.BFLOAT16] * 10 and len(set(operands)) == 6
     assembled(plan, tmp_path)
+
+
+@pytest.mark.parametrize(("batch", "calls"), [(2**15 - 1, 1), (2**15, 0)])
+def test_cudnn_gets_no_more_heads_than_its_grid_holds(batch, calls, planned, monkeypatch, request):
+    graph = SimpleNamespace(get_workspace_size=lambda: 0)
+    chip = Chip(132, frozenset(["cuDNN's attention"]), lambda problem: graph)
+    monkeypatch.setitem(globals(), "H100", Planner(None, chip))
+    request.addfinalizer(lambda: C.set_precision("float32"))
+    C.set_precision("bfloat16")
+    x = C.input_variable((32, 16))
+    y = C.scaled_dot_product_attention(x, x, x, num_heads=2)
+    items = planned(y.eval, np.zeros((batch, *x.shape), "f")).stream.items
+    assert sum(isinstance(item, Attend) for item in items) == calls
 
 
 def test_a_stream_takes_16_bytes_at_a_time_with_32_bit_offsets(planned, tmp_path):

@@ -141,7 +141,7 @@ class _Writer:
         return self._code.number(evaluate(size, self.counters))
 
     def write_stage(self, stage: Stage, result: Number, share: _Share) -> None:
-        code, nest, self._stage = self._code, stage.nest, stage
+        code, nest, self._stage, self._is_busy = self._code, stage.nest, stage, share.is_busy
         self._lanes = 1 if stage.vector is None else self._shape.lanes
         self._split(result, stage.kept)
         is_first = share.is_busy & share.member.equals(0)
@@ -221,6 +221,9 @@ class _Writer:
                 return cast(operands[0], item.dtype)
             return FUNCTIONS[item.function](*operands)
         guard = None if item.guard is None else values[item.guard]
+        if isinstance(item, Check) or item.address.lookup is not None:
+            # An idle thread may have read the last row before its owner wrote it.
+            guard = self._is_busy if guard is None else guard & self._is_busy
         if isinstance(item, Check):
             return self._check(item, values[item.value], guard)
         for key in ((item.address.buffer, None), (item.address.buffer, turn)):

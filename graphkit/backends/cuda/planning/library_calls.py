@@ -27,6 +27,8 @@ _ROLES = {
     ir.TransposedConvolution: ("BackwardData", (2, 1, 0)),
     ir.FilterGradient: ("BackwardFilter", (0, 2, 1)),
 }
+#: The heads are a side of cuDNN's grid. It builds a graph for more, which fails only when it runs.
+_MAX_HEADS = 2**16 - 1
 
 
 def library_call(
@@ -43,7 +45,9 @@ def _attention(
     (*stack, queries, width), keys = node.inputs[0].shape, node.inputs[1].shape[-2]
     counts = [evaluate(size, sizes) for size in (ir.product(stack), queries, keys, width)]
     problem = dnn_attention.Problem._make([*counts, node.op.is_causal, node.op.is_back])
-    if "cuDNN's attention" not in chip.libraries or (graph := chip.method_for(problem)) is None:
+    if "cuDNN's attention" not in chip.libraries or problem.layers > _MAX_HEADS:
+        return None
+    if (graph := chip.method_for(problem)) is None:
         return None
     everything = [*buffers, Temporary(graph.get_workspace_size())]
     work = math.prod(counts) // TERMS_PER_ELEMENT
