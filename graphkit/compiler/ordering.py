@@ -22,6 +22,12 @@ def in_running_order(steps: list[Step], program: Program, is_body: bool) -> list
     opaque = [step for step in steps if not isinstance(step.work, (Nest, Product, Whole))]
     pinned = {*program.inputs, *program.outputs, *[x for step in opaque for x in step.reads]}
     for work, reads, writes in order.steps():
+        if isinstance(work, Repeat):  # it names its operands too
+            fixed, sliced = [
+                {inner: names.get(outer, outer) for inner, outer in operands.items()}
+                for operands in (work.fixed, work.sliced)
+            ]
+            work = work._replace(fixed=fixed, sliced=sliced)
         step = Step(work, *[tuple(names.get(x, x) for x in side) for side in (reads, writes)])
         # A transpose that is stored turns out to be a plain copy if its operand lay that way.
         is_view = _is_copy(step) and isinstance(writes[0].op, ir.View)

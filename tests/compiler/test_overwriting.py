@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from tests.compiler.listings import compared
+from tests.compiler.listings import compared, kinds
 
 ROWS = 2**17
 LEARNERS = {
@@ -114,3 +114,20 @@ def test_the_gradients_of_a_deep_network_share_their_memory():
     updates = [k for k, step in enumerate(steps) if step.startswith("loops [40000]")]
     assert len(products) == len(updates) == 6
     assert all(update < product for update, product in zip(updates, products[1:], strict=False))
+
+
+@pytest.mark.parametrize("use", ["fixed", "sliced", "first state", "while_loop", "cond"])
+def test_a_loop_reads_a_table_that_was_overwritten_in_place(use, rng):
+    x = C.input_variable((4, 3), dynamic_axes=[], needs_gradient=True)
+    table = C.scatter(C.scatter(C.tanh(x), [1], x[:1]), [3], x[2:3])
+    y = {
+        "fixed": lambda: C.scan(lambda h, _: (h / 2 + table, None), x, length=3)[0],
+        "sliced": lambda: C.scan(lambda h, row: (h / 2 + row, None), x, table)[0],
+        "first state": lambda: C.scan(lambda h, _: (h / 2 + x, None), table, length=3)[0],
+        "while_loop": lambda: C.while_loop(
+            lambda h: C.reduce_sum(h) < 50, lambda h: h + C.exp(table), x, max_steps=99
+        ),
+        "cond": lambda: C.cond(C.reduce_sum(x) < 50, lambda h: h * table, C.negate, x),
+    }[use]()
+    data = rng.normal(size=(4, 3)).astype("f")
+    assert "Put" in kinds(compared(lambda: [y.eval(data), y.grad(data)]))
