@@ -10,7 +10,7 @@ import types
 import ml_dtypes
 import numpy as np
 
-from graphkit.backends.cuda.libraries import blas, dnn, dnn_attention, native
+from graphkit.backends.cuda.libraries import blas, blas_lt, dnn, dnn_attention, native
 from tests.cuda.simulated import at, on_stream
 
 FAULT = 700
@@ -85,6 +85,59 @@ class Blas(StandIn):
             with np.errstate(all="ignore"):
                 product = np.matmul(*map(as_tf32, operands) if arithmetic == 77 else operands)
             matrices(*c, m, n, False)[...] = product
+
+        return run
+
+
+class BlasLt(StandIn):
+    """It refuses 20 columns."""
+
+    relu = np.maximum
+
+    def __init__(self, driver):
+        self.descriptors = [None]
+        super().__init__(driver, blas_lt.PROTOTYPES)
+
+    def create(self, place, *fields):
+        at(place, 1, np.int64)[0] = len(self.descriptors)
+        self.descriptors.append({"fields": fields})
+
+    def set(self, descriptor, attribute, value, size):
+        self.descriptors[descriptor][attribute] = at(value, 1, f"u{size}").item()
+
+    cublasLtCreate = cublasLtMatmulDescCreate = create
+    cublasLtMatrixLayoutCreate = cublasLtMatmulPreferenceCreate = create
+    cublasLtMatmulDescSetAttribute = cublasLtMatmulPreferenceSetAttribute = set
+
+    def cublasLtMatmulAlgoGetHeuristic(
+        self, handle, operation, a, b, c, d, wish, most, found, count
+    ):
+        at(count, 1, np.int32)[0] = self.descriptors[d]["fields"][1] != 20
+
+    def cublasLtMatmul(self, handle, operation, alpha, *rest):
+        how, (a, b, d) = dict(self.descriptors[operation]), (rest[:2], rest[2:4], rest[7:9])
+        assert (at(alpha, 1, "f")[0], at(rest[4], 1, "f")[0], how["fields"][1]) == (1, 0, 0)
+        assert not any(address % 16 for address in (a[0], b[0], d[0], how[8]))
+        self.driver.calls["tensor cores"] += (
+            how["fields"][0] == 77 or self.descriptors[a[1]]["fields"][0] == 14
+        )
+        self.multiply(how, a, b, d)
+
+    @on_stream
+    def multiply(self, how, a, b, d):
+        def matrix(address, layout, is_transposed=False):
+            kind, rows, columns, leading = self.descriptors[layout]["fields"]
+            size = DTYPES[kind].itemsize
+            memory = self.device(address, ((columns - 1) * leading + rows) * size)
+            found = np.ndarray((rows, columns), DTYPES[kind], memory, 0, (size, leading * size))
+            return found.T if is_transposed else found
+
+        def run():
+            operands = matrix(*a, how[3]).astype("f"), matrix(*b, how[4]).astype("f")
+            with np.errstate(all="ignore"):
+                product = np.matmul(*map(as_tf32, operands) if how["fields"][0] == 77 else operands)
+                product += self.device(how[8], len(product), "f")[:, None]
+            matrix(*d)[...] = {4: product, 6: self.relu(product, 0)}[how[7]]
 
         return run
 
@@ -280,7 +333,7 @@ def as_tf32(x):
 
 
 def install(driver, monkeypatch):
-    stand_ins = {"cublas": Blas, "cudnn": Dnn}
+    stand_ins = {"cublas": Blas, "cublasLt": BlasLt, "cudnn": Dnn}
     monkeypatch.setattr(native, "find", lambda name: stand_ins[name](driver).library)
     monkeypatch.setattr(dnn_attention, "find_frontend", lambda: frontend(driver))
     monkeypatch.setattr(blas, "WORKSPACE_BYTES", 64)

@@ -10,6 +10,8 @@ from graphkit.backends.cuda.trust import trusted
 from tests.cuda import simulated_libraries
 from tests.cuda.test_kernels import assert_like_reference
 
+ALL = {"cuBLAS", "cuBLASLt's bias", "cuBLASLt's ReLU", "cuDNN", "cuDNN's attention"}
+
 
 @pytest.fixture
 def checking(simulator, monkeypatch):
@@ -17,10 +19,11 @@ def checking(simulator, monkeypatch):
 
 
 def test_all_are_checked_and_used(checking, simulator):
-    assert devices.backend(0).gpu.chip.libraries == {"cuBLAS", "cuDNN", "cuDNN's attention"}
+    assert devices.backend(0).gpu.chip.libraries == ALL
     for name in ("Forward", "BackwardData", "BackwardFilter"):
         assert simulator.calls[f"cudnnConvolution{name}"] == 2
     assert simulator.calls["cublasGemmStridedBatchedEx"] == 9
+    assert simulator.calls["cublasLtMatmul"] == 4
     assert simulator.calls["cuDNN's attention"] == 2
 
 
@@ -31,7 +34,7 @@ def test_one_that_rounds_is_left_out(checking, simulator, monkeypatch):
         lambda self, descriptor, _: setattr(self.descriptors[descriptor], "allows_tf32", True),
     )
     with pytest.warns(UserWarning, match="will not use cuDNN"):
-        assert devices.backend(0).gpu.chip.libraries == {"cuBLAS", "cuDNN's attention"}
+        assert devices.backend(0).gpu.chip.libraries == ALL - {"cuDNN"}
 
 
 @pytest.mark.parametrize(("taps", "stride", "calls"), [(3, 1, 1), (2, 1, 0), (3, 3, 0)])
@@ -93,3 +96,29 @@ def test_the_real_frontend_takes_the_graph(is_back, request):
     if request.config.option.gpu:
         graph.validate()
     assert isinstance(graph, cudnn.pygraph)
+
+
+def test_a_relu_that_loses_nan_is_left_out(checking, monkeypatch):
+    monkeypatch.setattr(simulated_libraries.BlasLt, "relu", np.fmax)
+    assert devices.backend(0).gpu.chip.libraries == ALL - {"cuBLASLt's ReLU"}
+
+
+@pytest.mark.parametrize(
+    ("width", "activation", "is_shown", "calls"),
+    [
+        (32, C.relu, False, 1),
+        (32, C.alias, False, 1),
+        (32, C.tanh, False, 0),
+        (32, C.relu, True, 0),
+        (30, C.relu, False, 0),
+        (20, C.relu, False, 0),
+    ],
+)
+@pytest.mark.parametrize("multiply", [C.times, lambda x, w: C.times(x, C.swapaxes(w))])
+def test_epilogues(width, activation, is_shown, calls, multiply, simulator, rng):
+    x, shape = C.input_variable(48), (48, width) if multiply is C.times else (width, 48)
+    product = multiply(x, C.parameter(shape, C.normal(1)))
+    y = activation(product + C.parameter(width, C.normal(1)))
+    f, data = C.combine([y, product] if is_shown else [y]), rng.normal(size=(64, 48)).astype("f")
+    assert_like_reference(C.gpu(0), lambda device: f.eval(data, device=device))
+    assert simulator.calls["cublasLtMatmul"] == calls

@@ -21,7 +21,7 @@ class Chip(NamedTuple):
     processors: int
     #: The names of NVIDIA's libraries that may be called.
     libraries: frozenset[str] = frozenset()
-    #: Asks cuDNN how it would do a convolution, or attention.
+    #: Asks a library how it would do a problem.
     method_for: Any = None
 
     @property

@@ -47,6 +47,13 @@ class Gemm(NamedTuple):
     is_rounded: bool
 
     @property
+    def arithmetic(self) -> int:
+        """cuBLAS's number for the precision that it multiplies in."""
+        if (dtype := self.buffers[0].dtype) == FLOAT64:
+            return _IN_FLOAT64
+        return _IN_TF32 if self.is_rounded and dtype == self.buffers[2].dtype else _IN_FLOAT32
+
+    @property
     def writes(self) -> Sequence[Node]:
         """The result."""
         return self.buffers[2:]
@@ -89,9 +96,7 @@ class Blas:
     def multiply(self, gemm: Gemm, addresses: Sequence[int]) -> None:
         """cuBLAS reads by columns, so it is asked for the transposed product: right, then left."""
         dtype, of_result = gemm.buffers[0].dtype, gemm.buffers[2].dtype
-        number, arithmetic = (
-            (ctypes.c_double, _IN_FLOAT64) if dtype == FLOAT64 else (ctypes.c_float, _IN_FLOAT32)
-        )
+        number = ctypes.c_double if dtype == FLOAT64 else ctypes.c_float
         left, right = [
             (address + x.offset * dtype.itemsize, DATA_TYPES[dtype.name], x.leading, x.stack_stride)
             for address, x in zip(addresses, (gemm.left, gemm.right), strict=False)
@@ -102,6 +107,6 @@ class Blas:
             *(self._handle, gemm.right.is_transposed, gemm.left.is_transposed),
             *(gemm.columns, gemm.rows, gemm.depth, byref(number(1)), *right, *left),
             *(byref(number(0)), *result, gemm.stack),
-            _IN_TF32 if gemm.is_rounded and dtype == of_result else arithmetic,
+            gemm.arithmetic,
             _ANY_ALGORITHM,
         )

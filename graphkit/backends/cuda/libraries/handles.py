@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphkit.backends.cuda.libraries import blas, dnn, dnn_attention, native
+from graphkit.backends.cuda.libraries import blas, blas_lt, dnn, dnn_attention, native
 
 
 class Handles:
@@ -16,6 +16,9 @@ class Handles:
             self._workspace = allocate(blas.WORKSPACE_BYTES)
             self._blas = blas.Blas(library, stream, self._workspace.handle)
             self.names |= {"cuBLAS"}
+        if library and (library := native.find("cublasLt")):
+            self._blas_lt = blas_lt.BlasLt(library, stream, self._workspace.handle)
+            self.names |= {"cuBLASLt's bias", "cuBLASLt's ReLU"}
         if library := native.find("cudnn"):
             self._dnn = dnn.Dnn(library, stream)
             self.names |= {"cuDNN"}
@@ -23,8 +26,10 @@ class Handles:
             self._frontend = dnn_attention.Frontend(frontend, stream)
             self.names |= {"cuDNN's attention"}
 
-    def method_for(self, problem: dnn.Problem | dnn_attention.Problem) -> Any:
-        """How cuDNN does it, or None if it refuses."""
+    def method_for(self, problem: Any) -> Any:
+        """How its library does it, or None if that refuses."""
+        if isinstance(problem, blas_lt.Problem):
+            return self._blas_lt.method_for(problem)
         if isinstance(problem, dnn.Problem):
             return self._dnn.method_for(problem)
         return self._frontend.graph_for(problem)
@@ -33,6 +38,8 @@ class Handles:
         """Put a call on the stream."""
         if isinstance(call, blas.Gemm):
             self._blas.multiply(call, addresses)
+        elif isinstance(call, blas_lt.Affine):
+            self._blas_lt.multiply(call, addresses)
         elif isinstance(call, dnn.Convolve):
             self._dnn.convolve(call, addresses)
         else:

@@ -31,7 +31,7 @@ class Functions:
             kind = MemoryError if status in self._out_of_memory else RuntimeError
             raise kind(f"{name} failed with status {status}.")
 
-    def created(self, name: str) -> ctypes.c_void_p:
+    def created(self, name: str, *arguments: Any) -> ctypes.c_void_p:
         """The handle that a function makes."""
-        self.call(name, ctypes.byref(handle := ctypes.c_void_p()))
+        self.call(name, ctypes.byref(handle := ctypes.c_void_p()), *arguments)
         return handle

@@ -12,7 +12,9 @@ from graphkit.backends.cuda.kernels.put import put_launches
 from graphkit.backends.cuda.kernels.top import top_launch
 from graphkit.backends.cuda.libraries import dnn_attention
 from graphkit.backends.cuda.libraries.blas import Gemm
+from graphkit.backends.cuda.libraries.blas_lt import Affine
 from graphkit.backends.cuda.libraries.dnn import Convolve
+from graphkit.backends.cuda.planning.epilogues import with_epilogues
 from graphkit.backends.cuda.planning.library_calls import IN_LIBRARIES, library_call, plain_steps
 from graphkit.backends.cuda.planning.nests import launches_of, parts_of
 from graphkit.backends.cuda.planning.products import TERMS_PER_ELEMENT, product_launches
@@ -70,12 +72,13 @@ class OnHost(NamedTuple):
     writes: Sequence[Area]
 
 
-Action: TypeAlias = Launch | Gemm | Convolve | dnn_attention.Attend | Loop | OnHost
+Action: TypeAlias = Launch | Gemm | Affine | Convolve | dnn_attention.Attend | Loop | OnHost
 
 
 def actions_of(schedule: Schedule, sizes: Mapping[str, int], chip: Chip) -> list[Action]:
     """In an order in which they can run."""
     items = [x for step in schedule.steps for x in _items(step, sizes, chip)]
+    items = with_epilogues(items, [buffer for buffer, _ in schedule.outputs], sizes, chip)
     joined = with_rows_joined(items, set(schedule.inputs), sizes, chip)
     return [
         y for x in joined for y in (launches_of(x, sizes, chip) if isinstance(x, list) else [x])
