@@ -17,6 +17,7 @@ from graphkit import (
     losses,
     metrics,
     misc,
+    nested,
     onnx,
     ops,
     precision,

@@ -84,6 +84,27 @@ def rotated(x):
     return first * second
 
 
+def backwards(x, checkpoint=None):
+    def step(state, entry):
+        return {"sum": C.sin(state["sum"]) + entry["x"][0] * x}, [state["sum"] * entry["x"][1]]
+
+    final, (ys,) = C.scan(step, {"sum": x}, {"x": [x, x * x]}, checkpoint=checkpoint, reverse=True)
+    return final["sum"] + C.reshape(C.reduce_sum(ys * [[1], [2], [3]], 0), 3)
+
+
+def mapped(model):
+    def run(x):
+        return C.reshape(C.reduce_sum(C.vmap(model)(C.stack([x, 0.5 - x])) * [[1], [2]], 0), 3)
+
+    return run
+
+
+def layered(x):
+    with C.default_options(dtype=F64):
+        layer = L.Dense(1, activation=C.tanh, init=C.normal(1, seed=1))
+    return C.scan(lambda y, _: (y + C.gradients(layer(y), y), None), x, length=2)[0]
+
+
 MODELS = {
     "plain": lambda x: C.softmax(C.tanh(x @ weights(3, 3))) * x,
     "scan": scanned,
@@ -95,6 +116,10 @@ MODELS = {
     "recurrence": recurrent,
     "custom": cubed,
     "custom-tuple": rotated,
+    "reverse": backwards,
+    "layer": layered,
+    "vmap-scan": mapped(scanned),
+    "vmap-while_loop": mapped(grown),
 }
 DATA = np.array([[0.7, -0.4, 1.1], [-0.9, 0.5, 0.2], [6.5, 1.0, -2.0]])
 each_model = pytest.mark.parametrize("model", MODELS)
@@ -475,13 +500,29 @@ def stay(state, _):
         (lambda x: C.scan(stay, x, length=4, checkpoint=True), "checkpoint is a number of steps"),
         (lambda x: C.scan(stay, x, length=2.0), "length is a number of steps"),
         (lambda x: C.while_loop(C.reduce_sum, C.sin, x, None), "max_steps is a number of steps"),
-        (lambda x: C.scan(stay, {"a": x}, length=2), "init must be .* has a dict"),
-        (lambda x: C.scan(stay, ((x, x), x), length=2), "init must be .* has a nested tuple"),
-        (lambda x: C.while_loop(C.reduce_sum, lambda s: None, x, 2), "next state .* has None"),
-        (lambda x: C.scan(lambda s, _: s, (x, x), length=2), r"A step returns \(state, y\)"),
+        (
+            lambda x: C.scan(lambda s, _: ({"b": x}, None), {"a": x}, length=2),
+            r"keys \['b'\], where a dict with the keys \['a'\] is needed",
+        ),
+        (
+            lambda x: C.scan(lambda s, _: ((x, x), None), ((x, x), x), length=2),
+            r"one value at \[0\], where a tuple of 2",
+        ),
+        (lambda x: C.while_loop(C.reduce_sum, lambda s: None, x, 2), "next state has None"),
+        (lambda x: C.scan(lambda s, _: s, (x, x), length=2), r"pair \(state, y\) has one value"),
+        (lambda x: C.vmap(C.sin, 1)(x), r"no axis 1 for vmap"),
+        (lambda x: C.vmap(C.sin, None)(x), "an operand with an axis"),
+        (lambda x: C.vmap(C.sin, (0, 0))(x), r"in_axes has \(0, 0\) for a tuple of 1"),
+        (lambda x: C.vmap(C.sin, 0.0)(x), "numbers of static axes"),
+        (lambda x: C.vmap(C.sin, 0, 2)(x), "2 in out_axes"),
+        (lambda x: C.vmap(C.plus)(x, [1, 2]), r"one length .* not \[3, 2\]"),
+        (lambda x: C.vmap(lambda x: None)(x), "must return"),
+        (lambda x: C.apply(x * weights(3), [x, x]), "each of the 1 in model.parameters"),
+        (lambda x: C.apply(x * weights(3), [x[:2]]), r"a value of shape \(2,\)"),
+        (lambda x: C.apply(x * weights(3), {weights(3): x}), "not a parameter of the model"),
         (lambda x: C.cond(1, x, x), "branches are functions"),
-        (lambda x: C.gradients(x, []), "an empty list"),
-        (lambda x: C.jvp(x, [x], []), "1 values, but 0 tangents"),
+        (lambda x: C.gradients(x, []), "but got none"),
+        (lambda x: C.jvp(x, [x], []), "tangents has a tuple of 0"),
         (lambda x: C.jacobian([x, x], x), "takes one value"),
         (lambda x: C.numba_op(double, [2, 3])(x), r"double\(x, out\) .* 1 inputs and 2 outputs"),
         (lambda x: C.numba_op(double, 3)(), "at least one input"),

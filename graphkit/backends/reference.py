@@ -41,7 +41,7 @@ class _Interpreted(Executable):
             for node, op in zip(order, ops, strict=True):
                 operands = [values[operand] for operand in node.inputs]
                 if node in loops:
-                    values[node] = loops[node](operands)
+                    values[node] = loops[node](operands, callbacks)
                 else:
                     values[node] = _apply(op, node, operands, arrays, callbacks)
                 for operand in node.inputs:
@@ -93,12 +93,12 @@ def call_native(call: ir.NativeCall, inputs: list[np.ndarray], results: list[np.
 
 def _loop(
     scan: ir.Node, parts: list[ir.Node], sizes: Mapping[str, int]
-) -> Callable[[list[np.ndarray]], dict[ir.Op, np.ndarray]]:
+) -> Callable[..., dict[ir.Op, np.ndarray]]:
     turn = _Interpreted(body_of(scan, parts), []).for_sizes(sizes)
     steps = range(evaluate(scan.op.length, sizes))[:: -1 if scan.op.is_reversed else 1]
     first, last = len(scan.op.updates), len(scan.op.updates) + scan.op.sliced
 
-    def run(operands: list[np.ndarray]) -> dict[ir.Op, np.ndarray]:
+    def run(operands: list[np.ndarray], callbacks: Sequence[Callback]) -> dict[ir.Op, np.ndarray]:
         states = [np.array(state) for state in operands[:first]]
         stacks = {
             part.op: np.zeros(_with_sizes(part.shape, sizes), part.dtype)
@@ -111,7 +111,7 @@ def _loop(
                     continue
                 break
             slices = [operand[step, ...] for operand in operands[first:last]]
-            values = turn([*states, *slices, *operands[last:]], ())
+            values = turn([*states, *slices, *operands[last:]], callbacks)
             for stack, value in zip(stacks.values(), values, strict=True):
                 stack[step] = value
         return stacks | {ir.Final(number): state for number, state in enumerate(states)}

@@ -10,19 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphkit import ir
+from graphkit.graph.function import Function, as_function
 from graphkit.graph.lower import OperationNode, Role, Tensor, repeated_along
 from graphkit.graph.nodes import (
     CloneMethod,
     Cloner,
+    Combine,
     Stored,
     Takes,
     Variable,
     as_operands,
-    flatten_outputs,
     serial_numbers,
     sources_of,
 )
 from graphkit.graph.operation import operation
+from graphkit.graph.structures import is_leaf, rebuilt
 
 
 @operation("Argument/argument", takes=Takes.A_MIX)
@@ -35,15 +37,11 @@ def argument(value: Any, *like: Variable) -> Variable:
     return _argument(value, *like).output
 
 
-def as_tuple(values: Any) -> tuple[list[Any], bool]:
-    """A value or a tuple of them as a list, and whether there was a tuple."""
-    items = flatten_outputs(values if isinstance(values, (tuple, list)) else [values])
-    return items, isinstance(values, (tuple, list)) or len(items) > 1
-
-
-def like_given(variables: Sequence[Any], is_tuple: bool, given: Any = None) -> Any:
-    """The reverse of `as_tuple`. If `given` was a named tuple, so is the result."""
-    return getattr(given, "_make", tuple)(variables) if is_tuple else variables[0]
+def functions_like(model: Any, node: Function) -> Any:
+    """A function for each output of a node, in the structure of `model`."""
+    if is_leaf(model):
+        return node
+    return rebuilt(model, [as_function(Combine([output], "")) for output in node.outputs])
 
 
 def _origins(variable: Variable) -> Sequence[Variable]:
@@ -65,9 +63,9 @@ def _check_derivative(node: Any, is_outside: Callable[[Variable], bool]) -> None
     earlier = [y for x in reached if is_outside(x) for y in _origins(x)]
     if not wrt.isdisjoint(ir.postorder(earlier, _origins)):
         raise ValueError(
-            f"{node.label} ({node.origin}) is inside a loop, a branch or a gradient rule, but part "
-            "of the way from its variable to its value was built outside. Build that part inside "
-            "too, or take the derivative outside. To hold the part constant, apply "
+            f"{node.label} ({node.origin}) is inside a loop, branch, vmap or gradient rule, but "
+            "part of the way from its variable to its value was built outside. Build that part "
+            "inside too, or take the derivative outside. To hold the part constant, apply "
             "C.stop_gradient to it."
         )
 
@@ -88,8 +86,9 @@ class Body:
         return variables
 
     def has_made(self, variable: Variable) -> bool:
-        """Whether a variable is the result of a node that the callbacks built."""
-        return variable.producer is not None and variable.serial >= self._start
+        """Whether a variable is in, or the result of, a node that the callbacks built."""
+        is_computed = variable.producer is not None or variable.binding is not None
+        return is_computed and variable.serial >= self._start
 
     def close(self) -> None:
         """Have each value from outside enter through an argument too. Parameters need none."""
@@ -99,7 +98,9 @@ class Body:
 
         reached = ir.postorder(self.results, lambda x: () if is_outside(x) else x.producer.inputs)  # type: ignore[union-attr]
         outside = [x for x in reached if is_outside(x) and not isinstance(x, Stored)]
-        for variable in reached:
+        for variable in ir.postorder(
+            self.results, lambda x: () if is_outside(x) else sources_of(x)
+        ):
             if not is_outside(variable):
                 _check_derivative(variable.producer, is_outside)
         entering = {x: argument(x) for x in outside if x not in self.arguments}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,8 @@ class UserFunction(Function):
 
     To be saved and loaded, it defines `deserialize`, and `serialize` if it has any settings.
 
-    Sequences come and go as lists of arrays.
+    Sequences come and go as lists of arrays. In a loop or a recurrence it is called for each step,
+    and in a `vmap` for each entry.
     """
 
     def __init__(
@@ -105,6 +106,19 @@ def user_function(user_func: UserFunction) -> Function:
     return as_function(user_func.root_node)
 
 
+class _Use(NamedTuple):
+    """A program may lower one node several times, as it does the condition of a loop."""
+
+    node: GraphNode
+    number: int
+
+
+def _lengths_of(x: Tensor) -> ir.Node:
+    """In a recurrence, a function gets one step of every sequence, as in CNTK."""
+    lengths = x.steps.lengths
+    return lengths if x.steps.current is None else ir.full(lengths.shape, 1, lengths.dtype)
+
+
 class _UserNode(Computation):
     """The node of a `UserFunction`. It gets its outputs once the user's constructor has run."""
 
@@ -140,15 +154,19 @@ class _UserNode(Computation):
     def lower(self, lowering: Lowering) -> None:
         operands = [lowering.result(variable) for variable in self.inputs]
         with self.explaining_errors(operands):
-            if lowering.step is not None:
-                raise ShapeError("is Python code, which cannot run inside a compiled recurrence.")
             models = [self._model_for(variable, operands) for variable in self.outputs]
-        lengths = {x.axes[1]: x.steps.lengths for x in operands if x.is_sequence}
+        lengths = {x.axes[1]: _lengths_of(x) for x in operands if x.is_sequence}
         nodes = [*[operand.node for operand in operands], *lengths.values()]
         types = tuple(model.node.type for model in models)
-        forward = functools.partial(self._forward, [x.shape for x in nodes], types, list(lengths))
-        position = lowering.add_host_functions(forward, self._backward)
-        results = ir.results_of(ir.HostCall(position, types, True)(*nodes))
+        use = _Use(self, sum(x.node is self for x in lowering.python_calls))
+        lowering.python_calls[use] = lowering.is_training or lowering.step is None
+        signature = [x.shape for x in nodes], types, list(lengths)
+        position = lowering.add_host_functions(
+            functools.partial(self._forward, use, lowering.python_calls, *signature),
+            functools.partial(self._backward, use),
+        )
+        step = ir.literal(0, ir.INT64) if lowering.step is None else lowering.step
+        results = ir.results_of(ir.HostCall(position, types, True)(step, *nodes))
         for variable, model, node in zip(self.outputs, models, results, strict=True):
             lowering.tensors[variable] = model.holding(ir.cast(node, working_dtype(node.dtype)))
 
@@ -171,13 +189,17 @@ class _UserNode(Computation):
 
     def _forward(
         self,
+        use: _Use,
+        is_kept: Mapping[_Use, bool],
         shapes: list[ir.Shape],
         types: Sequence[TensorType],
         axes: list[Axis],
         memory: dict[Any, Any],
+        step: np.ndarray,
         *arrays: np.ndarray,
     ) -> Sequence[np.ndarray]:
-        if self not in memory:  # `backward` replays a pass without running the user's code again
+        # A gradient replays a pass without running the user's code again.
+        if (key := (use, step.item())) not in memory:
             lengths = dict(zip(axes, arrays[len(self.inputs) :], strict=True))
             given = tuple(self._for_user(self.inputs, arrays, lengths))
             arguments, retained = given[0] if len(given) == 1 else given, set(self.outputs)
@@ -201,11 +223,13 @@ class _UserNode(Computation):
                 self._checked(x, filled[x], [sizes.get(n, n) for n in shape], lengths, "forward")
                 for x, (shape, _) in zip(self.outputs, types, strict=True)
             ]
-            memory[self] = state, results, [array.shape for array in arrays], lengths
-        return memory[self][1]
+            memory[key] = state, results, [array.shape for array in arrays], lengths
+        return (memory[key] if is_kept[use] else memory.pop(key))[1]
 
-    def _backward(self, memory: dict[Any, Any], token: Any, *seeds: np.ndarray) -> list[np.ndarray]:
-        state, _, shapes, lengths = memory[self]
+    def _backward(
+        self, use: _Use, memory: dict[Any, Any], token: Any, step: np.ndarray, *seeds: np.ndarray
+    ) -> list[np.ndarray]:
+        state, _, shapes, lengths = memory[use, step.item()]
         given = self._for_user(self.outputs, seeds, lengths)
         roots = given[0] if len(given) == 1 else dict(zip(self.outputs, given, strict=True))
         if len(self.inputs) == 1:

@@ -8,7 +8,8 @@ import typing
 
 from graphkit.ir.attention import Attention, AttentionGradient, attention_weights
 from graphkit.ir.autodiff import gradients, tangents
-from graphkit.ir.bodies import with_gradient
+from graphkit.ir.batching import batched
+from graphkit.ir.bodies import hole, with_gradient
 from graphkit.ir.comparisons import (
     Stretch,
     broadcast_size,
@@ -134,6 +135,7 @@ from graphkit.ir.primitives.views import (
 )
 from graphkit.ir.primitives.windows import Window, Windows, slide
 from graphkit.ir.program import Program
+from graphkit.ir.rewrite import substituted, with_sizes
 from graphkit.ir.running_totals import RunningSum, running_total
 from graphkit.ir.sizes import Shape, Size, product, symbol
 from graphkit.ir.softmax import LogSoftmax, LogSumExp, Softmax, log_of_sum_of_exp

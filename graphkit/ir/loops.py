@@ -12,7 +12,7 @@ from graphkit.ir.convolution import Convolution
 from graphkit.ir.floats import is_float
 from graphkit.ir.node import BOOL, Node, Op, ShapeError, TensorType, postorder, toposort
 from graphkit.ir.primitives.elementwise import Elementwise
-from graphkit.ir.primitives.external import HostCall, Part
+from graphkit.ir.primitives.external import Collective, Part
 from graphkit.ir.primitives.indexing import Gather
 from graphkit.ir.primitives.reductions import MatMul, Reduce, matmul, transpose_matrix
 from graphkit.ir.primitives.sources import Input
@@ -127,8 +127,8 @@ class Loop:
         ]
         operands = self._first | slices | kept
         closed, outside = close(list(operands), roots)
-        if any(isinstance(node.op, HostCall) for node in toposort(closed)):
-            raise ShapeError("cannot call a UserFunction or other ranks from inside a loop.")
+        if any(isinstance(node.op, Collective) for node in toposort(closed)):
+            raise ShapeError("cannot call other ranks from inside a loop.")
         updates, inner = tuple(closed[: len(self._first)]), closed[len(self._first) :]
         op = Scan(self.length, self.is_reversed, updates, len(slices), self._can_stop)
         scan = op(*operands.values(), *outside)

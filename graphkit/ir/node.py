@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -90,6 +90,10 @@ class Op:
     def map_attributes(self, change: Callable[[Any], Any]) -> Op:
         """The same kind of op with `change` applied to each attribute."""
         return type(self)(*map(change, self._key[1:]))
+
+    def replacing(self, **attributes: Any) -> Self:
+        """The same kind of op with other values for some attributes."""
+        return type(self)(*[attributes.get(name, getattr(self, name)) for name in self._fields])
 
 
 def common_dtype(*nodes: Node) -> np.dtype:

@@ -65,7 +65,7 @@ def with_precision(program: Program, precision: str, exact: Sequence[Node] = ())
         op, operands = node.op, [new[x] for x in node.inputs]
         if isinstance(op, Scan):
             updates = tuple(new[x] for x in op.updates)
-            return Scan(op.length, op.is_reversed, updates, op.sliced, op.can_stop)(*operands)
+            return op.replacing(updates=updates)(*operands)
         if isinstance(op, Stacked):
             return Stacked(new[op.value])(*operands)
         if node in kept:

@@ -1,10 +1,12 @@
-"""The one driver that applies rewrite rules to a graph."""
+"""The one driver that applies rewrite rules to a graph, and plain substitution."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from graphkit.ir.node import Composite, Node, Op
+from graphkit.ir.node import Composite, Node, Op, postorder
+from graphkit.ir.sizes import Polynomial, Size, evaluate
 
 #: States one fact: an equal node that is in some way simpler, or None where it does not apply.
 Rule = Callable[[Node], Node | None]
@@ -74,3 +76,37 @@ def expand_composite(node: Node) -> Node:
 #: Leaves only primitives.
 EXPAND_COMPOSITES = Rules()
 EXPAND_COMPOSITES.on(Composite)(expand_composite)
+
+
+def substituted(
+    roots: Sequence[Node],
+    replacements: Mapping[Node, Node],
+    change: Callable[[Op], Op] = lambda op: op,
+) -> list[Node]:
+    """`roots`, computed from other nodes, and perhaps by changed ops."""
+    new = dict(replacements)
+    for node in postorder(roots, lambda x: () if x in replacements else x.inputs):
+        if node not in new:
+            new[node] = change(node.op)(*[new[x] for x in node.inputs])
+    return [new[root] for root in roots]
+
+
+def with_sizes(
+    roots: Sequence[Node], replacements: Mapping[Node, Node], sizes: Mapping[str, Size]
+) -> list[Node]:
+    """The same, with values for some symbols, in the bodies of loops too."""
+    in_bodies: dict[Node, Node] = {}
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, Node):
+            for node in postorder([item], lambda x: () if x in in_bodies else x.inputs):
+                if node not in in_bodies:
+                    in_bodies[node] = changed(node.op)(*[in_bodies[x] for x in node.inputs])
+            return in_bodies[item]
+        if isinstance(item, tuple):
+            return getattr(item, "_make", tuple)(map(changed, item))
+        if isinstance(item, Op):
+            return item.map_attributes(changed)
+        return evaluate(item, sizes) if isinstance(item, Polynomial) else item
+
+    return substituted(roots, replacements, changed)

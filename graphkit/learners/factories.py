@@ -18,7 +18,8 @@ from graphkit.learners.schedules import (
     learning_parameter_schedule_per_sample,
     momentum_as_time_constant_schedule,
 )
-from graphkit.learners.standard import Options, StandardLearner
+from graphkit.learners.standard import StandardLearner
+from graphkit.learners.update import Options
 
 __all__ = [
     "adadelta",

@@ -10,7 +10,9 @@ from graphkit.graph.lower import Lowering
 from graphkit.graph.nodes import Parameter, Variable, is_symbolic
 from graphkit.graph.run import Plan
 from graphkit.ir import Node
+from graphkit.learners.in_graph import LearnerState, first_state, stepped
 from graphkit.learners.schedules import IGNORE, TrainingSchedule, as_schedule
+from graphkit.learners.update import Update
 
 __all__ = ["Learner"]
 
@@ -114,6 +116,44 @@ class Learner:
             plan.run(gradients)
             self._finish(training_sample_count, is_sweep_end)
         return True
+
+    def initial_state(self, parameters: Any = None) -> LearnerState:
+        """The state before a first `step`, for its own parameters or for a structure of others."""
+        given = self._parameters if parameters is None else parameters
+        return first_state(self._as_function(), given)
+
+    def step(
+        self,
+        parameters: Any,
+        gradients: Any,
+        state: LearnerState,
+        sample_count: Any = 1,
+        is_sweep_end: Any = False,
+        learning_rate: Any = None,
+    ) -> tuple[Any, LearnerState]:
+        """`update` as a graph, for a loop or a `vmap`: it gives the next parameters and state.
+
+        The learner and its own parameters do not change. The gradients are summed over
+        `sample_count` samples, which the schedules count. A `learning_rate`, which may be a
+        variable, takes the place of the schedule's value.
+
+        >>> w = C.parameter(init=[8])
+        >>> learner = C.sgd([w], lr=0.25)
+        >>> def descend(now, _):
+        ...     w, state = now
+        ...     return learner.step(w, C.gradients(w * w, w), state), None
+        >>> (trained, _), _ = C.scan(descend, (w, learner.initial_state()), length=3)
+        >>> trained.eval()
+        array([1.], dtype=float32)
+        """
+        scalars = sample_count, is_sweep_end, learning_rate
+        return stepped(self._as_function(), self._rate, parameters, gradients, state, scalars)
+
+    def _as_function(self) -> Update:
+        raise TypeError(
+            f"a {self._kind} learner changes values in place, so it has no step for a graph. "
+            "Use one of the standard learners, or write the update with ordinary operations."
+        )
 
     def create_checkpoint(self) -> dict[str, Any]:
         """A copy of its state: progress, the rate's schedule, momenta and running averages."""

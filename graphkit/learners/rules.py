@@ -1,35 +1,40 @@
 """Internal: the arithmetic of each learner.
 
-A rule has two halves. `numbers` runs in Python before each step, in double precision, and works out
-the scalars that change with the schedules. `step` builds the update of one parameter from those
-scalars, so that new values compile nothing. State starts at zero.
+A rule has two halves. `numbers` works out, in double precision, the scalars that change with the
+schedules. `step` builds the update of one parameter from those scalars, so that new values compile
+nothing. State starts at zero. Saved models know a rule and its fields by their names.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from graphkit import ir
 from graphkit.ir import Node
+from graphkit.learners.scalars import LookUp, Scalar, bisected, power, sqrt
 from graphkit.learners.schedules import TrainingSchedule
 
 
 class Progress(NamedTuple):
     """Where training stands before a step."""
 
-    sample_count: int
-    samples_seen: int
-    sweeps: int
+    sample_count: Scalar
+    samples_seen: Scalar
+    sweeps: Scalar
     #: The number of this update, from 1.
-    update: int
+    update: Scalar
     #: What `numbers` gave for the last update; empty before the first.
-    previous: Sequence[float]
+    previous: Sequence[Scalar]
+    look_up: LookUp = bisected
 
-    def decay(self, schedule: TrainingSchedule) -> float:
+    def value_of(self, schedule: TrainingSchedule) -> Scalar:
+        """What a schedule has come to."""
+        return schedule._at(self.samples_seen, self.sweeps, self.look_up)
+
+    def decay(self, schedule: TrainingSchedule) -> Scalar:
         """The share of the past that a momentum keeps over this minibatch."""
-        value, size = schedule._at(self.samples_seen, self.sweeps), schedule._reference_size
-        return math.pow(value, self.sample_count / size) if size else value
+        value, size = self.value_of(schedule), schedule._reference_size
+        return power(value, self.sample_count / size) if size else value
 
 
 Nodes: TypeAlias = Sequence[Node]
@@ -42,8 +47,13 @@ class Rule:
     state_count = 0
     #: The share of each parameter that a step at a rate of 1 takes away.
     weight_decay = 0.0
+    #: Whether it reads the last of its previous numbers.
+    remembers = False
 
-    def numbers(self, progress: Progress) -> Sequence[float]:
+    def require_valid_schedules(self) -> None:
+        """Raise now what `numbers` would at some step, since a graph cannot."""
+
+    def numbers(self, progress: Progress) -> Sequence[Scalar]:
         """The scalars for the next step."""
         return ()
 
@@ -70,7 +80,7 @@ class Momentum(Rule):
     looks_ahead: bool
     state_count = 1
 
-    def numbers(self, progress: Progress) -> Sequence[float]:
+    def numbers(self, progress: Progress) -> Sequence[Scalar]:
         decay = progress.decay(self.momentum)
         return decay, 1 - decay if self.unit_gain else 1
 
@@ -103,7 +113,7 @@ class RmsProp(Rule):
     need_ave_multiplier: bool
     state_count = 3
 
-    def numbers(self, progress: Progress) -> Sequence[float]:
+    def numbers(self, progress: Progress) -> Sequence[Scalar]:
         gamma, *rest = self.settings
         return progress.update, 1 - gamma, *rest
 
@@ -128,8 +138,9 @@ class FsAdaGrad(Rule):
     variance_momentum: TrainingSchedule
     unit_gain: bool
     state_count = 2
+    remembers = True
 
-    def numbers(self, progress: Progress) -> Sequence[float]:
+    def numbers(self, progress: Progress) -> Sequence[Scalar]:
         decay, kept = progress.decay(self.momentum), progress.decay(self.variance_momentum)
         smoothed_count = progress.previous[-1] if progress.previous else 0
         smoothed_count = kept * smoothed_count + (1 - kept) * progress.sample_count
@@ -146,6 +157,11 @@ class FsAdaGrad(Rule):
         return [rate * mean, ir.select(decay > 0, mean, state[0]), squares]
 
 
+def _require_momenta(decay: float, kept: float) -> None:
+    if not (0 <= decay < 1 and 0 <= kept <= 1):
+        raise ValueError(f"adam needs momenta from 0 to below 1, not {decay} and {kept}.")
+
+
 @dataclass
 class Adam(Rule):
     """A running mean of the gradient over its running root mean square, or for Adamax its peak."""
@@ -157,12 +173,18 @@ class Adam(Rule):
     is_adamax: bool
     state_count = 2
 
-    def numbers(self, progress: Progress) -> Sequence[float]:
+    def require_valid_schedules(self) -> None:
+        for extreme in (min, max):
+            _require_momenta(
+                extreme(self.momentum._values), extreme(self.variance_momentum._values)
+            )
+
+    def numbers(self, progress: Progress) -> Sequence[Scalar]:
         decay, kept = progress.decay(self.momentum), progress.decay(self.variance_momentum)
-        if not (0 <= decay < 1 and 0 <= kept <= 1):
-            raise ValueError(f"adam needs momenta from 0 to below 1, not {decay} and {kept}.")
-        correction = 1 if self.is_adamax else math.sqrt(1 - kept**progress.update)
-        correction /= 1 - decay**progress.update
+        if not isinstance(progress.update, Node):
+            _require_momenta(decay, kept)
+        correction = 1 if self.is_adamax else sqrt(1 - power(kept, progress.update))
+        correction /= 1 - power(decay, progress.update)
         return decay, 1 - decay if self.unit_gain else 1, 1 - kept, correction, self.epsilon
 
     def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
@@ -182,11 +204,11 @@ class AdamW(Adam):
 
     weight_decay: float = 0.0
 
-    def numbers(self, progress: Progress) -> Sequence[float]:
+    def numbers(self, progress: Progress) -> Sequence[Scalar]:
         *others, epsilon = super().numbers(progress)
         # This epsilon is added after the correction of the bias, and that of CNTK's Adam before.
         kept = progress.decay(self.variance_momentum)
-        return *others, epsilon * math.sqrt(1 - kept**progress.update)
+        return *others, epsilon * sqrt(1 - power(kept, progress.update))
 
 
 @dataclass
@@ -197,7 +219,7 @@ class AdaDelta(Rule):
     epsilon: float
     state_count = 2
 
-    def numbers(self, progress: Progress) -> Sequence[float]:
+    def numbers(self, progress: Progress) -> Sequence[Scalar]:
         return 1 - self.rho, self.epsilon
 
     def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
@@ -205,3 +227,8 @@ class AdaDelta(Rule):
         squares = _blend(state[0], g * g, weight)
         step = g * ir.sqrt((state[1] + epsilon) / (squares + epsilon))
         return [rate * step, squares, _blend(state[1], step * step, weight)]
+
+
+RULES = {
+    x.__name__: x for x in (Rule, Momentum, AdaGrad, RmsProp, FsAdaGrad, Adam, AdamW, AdaDelta)
+}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import copy
 import enum
 import itertools
@@ -11,6 +10,8 @@ import numbers
 from typing import Any
 
 import numpy as np
+
+from graphkit.learners.scalars import LookUp, Scalar, bisected, cos, where
 
 __all__ = [
     "IGNORE",
@@ -77,20 +78,21 @@ class TrainingSchedule:
     def __getitem__(self, count: int) -> float:
         return self._at(count, count)
 
-    def _at(self, samples: int, sweeps: int) -> float:
-        if samples < self._warmup_samples:
-            factor = self._start_factor + (1 - self._start_factor) * samples / self._warmup_samples
-            return factor * self._after_warmup(0)
-        if not self._ends:
-            return self._values[0]
-        return self._after_warmup(samples - self._warmup_samples if self.epoch_size else sweeps)
+    def _at(self, samples: Scalar, sweeps: Scalar, look_up: LookUp = bisected) -> Scalar:
+        value, rise = self._values[0], self._warmup_samples
+        if self._ends:
+            value = self._after_warmup(samples - rise if self.epoch_size else sweeps, look_up)
+        if not rise:
+            return value
+        factor = self._start_factor + (1 - self._start_factor) * samples / rise
+        return where(samples < rise, factor * self._after_warmup(0, bisected), value)
 
-    def _after_warmup(self, count: int) -> float:
-        stage = bisect.bisect_right(self._ends, count)
-        if not self._is_cosine or stage == len(self._ends):
-            return self._values[stage]
+    def _after_warmup(self, count: Scalar, look_up: LookUp) -> Scalar:
+        if not self._is_cosine:
+            return look_up(count, self._ends, self._values)
         (first, last), (length,) = self._values, self._ends
-        return last + (first - last) * math.cos(math.pi / 2 * count / length) ** 2
+        glide = cos(math.pi / 2 * count / length)
+        return where(count < length, last + (first - last) * (glide * glide), last)
 
     def _stage_of(self, value: float) -> object:
         """One of its values as it is; one on the way between them, only to a tenth of the peak."""

@@ -4,8 +4,10 @@ from inspect import ismodule as _ismodule
 
 from graphkit.graph import upward as _upward
 from graphkit.ops import functions, sequence
+from graphkit.ops.control.applying import *
 from graphkit.ops.control.derivatives import *
 from graphkit.ops.control.loops import *
+from graphkit.ops.control.mapping import *
 from graphkit.ops.control.numba_ops import *
 from graphkit.ops.formulas import tracing as _formulas
 from graphkit.ops.formulas.tracing import *

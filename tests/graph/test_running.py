@@ -149,10 +149,10 @@ def test_a_user_function_between_compiled_operations(cube, backend):
     assert_allclose(f.grad(X), 6 * (X + 1) ** 2)
 
 
-def test_a_user_function_is_refused_in_the_loop_of_a_jacobian(backend):
+def test_a_user_function_has_a_jacobian(backend):
     x = C.input_variable(3)
-    with pytest.raises(C.ShapeError, match="UserFunction"):
-        C.jacobian(C.user_function(Cube([x])), x).eval(X)
+    found = C.jacobian(C.user_function(Cube([x])), x).eval(X)
+    assert_allclose(found, 3 * X[:, None] ** 2 * np.eye(3))
 
 
 def test_a_user_function_of_the_wrong_shape_is_named(backend):

@@ -15,6 +15,7 @@ from graphkit.graph.lower.lowering import Computation, Lowering, Question, new_r
 from graphkit.graph.lower.operation_node import OperationNode
 from graphkit.graph.lower.recurrence import advance, delayed, turn_of
 from graphkit.graph.lower.sparse_rows import is_mostly_sparse, looked_up
+from graphkit.graph.lower.statistics import BodyLoop, Statistics
 from graphkit.graph.lower.tensor import (
     BATCH,
     MAX_RANK,

@@ -96,7 +96,7 @@ class Context(NamedTuple):
 
     def latest_operand(self, position: int) -> Node:
         """A parameter's or constant's value after what this run has written to it so far."""
-        return self.lowering.latest(self._storage(position))
+        return (self.lowering.statistics or self.lowering).latest(self._storage(position))
 
     def random_uniform(self, shape: Shape, dtype: np.dtype, seed: int | None) -> Node:
         """Fresh numbers strictly between 0 and 1 on every run."""
@@ -110,11 +110,7 @@ class Context(NamedTuple):
 
     def overwrite_operand(self, position: int, value: Node) -> None:
         """Have the run end by giving a parameter or constant a new value."""
-        if self.lowering.step is not None:
-            raise ShapeError(
-                "cannot change a parameter or constant from inside a loop or a branch."
-            )
-        self.lowering.write(self._storage(position), value)
+        (self.lowering.statistics or self.lowering).write(self._storage(position), value)
 
     def _storage(self, position: int) -> Buffer:
         target = self.node.inputs[position].resolved()

@@ -69,6 +69,8 @@ class Lowering:
         #: The buffers that the program uses in place. Their slots follow those of the fed inputs.
         self.residents: dict[Buffer, Node] = {}
         self.host_functions: list[HostFunction] = []
+        #: For each use of a `UserFunction`, whether a gradient may ask for what its calls gave.
+        self.python_calls: dict[Any, bool] = {}
         self.questions: list[Question] = []
         #: By its symbol, the limit of each loop whose turns may be counted before the program runs.
         #: It is None if nobody will count them, as in an exported file.
@@ -77,8 +79,10 @@ class Lowering:
         self.assumed: set[Size] = set()
         #: The number of samples in a minibatch: a size, or a node if it depends on the data.
         self.sample_count: Size | Node = 1
-        #: The current step, while the body of a loop is being lowered.
+        #: The current step or entry, while the body of a loop or a `vmap` is being lowered.
         self.step: Node | None = None
+        #: The `Statistics` of that body.
+        self.statistics: Any = None
         #: For each node with a state, such as `past_value`, what a later minibatch continues from.
         self.carried: dict[GraphNode, Node] = {}
         #: For each that is continued: the inputs that say which sequences are, and with what.

@@ -239,6 +239,8 @@ class OperationNode(Computation):
         self._dtype = self._agree_on_dtype() or FLOAT32
         outer = self.inputs[: len(self.inputs) - self.body_results]
         operands = self._converted([lowering.tensors[x] for x in outer])
+        if self.operation.role is Role.DIFFERENTIATES:
+            lowering.python_calls.update(dict.fromkeys(lowering.python_calls, True))
         with self.explaining_errors(() if self.body_results else operands):
             is_laid_out = any(isinstance(x.node.op, InParts) for x in operands)
             spread = upward.compute_on_parts(self, operands, lowering) if is_laid_out else None

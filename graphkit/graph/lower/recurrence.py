@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from graphkit import ir
 from graphkit.graph.lower.lowering import Lowering
 from graphkit.graph.lower.sparse_rows import with_rows_moved
+from graphkit.graph.lower.statistics import BodyLoop
 from graphkit.graph.lower.tensor import Steps, Tensor, per_step, take_steps
 from graphkit.graph.nodes import (
     GraphNode,
@@ -79,7 +80,7 @@ def lower_cycle(lowering: Lowering, cycle: Sequence[Variable]) -> None:
     with delays[0].explaining_errors():
         whole = _sequence_to_follow(delays, outside)
     (batch, padded), axis = whole.dynamic_shape, whole.whole_steps
-    loop = ir.Loop(padded, is_reversed=delays[0].delay < 0)
+    loop = BodyLoop(lowering, padded, is_reversed=delays[0].delay < 0)
     now = turn_of(loop)
     in_loop = (whole.axes[0], Steps(axis.name, axis.lengths, current=now))
 

@@ -84,7 +84,8 @@ def clone_graph(
     """The clone of the graph under `root`, and the cloner that knows each variable's clone.
 
     As in CNTK, a substitute that is built on something that gets copied is cloned too, and joins
-    the copy there. So an actor put into its critic goes on sharing the critic's input.
+    the copy there. So an actor put into its critic goes on sharing the critic's input. But one
+    that would then be computed from itself, such as a weight after a gradient step, stays as it is.
     """
     reached = _down_to(substitutions, root.outputs)
     copied = {x for x in reached if method is not CloneMethod.share or not isinstance(x, Stored)}
@@ -94,7 +95,11 @@ def clone_graph(
         for old in reached
         if old in substitutions
     }
-    gaps = {old: new_placeholder(old.name) for old in joints if joints[old]}
+    gaps = {
+        old: new_placeholder(old.name)
+        for old, found in joints.items()
+        if found and not _are_computed_from(old, found)
+    }
     cloner = Cloner(method, {**substitutions, **gaps})
     clone = cloner.root(root)
     for old in gaps:
@@ -103,6 +108,13 @@ def clone_graph(
     if gaps:
         replace_placeholders(clone, {gap: cloner.clones[old] for old, gap in gaps.items()})
     return clone, cloner
+
+
+def _are_computed_from(source: Variable, variables: Sequence[Variable]) -> bool:
+    """Through a delay does not count, as that makes a recurrence. A parameter is in none."""
+    return source in ir.postorder(
+        variables, sources_of if isinstance(source, Stored) else undelayed_sources
+    )
 
 
 def _down_to(ends: Container[Variable], variables: Sequence[Variable]) -> list[Variable]:

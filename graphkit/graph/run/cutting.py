@@ -4,7 +4,7 @@ One program runs for each group, and writes nothing. A second takes the sums ove
 computes what follows from them, such as a learner's update.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class GroupLowering(Lowering):
                 along = ir.reshape(self._places, along.shape)
             position = position + along * ir.size_value(stride, INT64)
         counter = ir.reshape(ir.Iota(draws.size, INT64)(), shape)
-        return _substituted([draws.op.expand(*draws.inputs)], {counter: position})[0]
+        return ir.substituted([draws.op.expand(*draws.inputs)], {counter: position})[0]
 
 
 class Cut(NamedTuple):
@@ -85,7 +85,7 @@ def _with_whole_counts(program: Program, feed: Feed) -> Program:
     for axis, lengths in enumerate(all_lengths):
         total = ir.SizeValue(ir.symbol(f"{WHOLE}total{axis}"))()
         whole[ir.reduce_sum(lengths, [0])] = ir.reshape(total, (1,))
-    return program.with_roots(_substituted(program.roots, whole))
+    return program.with_roots(ir.substituted(program.roots, whole))
 
 
 def cut(program: Program, questions: Sequence[Question], feed: Feed) -> Cut | None:
@@ -135,7 +135,7 @@ def cut(program: Program, questions: Sequence[Question], feed: Feed) -> Cut | No
         own,
         len(sums),
         names,
-        finishing.with_roots(_substituted(rest.roots, replaced)),
+        finishing.with_roots(ir.substituted(rest.roots, replaced)),
         shared,
     )
 
@@ -160,11 +160,3 @@ def _as_lists(scatter: Node) -> list[Node]:
         lists.append(ir.reshape(indices, (indices.size,)))
         lists.append(ir.reshape(updates, (indices.size, *scatter.shape[1:])))
     return lists
-
-
-def _substituted(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    new = dict(replacements)
-    for node in ir.postorder(roots, lambda x: () if x in replacements else x.inputs):
-        if node not in new:
-            new[node] = node.op(*[new[x] for x in node.inputs])
-    return [new[root] for root in roots]

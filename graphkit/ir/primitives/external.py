@@ -18,8 +18,9 @@ class HostCall(Op):
 
     The function takes the inputs and returns arrays of the types in `results`; `Result` nodes
     pick them out. The node's own value is only a token, by which a later call can wait for it.
-    The callback after this one is its derivative: it takes the token and the results' gradients,
-    and returns the inputs' gradients.
+    The callback after this one is its derivative. It takes the token, the first input and the
+    results' gradients, and returns the other inputs' gradients. So the first input can tell it
+    which turn of a loop is meant.
     """
 
     callback: int
@@ -37,8 +38,8 @@ class HostCall(Op):
             grads.get(Result(index), full(result.shape, 0, result.dtype))
             for index, result in enumerate(self.results)
         ]
-        backward = HostCall(self.callback + 1, tuple(node.type for node in inputs), False)
-        return results_of(backward(out, *seeds))
+        backward = HostCall(self.callback + 1, tuple(node.type for node in inputs[1:]), False)
+        return [None, *results_of(backward(out, inputs[0], *seeds))]
 
 
 class Collective(HostCall):
@@ -135,7 +136,8 @@ def results_of(call: Node) -> list[Node]:
 class RandomUniform(Composite):
     """Numbers strictly between 0 and 1, decided by an int64 seed and the count of earlier draws.
 
-    Each element hashes its own position, so every backend and thread count draws the same.
+    Each element hashes its own position, so every backend and thread count draws the same. If the
+    seed is an array, its axes are the first of the `shape`.
     """
 
     shape: Shape
@@ -143,7 +145,9 @@ class RandomUniform(Composite):
 
     def expand(self, seed: Node, draws: Node) -> Node:
         key = cast(elementwise("hash_to_unit", seed, draws) * 2.0**53, INT64)
-        counter = reshape(Iota(product(self.shape), INT64)(), self.shape)
+        each = self.shape[seed.rank :]
+        key = reshape(key, seed.shape + (1,) * len(each)) if seed.rank else key
+        counter = reshape(Iota(product(each), INT64)(), each)
         unit = cast(elementwise("hash_to_unit", key, counter), self.dtype)
         # Rounding to a narrower type could reach 1.
         below_one = 1 - float(float_limits(self.dtype).epsneg)

@@ -4,19 +4,21 @@ A derivative shares the training mode and the dropout masks of the call that it 
 variable that the value does not depend on, it is 0.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from graphkit import ir
-from graphkit.graph.bodies import Body, argument, as_tuple, like_given
-from graphkit.graph.function import Function
+from graphkit.graph.bodies import Body, argument, functions_like
 from graphkit.graph.lower import Context, Role, Tensor, align
-from graphkit.graph.nodes import Takes, Variable, as_variable
+from graphkit.graph.nodes import Takes, Variable, as_variable, flatten_outputs
 from graphkit.graph.operation import operation
+from graphkit.graph.structures import is_leaf, leaves, leaves_like, rebuilt
 from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
-from graphkit.ops.tensor.structure import combine, stop_gradient, zeros_like
+from graphkit.ops.control.gained_axes import require_one_meaning
+from graphkit.ops.control.jacobians import jacobians
+from graphkit.ops.tensor.structure import stop_gradient, zeros_like
 
 __all__ = ["custom_gradient", "gradients", "hessian", "jacobian", "jvp"]
 
@@ -45,9 +47,10 @@ def _real_steps(y: Tensor) -> Node:
     return y.node if y.is_sequence and y.steps.current is not None else y.masked(0)
 
 
-def as_functions(node: Function, is_list: bool) -> Any:
-    """Internal: the node itself, or a list with a function for each of its outputs."""
-    return [combine(output) for output in node.outputs] if is_list else node
+def _as_structure(values: Any) -> Any:
+    """Derivatives for a plain tuple, or for a function's outputs, come as a list."""
+    is_kept = is_leaf(values) or isinstance(values, Mapping) or hasattr(values, "_make")
+    return values if is_kept else list(rebuilt(values, leaves(values)) or ())
 
 
 @operation(
@@ -56,7 +59,9 @@ def as_functions(node: Function, is_list: bool) -> Any:
     role=Role.DIFFERENTIATES,
     takes=Takes.ONLY_FLOATS,
 )
-def _gradients(*operands: Tensor, variables: int, values: int) -> list[Tensor]:
+def _gradients(*operands: Tensor, variables: int, values: int, context: Context) -> list[Tensor]:
+    if context.lowering.step is not None:
+        require_one_meaning(context.node)
     wrt, ys, given = (
         operands[:variables],
         operands[variables:][:values],
@@ -67,18 +72,16 @@ def _gradients(*operands: Tensor, variables: int, values: int) -> list[Tensor]:
     return list(map(_like, wrt, found))
 
 
-def _paired(values: Any, others: Any, what: str) -> tuple[list[Variable], list[Any], bool]:
-    variables, is_list = as_tuple(values)
-    given = [] if others is None else as_tuple(others)[0] if is_list else [others]
-    if not variables:
-        raise ValueError("a derivative needs a value and a variable, but got an empty list.")
-    if others is not None and len(given) != len(variables):
-        raise ValueError(f"there are {len(variables)} values, but {len(given)} {what}.")
-    return list(map(as_variable, variables)), given, is_list
+def _paired(values: Any, others: Any = None, what: str = "") -> tuple[list[Variable], list[Any]]:
+    if not (variables := leaves(values)):
+        raise ValueError("a derivative needs a value and a variable, but got none.")
+    if others is None or is_leaf(values):
+        return list(map(as_variable, variables)), [] if others is None else [others]
+    return list(map(as_variable, variables)), leaves_like(values, others, what)
 
 
 def gradients(y: Any, wrt: Any, grad_y: Any = None) -> Any:
-    """The gradient of the sum of `y`, weighted by `grad_y`, for a variable or a list of them.
+    """The gradient of the sum of `y`, weighted by `grad_y`, for a variable or a structure of them.
 
     They may be inputs, parameters or values in between. The sum runs over the batch too, so with a
     batch axis each sample gets its own gradient, and a parameter gets their total.
@@ -88,11 +91,9 @@ def gradients(y: Any, wrt: Any, grad_y: Any = None) -> Any:
     >>> slope.eval([1, 2]), C.gradients(slope, x).eval([1, 2])
     (array([ 3., 12.], dtype=float32), array([ 6., 12.], dtype=float32))
     """
-    ys, seeds, _ = _paired(y, grad_y, "in grad_y")
-    variables, _, is_list = _paired(wrt, None, "")
-    return as_functions(
-        _gradients(*variables, *ys, *seeds, variables=len(variables), values=len(ys)), is_list
-    )
+    (ys, seeds), (variables, _) = _paired(y, grad_y, "grad_y"), _paired(wrt)
+    node = _gradients(*variables, *ys, *seeds, variables=len(variables), values=len(ys))
+    return functions_like(_as_structure(wrt), node)
 
 
 @operation(
@@ -122,51 +123,48 @@ def jvp(y: Any, wrt: Any, tangents: Any) -> Any:
     """
     if tangents is None:
         raise TypeError("jvp needs a tangent for each variable.")
-    ys, _, is_list = _paired(y, None, "")
-    variables, given, _ = _paired(wrt, tangents, "tangents")
-    return as_functions(
-        _jvp(*variables, *ys, *given, variables=len(variables), values=len(ys)), is_list
-    )
+    (ys, _), (variables, given) = _paired(y), _paired(wrt, tangents, "tangents")
+    node = _jvp(*variables, *ys, *given, variables=len(variables), values=len(ys))
+    return functions_like(_as_structure(y), node)
 
 
-@operation("Jacobian/jacobian", role=Role.DIFFERENTIATES, takes=Takes.ONLY_FLOATS)
-def _jacobian(x: Tensor, y: Tensor, variables: int = 1) -> Tensor:
-    if x.axes and x.axes != y.axes:
+@operation(
+    "Jacobian/jacobian",
+    output_count=lambda variables=1: variables,
+    role=Role.DIFFERENTIATES,
+    takes=Takes.ONLY_FLOATS,
+)
+def _jacobian(*operands: Tensor, variables: int = 1) -> list[Tensor]:
+    *wrt, y = operands
+    if any(x.axes and x.axes != y.axes for x in wrt):
         raise ShapeError("needs a value with the dynamic axes of the variable.\nSee C.gradients.")
-    # One turn for each element of a sample serves all samples, if each has its own variable.
-    swept = y.node.shape[len(x.axes) :]
-    loop, places = ir.Loop(ir.product(swept)), ir.Iota(ir.product(swept), ir.INT64)()
-    seed = ir.cast(ir.equal(ir.reshape(places, swept), loop.slice(places)), y.node.dtype)
-    rows = ir.gradients(
-        [_real_steps(y) if x.axes else y.node], [x.node], [ir.broadcast(seed, y.node.shape)]
-    )
-    stacked = ir.move_axis(loop.finish(rows)[0][0], 0, len(x.axes))
-    return _like(y, ir.reshape(stacked, (*y.node.shape, *x.shape)))
+    own, shared = [x.node for x in wrt if x.axes], [x.node for x in wrt if not x.axes]
+    found = jacobians(_real_steps(y), own, len(y.axes)) if own else {}
+    found |= jacobians(y.node, shared, 0) if shared else {}
+    return [_like(y, found[x.node]) for x in wrt]
 
 
 def jacobian(y: Any, x: Any) -> Any:
     """All derivatives of `y` for `x`, or for each of a list, in the shape `y.shape + x.shape`.
 
-    With a batch axis there is one for each sample, and samples must not influence each other. It
-    takes a backward pass for each element of `y`; of all samples, if `x` has no batch axis.
+    With a batch axis there is one for each sample, even for a parameter. If `x` has that axis too,
+    samples must not influence each other. It takes a backward pass for each element of a sample.
 
     >>> x = C.parameter(init=[2, 3])
     >>> C.jacobian(x * x[0], x).eval()
     array([[4., 0.],
            [3., 2.]], dtype=float32)
     """
-    if isinstance(y, (tuple, list)):
+    if not is_leaf(y):
         raise TypeError("jacobian takes one value. Join several with C.splice.")
-    variables, _, is_list = _paired(x, None, "")
-    found = [_jacobian(variable, y) for variable in variables]
-    return found if is_list else found[0]
+    variables = _paired(x)[0]
+    return functions_like(_as_structure(x), _jacobian(*variables, y, variables=len(variables)))
 
 
 def hessian(y: Any, x: Any) -> Any:
     """The second derivatives of the sum of `y`, in the shape `x.shape + x.shape`."""
-    variables, _, is_list = _paired(x, None, "")
-    found = [jacobian(gradients(y, variable), variable) for variable in variables]
-    return found if is_list else found[0]
+    found = [jacobian(gradients(y, variable), variable) for variable in _paired(x)[0]]
+    return rebuilt(_as_structure(x), found)
 
 
 @operation(
@@ -233,7 +231,8 @@ def custom_gradient(
 
     def apply(*operands: Any) -> Any:
         inputs = list(Body([]).add(operands))
-        outputs, is_tuple = as_tuple(forward(*map(stop_gradient, inputs)))
+        result = forward(*map(stop_gradient, inputs))
+        outputs = leaves(result := tuple(result) if isinstance(result, list) else result)
         ys, grads, xs, tangents = [
             [*map(argument, side)] for side in (outputs, outputs, inputs, inputs)
         ]
@@ -242,7 +241,8 @@ def custom_gradient(
         def add(rule: Callable[..., Any], given: Any, models: list[Variable], what: str) -> None:
             token = is_in_rule.set(True)
             try:
-                found = as_tuple(rule(given, like_given(ys, is_tuple), *xs))[0]
+                found = rule(given, rebuilt(result, ys), *xs)
+                found = flatten_outputs(found if isinstance(found, (tuple, list)) else [found])
             finally:
                 is_in_rule.reset(token)
             if len(found) != len(models):
@@ -251,11 +251,11 @@ def custom_gradient(
                 [zeros_like(x) if y is None else y for x, y in zip(models, found, strict=True)]
             )
 
-        add(backward, like_given(grads, is_tuple), xs, "inputs")
+        add(backward, rebuilt(result, grads), xs, "inputs")
         if jvp is not None:
-            add(jvp, like_given(tangents, len(xs) > 1), ys, "outputs")
+            add(jvp, tuple(tangents) if len(xs) > 1 else tangents[0], ys, "outputs")
         body.close()
         node = body.enclosed_by(_custom_gradient, outputs=len(ys), inputs=len(xs))
-        return tuple(as_functions(node, True)) if is_tuple else node
+        return functions_like(result, node)
 
     return apply

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkit import ir
 from graphkit.axis import Axis
-from graphkit.graph.lower import OperationNode
+from graphkit.graph.lower import Context, OperationNode
 from graphkit.graph.nodes import Variable, sources_of
 
 #: The operations that look along the batch, or along a sequence, although their result has that
@@ -15,8 +15,9 @@ _LOOK_ALONG = (
 )
 
 
-def require_independence(enclosing: OperationNode, axes: Sequence[Axis]) -> None:
+def require_independence(context: Context, axes: Sequence[Axis]) -> None:
     """Refuse a body that mixes the samples or steps along `axes`, which its condition has."""
+    enclosing = context.node
     arguments = set(enclosing.inputs[: enclosing.attributes["bound"]])
     results = enclosing.inputs[-enclosing.body_results :]
     for variable in ir.postorder(results, lambda x: () if x in arguments else sources_of(x)):
@@ -24,7 +25,8 @@ def require_independence(enclosing: OperationNode, axes: Sequence[Axis]) -> None
         if not isinstance(node, OperationNode) or node.body_results or variable in arguments:
             continue
         for position, what in enumerate(("sample", "step")[: len(axes)]):
-            if _mixes(node, variable, position):
+            is_pooling = node.op_name == "BatchNormalization" and context.is_training
+            if _mixes(node, variable, position) or (is_pooling and variable.dynamic_axes):
                 raise ir.ShapeError(
                     f"has a condition for each {what}, but {node.label} ({node.origin}) in its "
                     f"body mixes the {what}s.\nCompute that outside the body."

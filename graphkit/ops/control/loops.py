@@ -1,25 +1,36 @@
 """Loops and branches that run in the compiled program, and are differentiable.
 
-Each callback is called once, to build its graph, and may use any variable from outside. A state is
-a value or a tuple of them, which may be a named one. It keeps its shape, but gains a batch axis if
+Each callback is called once, to build its graph, and may use any variable from outside. States and
+results may be nested tuples, lists and dicts. A state keeps its shape, but gains a batch axis if
 its next value has one.
 """
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
-from numbers import Integral, Real
+from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from graphkit import ir
-from graphkit.graph.bodies import Body, argument, as_tuple, like_given
-from graphkit.graph.lower import Context, Role, Tensor, common_size, per_step, repeated_along
-from graphkit.graph.nodes import Takes, Variable, as_operands, is_symbolic, promoted
+from graphkit.graph.bodies import Body, argument, functions_like
+from graphkit.graph.lower import (
+    BodyLoop,
+    Context,
+    Lowering,
+    Role,
+    Tensor,
+    common_size,
+    per_step,
+    repeated_along,
+)
+from graphkit.graph.nodes import Takes, as_operands, promoted
 from graphkit.graph.operation import operation
+from graphkit.graph.structures import leaves, leaves_like, rebuilt
 from graphkit.ir import INT64, Node, ShapeError, Size
 from graphkit.ops.control.counters import keep_counters_exact
-from graphkit.ops.control.derivatives import as_functions
+from graphkit.ops.control.gained_axes import widen_states
 from graphkit.ops.control.independence import require_independence
 
 __all__ = ["cond", "scan", "while_loop"]
@@ -33,51 +44,16 @@ def _count(value: Any, what: str) -> int:
     return int(value)
 
 
-def _is_data(value: Any) -> bool:
-    """Whether it is a number, or an array written as lists."""
-    return all(map(_is_data, value)) if isinstance(value, list) else isinstance(value, Real)
-
-
-def _flat(values: Any, what: str) -> tuple[list[Any], bool]:
-    """`as_tuple` of what a user gave, which holds no further structure."""
-    items, is_tuple = as_tuple(values)
-    for item in items:
-        is_nested = isinstance(item, (tuple, list)) and any(map(is_symbolic, item))
-        if item is None or is_nested or isinstance(item, dict):
-            found = "None" if item is None else f"a {'nested ' * is_nested}{type(item).__name__}"
-            raise TypeError(f"{what} must be a value or a flat tuple of values, but has {found}.")
-    return items, is_tuple
-
-
-def _add_states(body: Body, returned: Any, count: int, hint: str = "") -> None:
-    states = _flat(returned, "the next state")[0]
-    if len(states) != count:
-        raise ValueError(f"the loop has {count} states, but its body returned {len(states)}.{hint}")
-    body.add(states)
+def _as_structure(value: Any) -> Any:
+    """Even a list of numbers counts as a tuple here."""
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _close_loop(body: Body, count: int, steps: int, flag: int | None = None) -> None:
-    """Give each state the dynamic axes of its next value, and of the result `flag`."""
+    """Give each state the dtype and the dynamic axes that it needs."""
     body.close()
     keep_counters_exact(body, count, steps)
-    outside = list(body.bound)
-    if not all(variable.known_now().is_settled for variable in (*outside, *body.results)):
-        # Until its placeholders are filled, a state may turn out to need the axes of any of them.
-        return body.substitute({x: argument(x, *outside) for x in body.arguments[:count]})
-    while True:
-        widened = {}
-        for state, value in zip(body.arguments[:count], body.results, strict=False):
-            axes = max(
-                [x.dynamic_axes for x in (value, value if flag is None else body.results[flag])],
-                key=len,
-            )
-            if len(axes) > len(state.dynamic_axes):
-                widened[state] = argument(
-                    state, *[x for x in outside if x.dynamic_axes == axes][:1]
-                )
-        if all(x.dynamic_axes == y.dynamic_axes for x, y in widened.items()):
-            return None
-        body.substitute(widened)
+    widen_states(body, count, flag)
 
 
 def _next_value(value: Tensor, state: Tensor, problem: str) -> Node:
@@ -115,6 +91,7 @@ def _scan(
     states: int,
     length: Any,
     checkpoint: Any,
+    reverse: bool = False,
     context: Context,
 ) -> list[Tensor]:
     xs = operands[bound:]
@@ -140,11 +117,13 @@ def _scan(
         node = ir.move_axis(x.node, len(x.axes), 0)
         steps.append(ir.assume_shape(node, (count, *node.shape[1:])))
     firsts = [state.node for state in operands[:states]]
-    finals, stacks = (
-        _rolled(step, firsts, steps)
-        if checkpoint is None
-        else _in_stretches(step, firsts, steps, checkpoint)
-    )
+    rolled = functools.partial(_rolled, context.lowering)
+    if checkpoint is None:
+        finals, stacks = rolled(step, firsts, steps, reverse)
+    else:
+        steps = [ir.flip(x, 0) if reverse else x for x in steps]
+        finals, stacks = _in_stretches(rolled, step, firsts, steps, checkpoint)
+        stacks = [ir.flip(x, 0) if reverse else x for x in stacks]
     return [
         *[state.holding(node) for state, node in zip(operands, finals, strict=False)],
         *[
@@ -157,8 +136,10 @@ def _scan(
 _Step = Callable[[list[Node], list[Node]], tuple[list[Node], list[Node]]]
 
 
-def _rolled(step: _Step, firsts: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
-    loop = ir.Loop(xs[0].shape[0])
+def _rolled(
+    lowering: Lowering, step: _Step, firsts: list[Node], xs: list[Node], is_reversed: bool = False
+) -> tuple[list[Node], list[Node]]:
+    loop = BodyLoop(lowering, xs[0].shape[0], is_reversed)
     states = [loop.state(first) for first in firsts]
     updates, ys = step(states, [loop.slice(x) for x in xs])
     for state, value in zip(states, updates, strict=True):
@@ -168,21 +149,21 @@ def _rolled(step: _Step, firsts: list[Node], xs: list[Node]) -> tuple[list[Node]
 
 
 def _in_stretches(
-    step: _Step, firsts: list[Node], xs: list[Node], stretch: int
+    rolled: Callable[..., Any], step: _Step, firsts: list[Node], xs: list[Node], stretch: int
 ) -> tuple[list[Node], list[Node]]:
     """A loop of loops. Its gradient keeps the outer one's states, and runs the inner one again."""
     length: Any = xs[0].shape[0]
     count, rest = divmod(length, stretch)
     if length <= stretch:
-        return _rolled(step, firsts, xs)
+        return rolled(step, firsts, xs)
     whole = [
         ir.reshape(ir.narrow(x, 0, 0, length - rest), (count, stretch, *x.shape[1:])) for x in xs
     ]
-    finals, stacks = _rolled(lambda states, part: _rolled(step, states, part), firsts, whole)
+    finals, stacks = rolled(lambda states, part: rolled(step, states, part), firsts, whole)
     stacks = [ir.reshape(stack, (length - rest, *stack.shape[2:])) for stack in stacks]
     if not rest:
         return finals, stacks
-    finals, last = _rolled(step, finals, [ir.narrow(x, 0, length - rest, rest) for x in xs])
+    finals, last = rolled(step, finals, [ir.narrow(x, 0, length - rest, rest) for x in xs])
     return finals, [ir.concatenate(pair, 0) for pair in zip(stacks, last, strict=True)]
 
 
@@ -192,11 +173,13 @@ def scan(
     xs: Any = None,
     length: int | None = None,
     checkpoint: int | None = None,
+    reverse: bool = False,
 ) -> tuple[Any, Any]:
     """Repeat `state, y = step(state, x)` from `init`, and return `(final_state, stacked_ys)`.
 
-    x runs along the first static axis of `xs`, which may be a tuple; without `xs` it is None, for
-    `length` steps. y is a value, a tuple or None, and is stacked along a new first static axis.
+    x runs along the first static axis of `xs`; without `xs` it is None, for `length` steps. y may
+    be None, and is stacked along a new first static axis. With `reverse`, the last x comes first,
+    and each y still has the place of its x.
 
     A gradient keeps every step's state. With `checkpoint=k` it keeps every k-th, and k more.
 
@@ -204,31 +187,26 @@ def scan(
     >>> total.eval().item(), totals.eval()
     (6.0, array([1., 3., 6.], dtype=float32))
     """
-    if xs is None and length is None:
+    init = _as_structure(init)
+    count = len(leaves(init))
+    operands = as_operands(leaves((init, xs)))
+    if not (arrays := operands[count:]) and length is None:
         raise ValueError("scan needs xs or a length.")
-    (inits, is_tuple), (arrays, are_many) = (
-        _flat(init, "init"),
-        ([], False) if xs is None else ([xs], False) if _is_data(xs) else _flat(xs, "xs"),
-    )
-    operands = as_operands([*inits, *arrays])
-    count, arrays = len(inits), operands[len(inits) :]
     states, entries = [*map(argument, operands[:count])], [_first_entry(x).output for x in arrays]
     body = Body([*states, *entries])
-    returned = step(
-        like_given(states, is_tuple, init),
-        None if xs is None else like_given(entries, are_many, xs),
-    )
+    returned = step(rebuilt(init, states), rebuilt(xs, entries))
     if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
         raise TypeError("scan's step must return a pair (state, y), in which y may be None.")
-    _add_states(body, returned[0], count, " A step returns (state, y), and y may be None.")
-    ys, has_many = ([], False) if returned[1] is None else _flat(returned[1], "y")
-    body.add(ys)
+    ys = _as_structure(returned[1])
+    body.add(leaves_like(init, returned[0], "the state in a step's pair (state, y)"))
+    body.add(leaves(ys))
+    if not body.results:
+        raise ValueError("scan's step returns neither a state nor a y.")
     given = {"length": length, "checkpoint": checkpoint}
     counts = {what: None if value is None else _count(value, what) for what, value in given.items()}
     _close_loop(body, count, counts["length"] or arrays[0].shape[0])
-    outputs = as_functions(body.enclosed_by(_scan, *arrays, states=count, **counts), True)
-    stacks = like_given(outputs[count:], has_many, returned[1]) if ys else None
-    return like_given(outputs[:count], is_tuple, init), stacks
+    node = body.enclosed_by(_scan, *arrays, states=count, reverse=bool(reverse), **counts)
+    return functions_like((init, ys), node)
 
 
 # ---- Samples that take part, and samples that do not
@@ -283,9 +261,9 @@ def _while_loop(
     starts = _is_true(*context.enter(operands, slice(count, None)))
     if any(len(first.axes) < len(starts.axes) for first in firsts):
         raise ShapeError("needs states with the dynamic axes of its condition.")
-    require_independence(context.node, starts.axes)
+    require_independence(context, starts.axes)
     room = context.lowering.room_for_turns(operator.index(max_steps))
-    loop = ir.Loop(room, stop=_turns(_any(starts.node), room))
+    loop = BodyLoop(context.lowering, room, stop=_turns(_any(starts.node), room))
     turn, active = loop.state(ir.literal(0, INT64)), starts.holding(loop.state(starts.node))
     states = [first.holding(loop.state(first.node)) for first in firsts]
     arguments = [_of_active(x, active) for x in (*states, *operands[count:])]
@@ -321,14 +299,15 @@ def while_loop(
     >>> C.while_loop(lambda x: x < 100, lambda x: 2 * x, start, max_steps=20).eval([1, 60])
     array([128., 120.], dtype=float32)
     """
-    inits, is_tuple = _flat(init, "init")
-    states = [*map(argument, as_operands(inits))]
+    init = _as_structure(init)
+    if not (states := [*map(argument, as_operands(leaves(init)))]):
+        raise ValueError("while_loop needs a state.")
     traced = Body(states)
-    _add_states(traced, body(like_given(states, is_tuple, init)), len(states))
-    traced.add([condition(like_given(states, is_tuple, init))])
+    traced.add(leaves_like(init, body(rebuilt(init, states)), "the next state"))
+    traced.add([condition(rebuilt(init, states))])
     _close_loop(traced, len(states), _count(max_steps, "max_steps"), flag=-1)
     node = traced.enclosed_by(_while_loop, max_steps=_count(max_steps, "max_steps"))
-    return like_given(as_functions(node, True), True, init) if is_tuple else node
+    return functions_like(init, node)
 
 
 # ---- cond
@@ -342,11 +321,11 @@ def while_loop(
 )
 def _cond(*operands: Tensor, bound: int, results: int, context: Context) -> list[Tensor]:
     flag, count = _is_true(operands[bound]), results // 2
-    require_independence(context.node, flag.axes)
+    require_independence(context, flag.axes)
 
     def branch(active: Tensor, wanted: slice) -> list[Tensor]:
         """A loop of one turn, or of none if no sample takes it."""
-        loop = ir.Loop(1, stop=_turns(_any(active.node), 1))
+        loop = BodyLoop(context.lowering, 1, stop=_turns(_any(active.node), 1))
         arguments = [
             _of_active(x.holding(loop.kept_inside(x.node)), active) for x in operands[:bound]
         ]
@@ -373,7 +352,7 @@ def cond(
 ) -> Any:
     """`if_true(*operands)` where `flag` is not 0, and otherwise `if_false(*operands)`.
 
-    Both return a value, or tuples, of one shape. With a batch axis, each sample takes its own.
+    Both return values of one structure and shape. With a batch axis, each sample takes its own.
     A branch that a sample does not take gives it no error and no gradient, not even NaN.
 
     >>> x = C.input_variable(())
@@ -385,14 +364,11 @@ def cond(
             "cond's branches are functions, such as lambda: x. To choose between two values, use "
             "C.element_select."
         )
-    flag, *given = as_operands([flag, *operands])
-    arguments: Sequence[Variable] = [*map(argument, given)]
-    body = Body(arguments)
-    returned = [branch(*arguments) for branch in (if_true, if_false)]
-    (first, is_tuple), (second, _) = [_flat(x, "a branch's result") for x in returned]
-    if len(first) != len(second):
-        raise ValueError(f"cond's branches return {len(first)} and {len(second)} values.")
-    body.add([*first, *second])
+    flag, *given = as_operands([flag, *leaves(operands)])
+    body = Body([*map(argument, given)])
+    first, second = [branch(*rebuilt(operands, body.arguments)) for branch in (if_true, if_false)]
+    first = _as_structure(first)
+    if not body.add([*leaves(first), *leaves_like(first, second, "the result of if_false")]):
+        raise TypeError("cond's branches must return what they build.")
     body.close()
-    node = body.enclosed_by(_cond, flag)
-    return like_given(as_functions(node, True), True, returned[0]) if is_tuple else node
+    return functions_like(first, body.enclosed_by(_cond, flag))

@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 
 from graphkit import ir
 from graphkit.backends.compiling import undisturbed
+from graphkit.graph.bodies import functions_like
 from graphkit.graph.lower import Tensor, repeated_along, share_dynamic_axes
 from graphkit.graph.nodes import Takes
 from graphkit.graph.operation import operation
 from graphkit.ir import Node, ShapeError, TensorType
 from graphkit.ops import composites
-from graphkit.ops.control.derivatives import as_functions, custom_gradient, is_in_rule
+from graphkit.ops.control.derivatives import custom_gradient, is_in_rule
 
 __all__ = ["numba_op"]
 
@@ -111,6 +112,6 @@ def numba_op(
                 "list has a shape for each output."
             ) from None
         node = _numba_op(*inputs, kernel=_Kernel(compiled, rules, is_in_rule.get()))
-        return tuple(as_functions(node, True)) if isinstance(shape, list) else node
+        return functions_like(tuple(node.outputs), node) if isinstance(shape, list) else node
 
     return apply if gradient is None else custom_gradient(apply, gradient)

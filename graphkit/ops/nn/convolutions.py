@@ -1,11 +1,13 @@
 """Convolution and transposed convolution, over static axes and along sequences."""
 
+import functools
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from graphkit import ir
 from graphkit.axis import InferredDimension
-from graphkit.graph.lower import Context, Steps, Tensor, common_size, take_steps
+from graphkit.graph.lower import Context, Steps, Tensor, common_size, repeated_along, take_steps
 from graphkit.graph.operation import operation
 from graphkit.ir import INT64, Node, Shape, ShapeError, Window
 from graphkit.ops.nn.windows import (
@@ -21,6 +23,10 @@ __all__ = ["convolution", "convolution_transpose"]
 
 #: Internal: the attributes that `window_settings` takes.
 WINDOW_OPTIONS = ("strides", "dilation", "auto_padding")
+
+
+#: From a convolution, its operand and its filters to the result.
+_Apply = Callable[[ir.Op, Tensor, Node], Tensor]
 
 
 def _wrong_rank(lengths: int) -> ShapeError:
@@ -76,7 +82,8 @@ def convolution(
     `strides`, `auto_padding` and `dilation` line up with the last axes, and their first entry
     repeats; an entry for the channels has no effect. With `reduction_rank=0` neither operand has a
     channel axis. If `sequential`, the window's first axis slides along the sequence.
-    `max_temp_mem_size_in_samples` has no effect, as windows are never copied out.
+    `max_temp_mem_size_in_samples` has no effect, as windows are never copied out. Filters with a
+    batch axis are each sample's own.
 
     >>> difference, signal = [[[-1, 1]]], [[1, 4, 9, 16]]
     >>> C.convolution(difference, signal, auto_padding=[False]).eval()
@@ -84,7 +91,9 @@ def convolution(
     """
     x = _with_channels(operand, reduction_rank)
     rank = x.rank - 1 + sequential
-    filters = _filters(convolution_map, rank, reduction_rank, sharing)
+    if sequential and convolution_map.axes:
+        raise ShapeError("needs filters without a batch axis to slide along a sequence.")
+    filters, apply = _filters(convolution_map, rank, reduction_rank, sharing)
     filters = filters if reduction_rank else ir.expand_dims(filters, 1)
     if groups < 1 or filters.shape[0] // groups * groups != filters.shape[0]:
         raise ShapeError(f"cannot split {filters.shape[0]} filters into {groups} groups.")
@@ -93,7 +102,7 @@ def convolution(
     if sequential:
         return _along_sequence(x, filters, settings, groups, context)
     windows = place_windows(x.shape[1:], settings)
-    return _like(x, ir.Convolution(windows, groups)(_as_images(x), filters))
+    return apply(ir.Convolution(windows, groups), x, filters)
 
 
 def _along_sequence(
@@ -157,7 +166,7 @@ def convolution_transpose(
     smallest, or else `output_shape`, which is (outputs, *lengths).
     """
     x = _with_channels(operand, reduction_rank)
-    filters = _filters(convolution_map, x.rank - 1, reduction_rank, sharing)
+    filters, apply = _filters(convolution_map, x.rank - 1, reduction_rank, sharing)
     filters = filters if reduction_rank else ir.expand_dims(filters, 0)
     x = _expect_channels(x, filters.shape[0])
     settings = window_settings(filters.shape[2:], strides, dilation, auto_padding)
@@ -170,7 +179,7 @@ def convolution_transpose(
     windows = place_windows(lengths, settings)
     x = x.holding(ir.assume_shape(x.node, (*x.node.shape[: -len(windows)], *_places(windows))))
     forward = ir.Convolution(windows, 1)
-    return _like(x, ir.TransposedConvolution(forward, lengths)(_as_images(x), filters))
+    return apply(ir.TransposedConvolution(forward, lengths), x, filters)
 
 
 def _places(windows: tuple[Window, ...]) -> Shape:
@@ -229,11 +238,13 @@ def _expect_channels(x: Tensor, channels: ir.Size) -> Tensor:
     return x.holding(ir.assume_shape(x.node, (*x.dynamic_shape, channels, *x.shape[1:])))
 
 
-def _filters(filters: Tensor, window_rank: int, reduction_rank: int, sharing: Any) -> Node:
-    """The filters with their first axis, which may be left out if its length is 1."""
+def _filters(
+    filters: Tensor, window_rank: int, reduction_rank: int, sharing: Any
+) -> tuple[Node, _Apply]:
+    """One sample's filters, and how to apply them. A first axis of length 1 may be left out."""
     rank = 1 + reduction_rank + window_rank
-    if filters.axes or not all(isinstance(length, int) and length for length in filters.shape):
-        raise ShapeError("needs filters of a fixed shape, without a batch axis.")
+    if not all(isinstance(length, int) and length for length in filters.shape):
+        raise ShapeError("needs filters of a fixed shape.")
     if not window_rank or filters.rank not in (rank - 1, rank):
         raise ShapeError(
             "needs filters whose window has an axis for each of the operand's, after its channels."
@@ -241,7 +252,21 @@ def _filters(filters: Tensor, window_rank: int, reduction_rank: int, sharing: An
         )
     if not all(per_axis(sharing, window_rank + 1, "sharing")[1:]):
         raise ShapeError("needs sharing=True: the filters have no axis for the positions.")
-    return filters.with_rank(rank).node
+    filters = filters.with_rank(rank)
+    if not filters.axes:
+        return filters.node, lambda op, x, shared: _like(x, op(_as_images(x), shared))
+    one = ir.hole(filters.shape, filters.node.dtype)
+    return one, functools.partial(_with_own_filters, filters, one)
+
+
+def _with_own_filters(filters: Tensor, one: Node, op: ir.Op, x: Tensor, own: Node) -> Tensor:
+    """A convolution of one sample, batched over the samples and their filters."""
+    x, count = repeated_along(x, filters), ir.product(filters.dynamic_shape)
+    filters = filters.holding(ir.reshape(filters.node, (count, *filters.shape)))
+    each = ir.hole((ir.product(x.dynamic_shape[len(filters.axes) :]), *x.shape), x.node.dtype)
+    given = {each: ir.reshape(x.node, (count, *each.shape)), one: filters.node}
+    (maps,) = ir.batched([op(each, own)], given, count)
+    return x.holding(ir.reshape(maps, (*x.dynamic_shape, *maps.shape[2:])))
 
 
 def _as_images(x: Tensor) -> Node:

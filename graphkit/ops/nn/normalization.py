@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graphkit import ir
 from graphkit.axis import InferredDimension
 from graphkit.graph.function import Function
-from graphkit.graph.lower import Context, Tensor, common_size
+from graphkit.graph.lower import Context, Tensor, common_size, per_step
 from graphkit.graph.nodes import Constant
 from graphkit.graph.operation import operation
 from graphkit.ir import Node, Shape, ShapeError
@@ -232,9 +232,13 @@ def _batch_moments(x: Tensor, features: Shape, ranks: Context | None) -> tuple[_
     pooled = [axis for axis, size in zip(x.static_axes, features, strict=True) if size == 1]
     pixels = ir.size_value(ir.product(x.node.shape[axis] for axis in pooled), ir.INT64)
     axes, dtype = (*range(len(x.axes)), *pooled), x.node.dtype
-    samples, count, weight = x.sample_count, x.sample_count * pixels, ir.literal(1, dtype)
-    if x.is_sequence:
-        weight = x.holding(ir.full(x.dynamic_shape + (1,) * x.rank, 1, dtype)).masked(0)
+    if x.is_sequence:  # in a recurrence, the batch is one step of the sequences that go on
+        is_real = x.positions < x.steps.column
+        weight = ir.cast(per_step(is_real, x.node), dtype)
+        samples = ir.reshape(ir.reduce_sum(ir.cast(is_real, ir.INT64), [0, 1]), ())
+    else:
+        weight, samples = ir.literal(1, dtype), x.sample_count
+    count = samples * pixels
     if ranks is None:
         size = ir.cast(ir.maximum(count, 1), dtype)
         return _Moments.of(x.node, axes, weight, size), ir.cast(samples, dtype)
@@ -291,6 +295,9 @@ def _batch_normalization(
         for position, shape in [(3, features), (4, features), (5, ())]
     ]
     batch, samples = _batch_moments(operand, features, context if sync else None)
+    if operand.is_sequence and operand.steps.current is not None:
+        # Sequences that have ended may be far from the few that have not, and would overflow.
+        x = ir.select(batch.weight > 0, x, composites.stop_gradient(batch.mean))
     share = _share_of_batch(samples, seen, normalization_time_constant)
     unbiased = batch.variance * batch.size / ir.maximum(batch.size - 1, 1)
     mean = _mixed(mean, batch.mean, share)

@@ -121,6 +121,8 @@ def assign(ref: Tensor, input: Tensor, *, context: Context) -> Tensor:
     target = np.dtype(context.node.inputs[0].dtype)
     if not ir.is_float(target) and target != value.dtype:
         raise ShapeError(f"cannot store {value.dtype} in {target}.\nConvert the value with C.cast.")
+    if context.lowering.step is not None:
+        raise ShapeError("cannot change a parameter or constant inside a loop, a branch or a vmap.")
     context.overwrite_operand(0, ir.broadcast(value, ref.shape))
     return Tensor(ir.broadcast(value, ref.shape))
 

@@ -18,8 +18,7 @@ from graphkit.backends.cpu.runtime.table import Table
 from graphkit.backends.cpu.runtime.trial import Trial
 from graphkit.backends.interface import Callback, InterruptedAfterRun, check_error
 from graphkit.backends.runtime import Compiled
-from graphkit.compiler.steps import Step
-from graphkit.ir import FLOAT64, Node
+from graphkit.ir import FLOAT64, INT64, Node
 
 _DriverFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
@@ -43,13 +42,13 @@ class Binding:
         self._segments = [ctypes.c_void_p(words[start:].ctypes.data) for start, _ in table.segments]
         self._inputs = [self._in_arena(buffer, buffer.shape) for buffer in table.fed]
         self._outputs = [self._in_arena(*output) for output in table.schedule.outputs]
-        steps = table.schedule.steps
-        self._trial = Trial() if table.is_marginal and len(self._segments) == 1 else None
+        is_one_call = len(self._segments) == 1 and not table.host_calls
+        self._trial = Trial() if table.is_marginal and is_one_call else None
         #: The latest segment and its status. `map` stores that before Python looks for Ctrl-C.
         self._progress = [0, PAUSED]
         self._is_simple = (
-            len(self._segments) == 1
-            and not (table.is_parallel or observer or isinstance(steps[-1].work, ir.HostCall))
+            is_one_call
+            and not (table.is_parallel or observer)
             and all(view is not None for view in (*self._inputs, *self._outputs))
         )
 
@@ -64,7 +63,7 @@ class Binding:
         for position, view in enumerate(self._inputs):
             view[...] = fed[position]
         if status := self._driver(self._segments[0]):
-            self._go_on(status)
+            self._go_on(status, callbacks)
         return list(map(np.ndarray.copy, self._outputs))
 
     def _fetch(self) -> None:
@@ -83,11 +82,11 @@ class Binding:
         try:
             if self._observer and first is not None:
                 # A timed run returns to Python between its updates, which Ctrl-C must not part.
-                self._run_segments(segments[:first], callbacks, outside)
+                self._run_segments(segments[:first], callbacks)
                 with holding_ctrl_c():
-                    self._run_segments(segments[first:], callbacks, outside)
+                    self._run_segments(segments[first:], callbacks)
             else:
-                self._run_segments(segments, callbacks, outside)
+                self._run_segments(segments, callbacks)
             pairs = zip(schedule.outputs, self._outputs, strict=True)
             return [outside[buffer] if view is None else view.copy() for (buffer, _), view in pairs]
         except KeyboardInterrupt:
@@ -95,22 +94,18 @@ class Binding:
                 raise InterruptedAfterRun from None
             raise
 
-    def _run_segments(
-        self, segments: range, callbacks: Sequence[Callback], outside: dict[Node, np.ndarray]
-    ) -> None:
+    def _run_segments(self, segments: range, callbacks: Sequence[Callback]) -> None:
         schedule = self._table.schedule
         for segment in segments:
             address, (_, number) = self._segments[segment], self._table.segments[segment]
-            began, step = time.perf_counter(), schedule.steps[number]
+            began = time.perf_counter()
             self._progress[:] = segment, PAUSED
             self._progress[1:] = map(self._driver, [address])
-            self._go_on(self._progress[1])
+            self._go_on(self._progress[1], callbacks)
             if trial := self._trial:
                 trial.record(time.perf_counter() - began)
                 pool = threads.POOL_ADDRESS if trial.uses_threads else threads.NO_POOL_ADDRESS
                 self._words[0] = pool
-            if isinstance(step.work, ir.HostCall):
-                self._call_host(step, callbacks[step.work.callback], outside)
             if self._observer:
                 self._observer(schedule, number, time.perf_counter() - began)
 
@@ -130,17 +125,6 @@ class Binding:
             self._point(buffer, array)
         return outside
 
-    def _call_host(self, step: Step, callback: Callback, outside: dict[Node, np.ndarray]) -> None:
-        def array(buffer: Node) -> np.ndarray:
-            if buffer in self._table.offsets:
-                return self._in_arena(buffer, buffer.shape)
-            found = outside[buffer] if buffer in outside else self._residents[buffer]
-            return found.reshape(self._table.shape(buffer.shape))
-
-        results = callback(*[array(buffer).copy() for buffer in step.reads])
-        for buffer, result in zip(step.writes[1:], results, strict=True):
-            array(buffer)[...] = result
-
     def _in_arena(self, buffer: Node, shape: ir.Shape) -> Any:
         """A view of a buffer, or None if it is not in the arena."""
         if buffer not in self._table.offsets:
@@ -154,14 +138,23 @@ class Binding:
         for word, offset in self._table.mentions.get(buffer, ()):
             self._words[word] = address + offset
 
-    def _go_on(self, status: int) -> None:
+    def _go_on(self, status: int, callbacks: Sequence[Callback]) -> None:
         """Finish what the driver has begun. Python handles signals in its pauses."""
         while status == PAUSED:
+            if self._table.host_calls:
+                self._call_host(callbacks)
             self._progress[1:] = map(self._driver, [self._scratch.ctypes.data])
             status = self._progress[1]
         if status:
             index, bound = self._scratch.view(FLOAT64)[:2]
             raise check_error(index, int(bound))
+
+    def _call_host(self, callbacks: Sequence[Callback]) -> None:
+        """If that is what the driver has paused for."""
+        place = int(self._scratch.view(INT64)[2])
+        end = place + (self._scratch.ctypes.data - self._words.ctypes.data) // INT64.itemsize
+        if call := self._table.host_calls.get(end):
+            call.call(callbacks, self._words[end - len(call.buffers) : end].tolist())
 
 
 class GuardedBinding(Binding):

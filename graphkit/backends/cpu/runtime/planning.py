@@ -15,6 +15,7 @@ from graphkit.backends.cpu.kernels.put import put_launches
 from graphkit.backends.cpu.kernels.running_sum import running_sum_launches
 from graphkit.backends.cpu.kernels.tile_maps import tile_map_launches
 from graphkit.backends.cpu.kernels.top import Top
+from graphkit.backends.cpu.runtime.host_calls import host_launches
 from graphkit.backends.cpu.runtime.shares import side_by_side
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.backends.cpu.runtime.turn import Moving, repeated
@@ -70,7 +71,7 @@ def planner_for(step: Step, is_guarded: bool = False) -> Planner:
         return functools.partial(native.launches, work, step.reads)
     if isinstance(work, ir.TopIndices):
         return lambda sizes: [_top(buffers[0].dtype).launch(buffers[0], buffers[1], sizes)]
-    return lambda sizes: []
+    return functools.partial(host_launches, step)
 
 
 def buffers_used(steps: Sequence[Step], launches: Iterable[list[Launch]]) -> list[list[Any]]:

@@ -12,6 +12,7 @@ from graphkit.backends.cpu.codegen import cache
 from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel, Launch
 from graphkit.backends.cpu.runtime import threads
 from graphkit.backends.cpu.runtime.driver import FIRST_RECORD, Driver, Worker, record_of
+from graphkit.backends.cpu.runtime.host_calls import CallHost
 from graphkit.backends.cpu.runtime.planning import Planner, buffers_used
 from graphkit.backends.runtime import Placement
 from graphkit.compiler.memory import byte_count, place_apart, place_buffers
@@ -62,6 +63,8 @@ class Table(Placement):
         self.first_updating: int | None = None
         #: For each buffer, the words of the table that point into it, and how far.
         self.mentions: dict[Any, list[tuple[int, int]]] = defaultdict(list)
+        #: The calls of Python, by the word at which their records end.
+        self.host_calls: dict[int, CallHost] = {}
         self._words: list[int] = []
         self._write_table(launches, step_by_step)
         self.words = np.array(self._words, np.int64)
@@ -102,7 +105,10 @@ class Table(Placement):
                 # Updates count as no work, so that Ctrl-C finds all of them made or none.
                 cycles = min(launch.cycles, 2**62) + _LAUNCH_CYCLES
                 self._write_record(launch, 0 if is_updating else cycles)
-            if step_by_step or isinstance(step.work, ir.HostCall) or step is steps[-1]:
+                if isinstance(launch.kernel, CallHost):
+                    assert not is_updating, "whatever can fail comes before the updates"
+                    self.host_calls[len(self._words)] = launch.kernel
+            if step_by_step or step is steps[-1]:
                 self._words.append(0)
                 self.segments.append(Segment(start, number))
                 start = len(self._words)
