@@ -6,6 +6,7 @@ The `_like` forms take the shape, dtype and dynamic axes of `x`.
 
 import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ __all__ = [
     "gumbel_like",
     "normal",
     "normal_like",
+    "permutation",
     "uniform",
     "uniform_like",
 ]
@@ -182,3 +184,42 @@ def categorical(
         winner, scores.shape[along], ir.select(largest > -math.inf, largest, math.nan)
     )
     return logits.holding(ir.reshape(drawn, ir.with_axis(logits.node.shape, along, num_samples)))
+
+
+@operation("Permutation/permutation")
+def _permutation(length: int, dtype: np.dtype, seed: int, *, context: Context) -> Tensor:
+    if length < 0:
+        raise ShapeError(
+            f"needs a length that is known and not negative, not {length}.\n"
+            "To shuffle an axis of free length, give the tensor itself."
+        )
+    return Tensor(_order_of(context.random_uniform((length,), ir.FLOAT64, seed)))
+
+
+@operation("Permutation/permutation_of", takes=Takes.ANYTHING)
+def _permutation_of(x: Tensor, axis: Any, seed: int, *, context: Context) -> Tensor:
+    along = x.node_axis(axis)
+    keys = x.holding(ir.full((*x.dynamic_shape, x.node.shape[along]), 0, ir.FLOAT64))
+    order = _order_of(draws_like(keys, seed, context))
+    return x.holding(ir.Gather(along, len(x.axes))(x.node, order))
+
+
+def _order_of(keys: Node) -> Node:
+    """Keys are float64, or ties among them would favour the order that there was."""
+    length = keys.shape[-1]
+    return ir.full(keys.shape, 0, ir.INT64) if length == 0 else ir.TopIndices(length)(keys)
+
+
+def permutation(x: Any, axis: Any = 0, seed: int = _AUTOMATIC, name: str = "") -> Function:
+    """For a number `x`, the int64 positions 0 to `x - 1` in a random order, for `C.gather`.
+
+    For a tensor, its slices along `axis` in a random order, which differs for each sample.
+
+    >>> sorted(C.random.permutation(4).eval().tolist())
+    [0, 1, 2, 3]
+    """
+    if not isinstance(x, Integral):
+        return _permutation_of(x, axis, seed, name)
+    if axis not in (0, -1):
+        raise ValueError(f"permutation({x}) has no axis {axis}. Give a seed by name: seed={axis}.")
+    return _permutation(x, ir.INT64, seed, name)

@@ -17,6 +17,19 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
+class _NumPySubscripts:
+    """What `x.np` is."""
+
+    # Or Python would iterate by subscripts, which on a free axis never end.
+    __iter__ = None
+
+    def __init__(self, x: Any) -> None:
+        self._x = x
+
+    def __getitem__(self, key: Any) -> Any:
+        return upward.operators["[]"](self._x, key, as_numpy=True)
+
+
 class Operators:
     """They build graphs. Only `==` and `!=` between two variables ask whether they are one."""
 
@@ -40,6 +53,16 @@ class Operators:
     __neg__, __abs__ = _operator("neg"), _operator("abs")
     __getitem__ = _operator("[]")
     __hash__ = object.__hash__
+
+    @property
+    def np(self) -> _NumPySubscripts:
+        """Subscripts as in NumPy: an integer drops its axis, where in `x[...]` it keeps it.
+
+        >>> p = C.input_variable((5, 3))
+        >>> p[:, 0].shape, p.np[:, 0].shape, p.np[None, ..., ::2].shape
+        ((5, 1), (5,), (1, 5, 2))
+        """
+        return _NumPySubscripts(self)
 
     def __eq__(self, other: Any) -> Any:
         return upward.operators["=="](self, other) if self._compares(other) else NotImplemented

@@ -19,6 +19,7 @@ __all__ = [
     "binary_cross_entropy",
     "cross_entropy_with_softmax",
     "fmeasure",
+    "huber_loss",
     "squared_error",
     "weighted_binary_cross_entropy",
 ]
@@ -38,6 +39,33 @@ def squared_error(output: Tensor, target: Tensor) -> Tensor:
     output, target = broadcast_together(output, target)
     error = output.node - target.node
     return output.holding(ir.reduce_sum(error * error, output.static_axes)).reshaped(())
+
+
+@operation("HuberLoss/huber_loss", settle=settle_by_broadcasting)
+def huber_loss(output: Tensor, target: Tensor, delta: float = 1.0) -> Tensor:
+    """The sum over a sample of `error**2 / 2`, which beyond `delta` goes on as a straight line.
+
+    >>> C.huber_loss([1, 2], [0, 5]).eval().item()  # 0.5 + 2.5
+    3.0
+    """
+    if not delta > 0:
+        raise ShapeError(f"needs a positive delta, not {delta}.")
+    output, target = broadcast_together(output, target)
+    losses = _Huber(delta)(output.node - target.node)
+    return output.holding(ir.reduce_sum(losses, output.static_axes)).reshaped(())
+
+
+class _Huber(ir.Composite):
+    """Its slope is the clipped error, which stays finite where the loss does not."""
+
+    delta: float
+
+    def expand(self, error: Node) -> Node:
+        slope = composites.clip(error, -self.delta, self.delta)
+        return slope * (error - 0.5 * slope)
+
+    def vjp(self, grad: Node, out: Node, error: Node) -> Sequence[Node]:
+        return [grad * composites.clip(error, -self.delta, self.delta)]
 
 
 @operation("CrossEntropyWithSoftmax/cross_entropy_with_softmax", settle=settle_by_broadcasting)

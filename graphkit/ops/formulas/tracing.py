@@ -103,11 +103,11 @@ def is_in_formula() -> bool:
     return _current.get() is not None
 
 
-def subscript(x: Any, key: Any) -> Any:
-    """Internal: `x[key]`, which in a formula may have indices."""
+def subscript(x: Any, key: Any, as_numpy: bool = False) -> Any:
+    """Internal: `x[key]` or `x.np[key]`, which in a formula may have indices."""
     items = key if isinstance(key, tuple) else (key,)
     if not any(map(is_symbolic, items)):
-        return slicing.subscript(x, key)
+        return slicing.subscript(x, key, as_numpy)
     if not is_in_formula():
         raise TypeError(
             "a variable cannot be a subscript outside C.compute; use C.gather(table, indices)."

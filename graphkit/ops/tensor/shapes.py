@@ -1,6 +1,7 @@
 """Operations that rearrange, join or pad elements."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from graphkit import ir
@@ -11,6 +12,8 @@ from graphkit.graph.lower import (
     Context,
     Tensor,
     align,
+    broadcast_together,
+    common_size,
     filler,
     repeated_along,
     static_index,
@@ -34,6 +37,7 @@ __all__ = [
     "space_to_depth",
     "splice",
     "squeeze",
+    "stack",
     "swapaxes",
     "tile",
     "to_batch",
@@ -177,6 +181,34 @@ def splice(*inputs: Any, **kw_axis_name: Any) -> Function:
     if not inputs:
         raise ValueError("splice needs at least one input.")
     return _splice(*inputs, **kw_axis_name)
+
+
+@operation("Stack/stack", takes=Takes.ANYTHING)
+def _stack(*values: Tensor, axis: Any = 0) -> Tensor:
+    if len({x.rank for x in values}) > 1 or any(
+        common_size(lengths) is None for lengths in zip(*[x.shape for x in values], strict=True)
+    ):
+        raise ShapeError("needs values of one shape.\nTo have them broadcast, use C.splice.")
+    parts = broadcast_together(*values)
+    position = len(parts[0].axes) + _gap(parts[0], axis)
+    nodes = [ir.expand_dims(x.node, position) for x in parts]
+    return parts[0].holding(ir.concatenate(nodes, position))
+
+
+def stack(values: Sequence[Any], axis: Any = 0, name: str = "") -> Function:
+    """A list of values of one shape, joined along a new axis, which is `axis` of the result.
+
+    A value without the others' batch or sequence axis is repeated along it.
+
+    >>> C.stack([[1, 2], [3, 4]], axis=1).eval()
+    array([[1., 3.],
+           [2., 4.]], dtype=float32)
+    """
+    if not isinstance(values, (list, tuple)):
+        raise TypeError(f"stack takes its values as a list, as in C.stack([a, b]), not {values!r}.")
+    if not values:
+        raise ValueError("stack needs at least one value.")
+    return _stack(*values, axis=axis, name=name)
 
 
 @operation("Tile/tile", takes=Takes.ANYTHING)

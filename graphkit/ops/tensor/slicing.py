@@ -85,38 +85,51 @@ def _ascends(bounds: _Range, length: Size) -> bool:
 
 
 @operation("Slice/subscript", takes=Takes.ANYTHING)
-def _subscript(x: Tensor, items: tuple[Any, ...]) -> Tensor:
+def _subscript(x: Tensor, items: tuple[Any, ...], as_numpy: bool = False) -> Tensor:
     named = sum(item is not None and item is not ... for item in items)
     if named > x.rank or items.count(...) > 1:
         raise ShapeError(
             f"was given {named} indices for {x.rank} axes, or more than one `...`.\n"
             "The batch axis takes no index."
         )
-    node, axis = x.node, len(x.axes)
+    node, axis, places = x.node, len(x.axes), []
     for item in items:
+        places.append(axis)
         if item is None:
             node = ir.expand_dims(node, axis)
         elif isinstance(item, _Range):
-            take = _take_then_stride if _ascends(item, node.shape[axis]) else _take_range
-            node = take(node, axis, item)
+            is_cntks = not as_numpy and _ascends(item, node.shape[axis])
+            node = (_take_then_stride if is_cntks else _take_range)(node, axis, item)
         elif isinstance(item, tuple):
             parts = [_take_one(node, axis, operator.index(index)) for index in item]
             node = ir.concatenate(parts or [ir.narrow(node, axis, 0, 0)], axis)
         elif item is not ...:
             node = _take_one(node, axis, operator.index(item))
         axis += x.rank - named if item is ... else 1
-    return x.holding(node)
+    return x.holding(_in_numpys_shape(node, items, places, len(x.axes)) if as_numpy else node)
+
+
+def _in_numpys_shape(x: Node, items: tuple[Any, ...], places: list[int], first: int) -> Node:
+    """Without the axes of integers. If anything parts one from the list, the list's axis leads."""
+    picks = [k for k, item in enumerate(items) if isinstance(item, (int, tuple))]
+    dropped = [places[k] for k in picks if isinstance(items[k], int)]
+    kept = [axis for axis in range(x.rank) if axis not in dropped]
+    order = list(range(len(kept)))
+    for k in picks:
+        if isinstance(items[k], tuple) and picks[-1] - picks[0] >= len(picks):
+            order.insert(first, order.pop(kept.index(places[k])))
+    return ir.transpose(ir.reshape(x, tuple(x.shape[axis] for axis in kept)), order)
 
 
 def _is_integer_or_list(item: np.ndarray) -> bool:
     return item.ndim <= 1 and (item.size == 0 or item.dtype.kind in "iu")
 
 
-def subscript(x: Any, key: Any) -> Function:
+def subscript(x: Any, key: Any, as_numpy: bool = False) -> Function:
     """Internal: `x[key]`, as in NumPy but for three habits of CNTK.
 
     An integer keeps its axis, with length 1. Each list picks along its own axis. `x[1:4:-1]`,
-    which would be empty, is `x[1:4]` backwards.
+    which would be empty, is `x[1:4]` backwards. With `as_numpy` it is `x.np[key]`, which has none.
     """
     items = key if isinstance(key, tuple) else (key,)
     for item in items:
@@ -127,4 +140,6 @@ def subscript(x: Any, key: Any) -> Function:
             raise TypeError(
                 f"a subscript is an integer, a slice or a list of integers, not {item!r}."
             )
-    return _subscript(x, items)
+    if as_numpy and sum(np.ndim(item) for item in items) > 1:
+        raise TypeError("x.np[...] takes one list at most. To pair up indices, use C.gather_nd.")
+    return _subscript(x, items, as_numpy)
