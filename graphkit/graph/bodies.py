@@ -78,6 +78,8 @@ class Body:
         self._start = next(serial_numbers)
         self.results: list[Variable] = []
         self._captured: list[Variable] = []
+        for variable in self.arguments:
+            variable.is_open_argument = True
 
     def add(self, results: Sequence[Any]) -> list[Variable]:
         """Record results. Numbers and arrays among them become constants."""
@@ -96,6 +98,8 @@ class Body:
         def is_outside(variable: Variable) -> bool:
             return not self.has_made(variable)
 
+        for variable in self.arguments:
+            variable.is_open_argument = False
         reached = ir.postorder(self.results, lambda x: () if is_outside(x) else x.producer.inputs)  # type: ignore[union-attr]
         outside = [x for x in reached if is_outside(x) and not isinstance(x, Stored)]
         for variable in ir.postorder(

@@ -25,6 +25,7 @@ from graphkit.graph.nodes import (
     as_operands,
     as_variable,
     as_variables,
+    captured_results,
     clone_graph,
     declared_input,
     flatten_outputs,
@@ -33,6 +34,7 @@ from graphkit.graph.nodes import (
     match_arguments,
     replace_placeholders,
     rooted,
+    serial_numbers,
     trace,
     walk,
 )
@@ -59,6 +61,8 @@ class Function(Operators, Fitting, Saving):
     _is_composite: bool
     #: The arguments of a traced Python function, which calls bind in this order.
     _signature: list[Variable] | None = None
+    #: The serial number at which its tracing began. What it uses from before then, it has captured.
+    _start = 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Trace a Python function. With `make_block=True`, it becomes one node called `op_name`."""
@@ -74,6 +78,7 @@ class Function(Operators, Fitting, Saving):
         if not callable(f):
             raise TypeError(f"Function takes a Python function, not {type(f).__name__}.")
         block_names = (op_name or getattr(f, "__name__", "Block"), name) if make_block else None
+        self._start = next(serial_numbers)
         root, self._signature = trace(f, block_names)
         self._hold(Combine(root.outputs, name) if name and not make_block else root)
         self.__doc__ = f.__doc__
@@ -358,7 +363,8 @@ class Function(Operators, Fitting, Saving):
             values = self.eval(given)
             return values if len(self.outputs) == 1 else tuple(values[x] for x in self.outputs)
         # Whatever a traced function captured from outside stays as it is.
-        substitutions = {x: x for x in function.arguments} | _as_substitutions(given)
+        captured = captured_results(self.root_node, self._start, given) if self._start else ()
+        substitutions = {x: x for x in (*function.arguments, *captured)} | _as_substitutions(given)
         return as_function(Cloner(CloneMethod.share, substitutions).root(self.root_node))
 
     def __rshift__(self, other: Any) -> Any:
@@ -484,7 +490,9 @@ def traced_function(
     result: Any, arguments: list[Variable], block_names: tuple[str, str] | None = None
 ) -> Function:
     """Internal: what tracing would give for a Python function from `arguments` to `result`."""
-    return as_function(rooted(result, arguments, block_names), arguments)
+    function = as_function(rooted(result, arguments, block_names), arguments)
+    function._start = min([x.serial for x in arguments], default=0)
+    return function
 
 
 upward.function_for_node = functools.partial(as_function, is_composite=False)

@@ -69,7 +69,8 @@ def test_batch_normalization_in_vmap_keeps_the_mean_of_the_entries_statistics(rn
 
 
 def test_batch_normalization_in_a_recurrence_sees_the_sequences_that_go_on(rng, backend):
-    x, layer = C.sequence.input_variable(2, np.float64), L.BatchNormalization(dtype=np.float64)
+    with C.default_options(dtype=np.float64):
+        x, layer = C.sequence.input_variable(2), L.BatchNormalization()
     y = L.Recurrence(lambda h, step: C.exp(layer(h + step)))(x)
     data = [rng.normal(size=(n, 2)) * 9 for n in (4, 3, 3, 1)]
     slopes, found = y.grad(data, y.parameters, outputs=[y])
@@ -143,6 +144,26 @@ def test_a_recurrence_may_ignore_its_input(backend):
     layer = L.Dense(2, init=1, bias=False)
     grown = L.Fold(lambda h, _: layer(h), initial_state=C.constant([1, 2]))(x)
     assert grown.eval(data).tolist() == [[12, 12], [6, 6]]
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda s, x: C.Function(lambda y: y + s)(x),
+        lambda s, x: C.BlockFunction("Add", "")(lambda y: y + 1 * s)(x),
+        lambda s, x: (s + x).clone("clone", {x: x}),
+        lambda s, x: L.Fold(lambda h, y: s + y, name="named")(C.to_sequence(C.reshape(x, (1, 1)))),
+    ],
+)
+def test_a_copy_inside_a_body_still_sees_the_state(add):
+    x = C.input_variable(1)
+    assert C.scan(lambda s, _: (add(s, x), None), 10 * x, length=3)[0].eval([[1]]) == 13
+
+
+def test_a_value_that_a_step_function_captures_has_its_gradient():
+    x, w = C.sequence.input_variable(1), C.parameter(1, init=1) * 2
+    y = L.Fold(lambda h, step: h + w * step)(x)
+    assert C.gradients(y, w).eval([[[1], [2]]]) == 3
 
 
 def descent(w, x, extra=lambda: 0):

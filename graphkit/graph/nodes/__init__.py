@@ -27,7 +27,13 @@ from graphkit.graph.nodes.operands import (
 from graphkit.graph.nodes.pickling import Wiring
 from graphkit.graph.nodes.signatures import Signature, VariableType
 from graphkit.graph.nodes.stored import Constant, Parameter, Stored, fits
-from graphkit.graph.nodes.tracing import declared_input, match_arguments, rooted, trace
+from graphkit.graph.nodes.tracing import (
+    captured_results,
+    declared_input,
+    match_arguments,
+    rooted,
+    trace,
+)
 from graphkit.graph.nodes.variables import (
     BATCH_AXIS,
     DEFAULT_DTYPE,

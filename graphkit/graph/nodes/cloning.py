@@ -7,6 +7,7 @@ from graphkit.graph.nodes.node import (
     CloneMethod,
     Combine,
     GraphNode,
+    inputs_in_scope,
     nodes_under,
     sources_of,
     undelayed_sources,
@@ -29,6 +30,7 @@ class Cloner:
         """The clones of `variables`."""
 
         def uncopied(items: Sequence[Variable]) -> list[GraphNode]:
+            self.clones.update({x: x for x in items if x.is_open_argument and x not in self.clones})
             return [x.producer for x in items if x not in self.clones and x.producer is not None]
 
         self._copy_all(ir.postorder(uncopied(variables), lambda node: uncopied(node.inputs)))
@@ -89,7 +91,7 @@ def clone_graph(
     """
     reached = _down_to(substitutions, root.outputs)
     copied = {x for x in reached if method is not CloneMethod.share or not isinstance(x, Stored)}
-    copied -= substitutions.keys()
+    copied = {x for x in copied if x not in substitutions and not x.is_open_argument}
     joints = {
         old: [x for x in _down_to(copied, [substitutions[old]]) if x in copied]
         for old in reached
@@ -119,9 +121,7 @@ def _are_computed_from(source: Variable, variables: Sequence[Variable]) -> bool:
 
 def _down_to(ends: Container[Variable], variables: Sequence[Variable]) -> list[Variable]:
     """`variables` and what they are computed from, but nothing behind `ends`."""
-    return ir.postorder(
-        variables, lambda x: () if x in ends or not x.producer else x.producer.inputs
-    )
+    return ir.postorder(variables, lambda x: () if x in ends else inputs_in_scope(x))
 
 
 def replace_placeholders(root: GraphNode, substitutions: Mapping[Variable, Variable]) -> None:

@@ -276,6 +276,13 @@ def undelayed_sources(variable: Variable) -> Sequence[Variable]:
     return sources[1:] if variable.producer is not None and variable.producer.delay else sources
 
 
+def inputs_in_scope(variable: Variable) -> Sequence[Variable]:
+    """The inputs of its node. Inside a body that is being traced, an argument has none."""
+    return (
+        () if variable.producer is None or variable.is_open_argument else variable.producer.inputs
+    )
+
+
 def nodes_under(variables: Iterable[Variable]) -> list[GraphNode]:
     """The nodes that compute `variables`, each after its inputs. Blocks are not entered."""
 

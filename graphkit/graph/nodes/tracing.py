@@ -1,11 +1,13 @@
 """Graphs from Python functions, and the arguments of a call."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+from graphkit import ir
 from graphkit.graph.nodes.blocks import Block
 from graphkit.graph.nodes.cloning import Cloner
-from graphkit.graph.nodes.node import CloneMethod, Combine, GraphNode, leaves_under
+from graphkit.graph.nodes.node import CloneMethod, Combine, GraphNode, inputs_in_scope, leaves_under
 from graphkit.graph.nodes.operands import as_operands, flatten_outputs
 from graphkit.graph.nodes.signatures import required_parameters
 from graphkit.graph.nodes.stored import Stored
@@ -43,11 +45,30 @@ def rooted(
     used = [leaf for leaf in leaves_under(root.outputs) if not isinstance(leaf, Stored)]
     captured = [leaf for leaf in used if leaf not in arguments]
     if block_names is not None:
+        reached = ir.postorder(root.outputs, inputs_in_scope)
+        captured = [x for x in captured if x in reached] + [
+            x for x in reached if x.is_open_argument
+        ]
         root = Block(root, [(x, x) for x in (*arguments, *captured)], *block_names)
     elif [leaf for leaf in used if leaf in arguments] != arguments:
         root = _in_order(root, arguments, captured)
     root.refresh()
     return root
+
+
+def captured_results(root: GraphNode, start: int, bound: Container[Variable]) -> list[Variable]:
+    """What a traced function uses of the results from before the serial number `start`.
+
+    Not those computed from `bound`, or from placeholders: filling those would change the function.
+    """
+    order, users = ir.postorder(root.outputs, inputs_in_scope), defaultdict(list)
+    for variable in order:
+        for operand in inputs_in_scope(variable):
+            users[operand].append(variable)
+    varying = {
+        *ir.postorder([x for x in order if x in bound or x.is_placeholder], users.__getitem__)
+    }
+    return [x for x in order if x.serial < start and x.is_output and x not in varying]
 
 
 def _is_type(annotation: Any) -> bool:

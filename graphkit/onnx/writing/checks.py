@@ -28,10 +28,14 @@ def _alarm(op: _Alarm, graph: Builder, node: Node) -> str:
 @TO_ONNX_OPS.on(ir.Elementwise)
 def _fail_or_give_nan(node: Node) -> Node | None:
     """A runtime that clamps indices must not give a plausible value either."""
-    failures = [x for x in node.inputs[0].inputs if isinstance(x.op, ir.Fail)]
+    flags = node.inputs[0]
+    while isinstance(flags.op, ir.Reshape):  # as `vmap` leaves it
+        (flags,) = flags.inputs
+    failures = [x for x in flags.inputs if isinstance(x.op, ir.Fail)]
     if node.op.name != "select" or not failures:
         return None
-    alarm = _Alarm("a while_loop has reached max_steps")(failures[0].inputs[0] > 0)
+    is_wrong = ir.reshape(failures[0].inputs[0] > 0, node.inputs[0].shape)
+    alarm = _Alarm("a while_loop has reached max_steps")(is_wrong)
     fill = ir.literal(math.nan if ir.is_float(node.dtype) else 0, node.dtype)
     return ir.select(ir.equal(alarm, 0), node.inputs[1], fill)
 
