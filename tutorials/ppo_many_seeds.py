@@ -13,7 +13,7 @@ import numpy as np
 import graphkit as C
 from graphkit.layers import Dense, Sequential
 
-GAMES, STEPS, ROUNDS, EPOCHS, MINIBATCHES = 16, 64, 60, 4, 4
+GAMES, STEPS, ROUNDS, EPOCHS, MINIBATCHES = 16, 64, 40, 4, 4
 RATE, DISCOUNT, TRACE_DECAY, CLIP = 3e-3, 0.99, 0.95, 0.2
 LONGEST, GOAL = 500, 475
 #: Keeps the values to learn near the size of a fresh network's outputs.
