@@ -75,7 +75,9 @@ def gradients_with_jax() -> Run:
     def loss(weights: list[Any], y: Any, label: Any) -> Any:
         for k in range(0, 2 * len(FILTERS), 2):
             layout = "NHWC", "HWIO", "NHWC"
-            y = jax.lax.conv_general_dilated(y[None], weights[k], (1, 1), "SAME", None, None, layout)
+            y = jax.lax.conv_general_dilated(
+                y[None], weights[k], (1, 1), "SAME", None, None, layout
+            )
             y = jax.nn.relu(y[0] + weights[k + 1].ravel())
             y = y.reshape(len(y) // 2, 2, len(y) // 2, 2, -1).mean((1, 3))
         y = jax.nn.relu(y.transpose(2, 0, 1).ravel() @ weights[-4] + weights[-3])

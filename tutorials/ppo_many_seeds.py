@@ -3,9 +3,6 @@
 The best policy is exported to ONNX, and plays gymnasium's CartPole in onnxruntime.
 """
 
-import argparse
-import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np

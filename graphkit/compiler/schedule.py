@@ -130,7 +130,7 @@ def _loop_steps(scan: Node, parts: list[Node], target: Target) -> list[Step]:
     stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]
     sliced |= {buffer: stack for (buffer, _), stack in zip(body.outputs, stacks, strict=True)}
     stop = ir.Final(0)(scan) if op.can_stop else None
-    samples = sample_symbol(simplify(program, target))
+    samples = sample_symbol(program)
     repeat = Repeat(op.length, op.is_reversed, body, fixed, sliced, stop, samples)
     if op.can_stop:
         steps, reads = steps + _clearing(stacks), (*reads, *stacks)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from graphkit import ir
 from graphkit.compiler.nest import Nest
 from graphkit.ir import Node, Shape, Size
+from graphkit.ir.sizes import symbols_of
 
 
 class Matrices(NamedTuple):
@@ -48,6 +49,13 @@ class Repeat(NamedTuple):
     stop: Node | None
     #: The size that counts the samples, if any share of them can go through the loop alone.
     samples: str | None
+
+    @property
+    def common(self) -> list[Node]:
+        """The states and results of the body that are the same for all those samples."""
+        written = {buffer for step in self.body.steps for buffer in step.writes}
+        results = [x for x in (*self.fixed, *self.sliced) if x in written]
+        return [x for x in results if self.samples not in symbols_of(*x.shape)]
 
 
 class Whole(NamedTuple):

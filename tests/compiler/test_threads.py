@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphkit as C
-from graphkit.backends.cpu.runtime import planning
+from graphkit.backends.cpu.runtime import loops
 from graphkit.backends.cpu.runtime.trial import Trial
 
 L = C.layers
@@ -37,13 +37,13 @@ def assert_alike_on_all_counts(compute):
 @pytest.fixture
 def shares(monkeypatch):
     """The number of shares of each loop that has been split by its samples."""
-    counts, split = [], planning.side_by_side
+    counts, split = [], loops.side_by_side
 
     def counting(parts, cycles):
         counts.append(len(parts))
         return split(parts, cycles)
 
-    monkeypatch.setattr(planning, "side_by_side", counting)
+    monkeypatch.setattr(loops, "side_by_side", counting)
     return counts
 
 

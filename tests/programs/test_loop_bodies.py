@@ -61,7 +61,7 @@ def test_batch_normalization_is_refused_where_samples_stop_apart():
 
 def test_batch_normalization_in_vmap_keeps_the_mean_of_the_entries_statistics(rng):
     x, layer = C.input_variable((3, 2)), L.BatchNormalization()
-    data = rng.normal(size=(50, 3, 2)) + [[0], [1], [5]]
+    data = rng.normal(size=(50, 3, 2)) + np.array([[0], [1], [5]])
     found = C.vmap(lambda row: C.apply(layer, {}, row, training=True))(x).eval(data)
     assert_allclose(found, (data - data.mean(0)) / data.std(0), atol=1e-4)
     assert_allclose(layer.aggregate_mean.value, data.mean((0, 1)), rtol=1e-5)

@@ -75,6 +75,8 @@ class Lowering:
         #: By its symbol, the limit of each loop whose turns may be counted before the program runs.
         #: It is None if nobody will count them, as in an exported file.
         self.turn_limits: dict[str, int] | None = None
+        #: The number that each symbol from `divisible` stands for.
+        self.fixed_sizes: dict[str, int] = {}
         #: Expressions that were taken not to be negative, besides those that the nodes assume.
         self.assumed: set[Size] = set()
         #: The number of samples in a minibatch: a size, or a node if it depends on the data.
@@ -257,6 +259,13 @@ class Lowering:
             return limit
         name = f"turns{len(self.turn_limits)}"
         self.turn_limits[name] = limit
+        return ir.symbol(name)
+
+    def divisible(self, length: Size) -> Size:
+        """A length as a symbol, so that a backend can run a loop's kernels on a share of it."""
+        if self.turn_limits is None or not isinstance(length, int) or length < 2:
+            return length
+        self.fixed_sizes[name := f"entries{len(self.fixed_sizes)}"] = length
         return ir.symbol(name)
 
     def require(self, holds: Node, complaint: str) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.backends.buffer import Buffer
+from graphkit.compiler.sample_flow import MIXED, SHARED, SUMMED, Own, SampleFlow, named_sizes
 from graphkit.graph.lower import BATCH, Feed, Lowering, Question
 from graphkit.graph.nodes import Variable
-from graphkit.graph.run.sample_flow import MIXED, SHARED, SUMMED, Own, SampleFlow, named_sizes
 from graphkit.ir import INT64, Node, Program, Size
 from graphkit.ir.sizes import contiguous_strides, evaluate, symbols_of
 
@@ -90,7 +90,7 @@ def _with_whole_counts(program: Program, feed: Feed) -> Program:
 
 def cut(program: Program, questions: Sequence[Question], feed: Feed) -> Cut | None:
     """The two programs, or None unless the samples provably meet in sums alone."""
-    batch, flow, fed_count = ir.symbol(BATCH), SampleFlow(), len(feed.types)
+    batch, flow, fed_count = ir.symbol(BATCH), SampleFlow(BATCH), len(feed.types)
     program = _with_whole_counts(program, feed)
     if MIXED in map(flow.of, program.roots) or not all(
         _holds_per_group(x, flow) for x in questions

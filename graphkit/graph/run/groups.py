@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import backends, ir
+from graphkit.compiler.sample_flow import named_sizes
 from graphkit.graph import upward
 from graphkit.graph.data import Value
 from graphkit.graph.lower import BATCH, Lowering, Tensor
@@ -17,7 +18,6 @@ from graphkit.graph.run.cutting import WHOLE, Cut, GroupLowering, cut, varying
 from graphkit.graph.run.feeding import Feeder, Minibatch
 from graphkit.graph.run.grouping import Grouping
 from graphkit.graph.run.nonzeros import Nonzeros, positions_in_runs
-from graphkit.graph.run.sample_flow import named_sizes
 from graphkit.graph.run.stages import ReadyProgram, Stage, Stages, take_answers
 from graphkit.ir.sizes import symbols_of
 
@@ -49,7 +49,8 @@ class InGroups:
         lowering.turn_limits = {}
         results = build(lowering)
         upward.require_same_data(lowering)
-        if lowering.sees_padding or lowering.host_functions or lowering.turn_limits:
+        has_loop_sizes = lowering.turn_limits or lowering.fixed_sizes
+        if lowering.sees_padding or lowering.host_functions or has_loop_sizes:
             return None
         lowered = Stages(lowering, results, False, carried)
         questions = [question for stage in lowered.stages for question in stage.questions]

@@ -20,7 +20,7 @@ from graphkit.graph.run.turns import counters_for, counting_first
 from graphkit.ir.sizes import Size, estimate, evaluate
 
 #: Without inputs, an expression this small is done in NumPy sooner than a kernel is compiled.
-_TRIVIAL_ELEMENTS, _TRIVIAL_NODES = 2**12, 64
+_TRIVIAL_ELEMENTS, _TRIVIAL_NODES, _TRIVIAL_TURNS = 2**12, 64, 32
 #: The place of any byte must fit 64 bits.
 _MAX_ELEMENTS = 2**60
 
@@ -91,10 +91,10 @@ class Stage:
     def _is_trivial(self) -> bool:
         if len(self.program.inputs) > len(self._residents):
             return False
-        nodes = ir.toposort(self.program.roots)
-        return len(nodes) <= _TRIVIAL_NODES and all(
-            estimate(x.size) <= _TRIVIAL_ELEMENTS for x in nodes
-        )
+        nodes = self.program.nodes()
+        turns = math.prod(estimate(x.op.length) for x in nodes if isinstance(x.op, ir.Scan))
+        is_short = len(nodes) <= _TRIVIAL_NODES and turns <= _TRIVIAL_TURNS
+        return is_short and all(estimate(x.size) <= _TRIVIAL_ELEMENTS for x in nodes)
 
 
 class Stages:
@@ -137,7 +137,7 @@ class Stages:
         program = program._replace(updates=()) if is_detached else program
         in_place = [] if is_detached else self._residents
         self.stages.append(Stage(program, in_place, lowering.assumed, exact))
-        self._limits = lowering.turn_limits or {}
+        self._limits, self._fixed = lowering.turn_limits or {}, lowering.fixed_sizes
         self._counting = {
             x: Stage(x.program, in_place, set(), exact) for x in counters_for(program, self._limits)
         }
@@ -149,7 +149,7 @@ class Stages:
 
     def call(self, number: int, sizes: Mapping[str, int]) -> ReadyProgram:
         """A stage, ready to run."""
-        stage = self.stages[number]
+        stage, sizes = self.stages[number], {**sizes, **self._fixed}
         main, *counting = [
             functools.partial(x.run_for, backends.in_force())
             for x in (stage, *self._counting.values())

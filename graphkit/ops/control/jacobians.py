@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from graphkit import ir
+from graphkit.compiler.sample_flow import SHARED, Dependence, Own, SampleFlow
 from graphkit.graph.lower import BATCH
-from graphkit.graph.run.sample_flow import SHARED, Dependence, Own, SampleFlow
 from graphkit.ir import INT64, Node, Size
 from graphkit.ir.bodies import downstream
 from graphkit.ir.sizes import estimate, symbols_of
@@ -64,7 +64,7 @@ def _for_each_sample(y: Node, wrt: Sequence[Node]) -> list[Node] | None:
 
     given = [x for x in ir.postorder([y], lambda x: () if is_given(x) else x.inputs) if is_given(x)]
     known: dict[Node, Dependence] = {x: Own() if batch in x.shape else SHARED for x in given}
-    if SampleFlow(known).of(y) != Own():
+    if SampleFlow(BATCH, known).of(y) != Own():
         return None
     ones, samples = {x: x for x in given}, {}
     for x in [x for x in given if batch in x.shape]:

@@ -12,6 +12,7 @@ from graphkit.graph.nodes import Takes, as_operands
 from graphkit.graph.operation import operation
 from graphkit.graph.structures import for_each_leaf, leaves, rebuilt
 from graphkit.ir import INT64, Node, ShapeError
+from graphkit.ir.bodies import downstream
 
 __all__ = ["vmap"]
 
@@ -41,19 +42,17 @@ def _vmap(
     lengths = [node.shape[0] for node in nodes]
     if (length := common_size(lengths)) is None:
         raise ShapeError(f"needs one length for the axes that it maps over, not {lengths}.")
-    count = length
-    # Its number makes each entry's random draws its own.
-    given = {(number := ir.hole((), INT64)): ir.Iota(count, INT64)()}
-    entries = [
-        x.holding(ir.hole(node.shape[1:], node.dtype))
-        for x, node in zip(wholes, nodes, strict=True)
-    ]
-    for entry, node in zip(entries, nodes, strict=True):
-        given[entry.node] = ir.assume_shape(node, (count, *node.shape[1:]))
-
+    number = ir.hole((), INT64)  # it makes each entry's random draws its own
+    entries = [x.holding(ir.hole(y.shape[1:], y.dtype)) for x, y in zip(wholes, nodes, strict=True)]
     statistics = Statistics(context.lowering)
     found = context.enter([*entries, *operands[len(entries) : bound]], step=number)
-    stacks = ir.batched([*[y.node for y in found], *statistics.values.values()], given, count)
+
+    holes = [number, *[x.node for x in entries]]
+    roots = [*[y.node for y in found], *statistics.values.values()]
+    has_loop = any(isinstance(x.op, ir.Scan) for x in downstream(holes, roots))
+    count = context.lowering.divisible(length) if has_loop else length
+    stacks = [ir.assume_shape(x, (count, *x.shape[1:])) for x in (ir.Iota(length, INT64)(), *nodes)]
+    stacks = ir.batched(roots, dict(zip(holes, stacks, strict=True)), count)
     statistics.close([ir.reshape(ir.reduce_mean(x, [0]), x.shape[1:]) for x in stacks[results:]])
     stacks = [ir.assume_shape(x, (length, *x.shape[1:])) for x in stacks]
     return list(map(_placed, found, stacks, out_axes))

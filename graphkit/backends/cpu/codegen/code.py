@@ -97,6 +97,8 @@ class Launch(NamedTuple):
     chunks: int
     #: A rough count of processor cycles for all chunks together.
     cycles: int
+    #: How often the loops around it run it, at most.
+    turns: int = 1
 
     def temporaries(self) -> list[Temporary]:
         """The buffers among its arguments that are not its step's."""

@@ -13,7 +13,7 @@ from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel, 
 from graphkit.backends.cpu.runtime import threads
 from graphkit.backends.cpu.runtime.driver import FIRST_RECORD, Driver, Worker, record_of
 from graphkit.backends.cpu.runtime.host_calls import CallHost
-from graphkit.backends.cpu.runtime.planning import Planner, buffers_used
+from graphkit.backends.cpu.runtime.loops import Planner, buffers_used
 from graphkit.backends.runtime import Placement
 from graphkit.compiler.memory import byte_count, place_apart, place_buffers
 from graphkit.compiler.steps import Repeat, Schedule

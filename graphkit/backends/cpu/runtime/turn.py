@@ -12,6 +12,10 @@ from graphkit.compiler.memory import Temporary
 from graphkit.ir import INT64, Node
 
 
+class Arena(Temporary):
+    """Memory that a loop needs for itself. It holds no partial results of a sum."""
+
+
 class Moving(NamedTuple):
     """An argument that is at `start` for step 0, and `stride` bytes further for each next."""
 
@@ -25,7 +29,7 @@ class _Arguments(NamedTuple):
     counter: Temporary
     length: int
     #: The address of a number that the steps must stay below, or 0.
-    stop: Node | int
+    stop: Node | Arena | int
     direction: int
     is_first: int
     #: Where the driver goes for another turn, and where when there is none; 0 for the next record.
@@ -62,7 +66,9 @@ class Turn(Kernel):
 _TURN = Turn()
 
 
-def repeated(body: list[Launch], length: int, is_reversed: bool, stop: Node | None) -> list[Launch]:
+def repeated(
+    body: list[Launch], length: int, is_reversed: bool, stop: Node | Arena | None
+) -> list[Launch]:
     """Launches that run `body`, whose arguments may be `Moving`, for each step."""
     moving: list[tuple[int, Moving]] = []
     launches, words = [], 0
@@ -72,8 +78,8 @@ def repeated(body: list[Launch], length: int, is_reversed: bool, stop: Node | No
             moving += [(word, x) for word, x in numbered if isinstance(x, Moving)]
             words += HEADER_WORDS + len(launch.arguments)
         arguments = [0 if isinstance(x, Moving) else x for x in launch.arguments]
-        launches.append(launch._replace(arguments=arguments))
-    shared = Temporary(8), length, 0 if stop is None else stop, -1 if is_reversed else 1
+        launches.append(launch._replace(arguments=arguments, turns=launch.turns * length))
+    shared = Arena(8), length, 0 if stop is None else stop, -1 if is_reversed else 1
     own_words = _FIXED_WORDS + 3 * len(moving)
 
     def turn(body_start: int, route: tuple[int, int, int]) -> Launch:

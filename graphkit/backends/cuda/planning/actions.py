@@ -142,7 +142,8 @@ def _items(step: Step, sizes: Mapping[str, int], chip: Chip) -> Sequence[Any]:
 
 def _loop(step: Step, work: Repeat, sizes: Mapping[str, int], chip: Chip) -> Loop:
     """In blocks, unless a turn has so much work that it pays to start kernels for it."""
-    samples = sizes[work.samples] if work.samples and chip.processors else 1
+    # Blocks would all write what the samples have in common.
+    samples = sizes[work.samples] if work.samples and chip.processors and not work.common else 1
     most = max(1, samples // max(1, chip.processors))
     each = next(n for n in range(most, 0, -1) if samples % n == 0)
     own = {**sizes, str(work.samples): each} if samples > 1 else sizes

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from graphkit import ir
-from graphkit.graph.lower import BATCH
 from graphkit.ir import Node, Size
 from graphkit.ir.sizes import Polynomial, coefficient, symbols_of
 
@@ -40,10 +39,13 @@ _ELEMENTWISE = (ir.Elementwise, ir.Cast, ir.ToIndex)
 
 
 class SampleFlow:
-    """The dependences in a program, or in a loop's body whose `inputs` have known ones."""
+    """The dependences in a program, or in a loop's body whose `inputs` have known ones.
 
-    def __init__(self, inputs: Mapping[Node, Dependence] | None = None) -> None:
-        self._known = dict(inputs or {})
+    `batch` is the symbol that counts the samples.
+    """
+
+    def __init__(self, batch: str, inputs: Mapping[Node, Dependence] | None = None) -> None:
+        self._batch, self._known = batch, dict(inputs or {})
         self._bodies: dict[Node, SampleFlow] = {}
 
     def of(self, root: Node) -> Dependence:
@@ -51,8 +53,8 @@ class SampleFlow:
         for node in ir.postorder([root], lambda x: () if x in self._known else x.inputs):
             if node not in self._known:
                 found = self._derived(node, [self._known[x] for x in node.inputs])
-                fits = isinstance(found, Own) == bool(_batch_axes(node))
-                self._known[node] = found if fits and _is_regular(node) else MIXED
+                fits = isinstance(found, Own) == bool(_batch_axes(node, self._batch))
+                self._known[node] = found if fits and _is_regular(node, self._batch) else MIXED
         return self._known[root]
 
     def _derived(self, node: Node, operands: list[Dependence]) -> Dependence:
@@ -64,7 +66,7 @@ class SampleFlow:
             states = scan.op.body_inputs(scan.inputs)
             inner = states[op.state] if isinstance(op, ir.Final) else op.value
             return self._bodies[scan].of(inner) if operands == [SHARED] else MIXED
-        if all(x is SHARED for x in operands) and not _batch_axes(node):
+        if all(x is SHARED for x in operands) and not _batch_axes(node, self._batch):
             return SHARED
         if isinstance(op, ir.Composite):
             return self.of(op.expand(*node.inputs))
@@ -75,7 +77,7 @@ class SampleFlow:
             return Own() if isinstance(op, (ir.Input, ir.Broadcast)) else MIXED
         if own := {x for x in operands if isinstance(x, Own)}:
             is_alike = len(own) == 1 and set(operands) <= {*own, SHARED}
-            return _from_own(node, own.pop()) if is_alike else MIXED
+            return _from_own(node, own.pop(), self._batch) if is_alike else MIXED
         if MIXED in operands:
             return MIXED
         return SUMMED if _is_linear(node, operands) else FROM_SUMS
@@ -87,7 +89,7 @@ class SampleFlow:
         inputs = scan.op.body_inputs(scan.inputs)
         known = dict(zip(inputs, operands, strict=True))
         while True:  # a state only ever goes from zero to a sum, and from anything to mixed
-            body, before = SampleFlow(known), dict(known)
+            body, before = SampleFlow(self._batch, known), dict(known)
             for state, first, update in zip(inputs, scan.inputs, scan.op.updates, strict=False):
                 found = body.of(update)
                 if known[state] is SHARED and _is_zero(first) and found in (SUMMED, FROM_SUMS):
@@ -100,8 +102,8 @@ class SampleFlow:
                 return known[inputs[0]] if scan.op.can_stop else SHARED
 
 
-def _batch_axes(node: Node) -> list[int]:
-    return [axis for axis, size in enumerate(node.shape) if BATCH in symbols_of(size)]
+def _batch_axes(node: Node, batch: str) -> list[int]:
+    return [axis for axis, size in enumerate(node.shape) if batch in symbols_of(size)]
 
 
 def named_sizes(op: ir.Op) -> list[Size]:
@@ -109,20 +111,20 @@ def named_sizes(op: ir.Op) -> list[Size]:
     return [x for field in op._fields if isinstance(x := getattr(op, field), Polynomial)]
 
 
-def _is_regular(node: Node) -> bool:
+def _is_regular(node: Node, batch: str) -> bool:
     """Whether the batch's size shows in at most one axis, as a factor, and in nothing else."""
-    if BATCH in symbols_of(*named_sizes(node.op)) or len(axes := _batch_axes(node)) > 1:
+    if batch in symbols_of(*named_sizes(node.op)) or len(axes := _batch_axes(node, batch)) > 1:
         return False
     if not axes:
         return True
-    each = coefficient(size := node.shape[axes[0]], BATCH)
-    return BATCH not in symbols_of(each) and each * ir.symbol(BATCH) == size
+    each = coefficient(size := node.shape[axes[0]], batch)
+    return batch not in symbols_of(each) and each * ir.symbol(batch) == size
 
 
-def _from_own(node: Node, own: Own) -> Dependence:
+def _from_own(node: Node, own: Own, batch: str) -> Dependence:
     """For an op whose operands are shared, or else like `own`."""
-    op, first, kept = node.op, node.inputs[0], _batch_axes(node)
-    axis = next(iter(_batch_axes(first)), None)
+    op, first, kept = node.op, node.inputs[0], _batch_axes(node, batch)
+    axis = next(iter(_batch_axes(first, batch)), None)
     if isinstance(op, (*_ELEMENTWISE, ir.Broadcast, ir.Transpose, ir.Distinct)):
         return own
     if isinstance(op, (*_ALONG_AN_AXIS, ir.Gather)):
@@ -132,19 +134,19 @@ def _from_own(node: Node, own: Own) -> Dependence:
     if isinstance(op, ir.AssumeShape) and axis is not None:
         return own if node.shape[axis] == first.shape[axis] else MIXED
     if isinstance(op, ir.Reshape) and axis is not None and kept:
-        return _reshaped(ir.product(first.shape[:axis]) * own.rounds, node.shape, kept[0])
+        return _reshaped(ir.product(first.shape[:axis]) * own.rounds, node.shape, kept[0], batch)
     if isinstance(op, ir.Reduce):
         return own if kept else SUMMED if op.combine == "add" else MIXED
     if isinstance(op, ir.MatMul):
         return own if kept else SUMMED
-    if isinstance(op, ir.ScatterAdd) and all(map(_batch_axes, node.inputs[1::2])):
+    if isinstance(op, ir.ScatterAdd) and all(_batch_axes(x, batch) for x in node.inputs[1::2]):
         return MIXED if op.gather.axis in kept else own if kept else SUMMED
     return MIXED
 
 
-def _reshaped(passes: Size, shape: ir.Shape, axis: int) -> Dependence:
+def _reshaped(passes: Size, shape: ir.Shape, axis: int, batch: str) -> Dependence:
     """All elements, in their order, pass through the samples that many times."""
-    before, each = ir.product(shape[:axis]), coefficient(shape[axis], BATCH)
+    before, each = ir.product(shape[:axis]), coefficient(shape[axis], batch)
     if 0 in (passes, before):
         return MIXED
     rounds = each if before * each == passes else passes // before
