@@ -2,6 +2,10 @@
 
 A node with a `seed` draws the same series in every process, on every backend and thread count.
 The `_like` forms take the shape, dtype and dynamic axes of `x`.
+
+A mean, a scale or a bound may be a tensor. It broadcasts with the shape and gives the result its
+dtype and dynamic axes. It gets the gradient of `mean + scale * noise`, except from `bernoulli`.
+Where it is out of range, as a negative scale is, the result is NaN.
 """
 
 import math
@@ -14,13 +18,22 @@ import numpy as np
 from graphkit import ir
 from graphkit.graph.data import float_dtype
 from graphkit.graph.function import Function
-from graphkit.graph.lower import Context, Tensor
-from graphkit.graph.nodes import DEFAULT_DTYPE, Takes, as_shape, default_dtype
+from graphkit.graph.lower import Context, Tensor, broadcast_together
+from graphkit.graph.nodes import (
+    DEFAULT_DTYPE,
+    Constant,
+    Takes,
+    as_shape,
+    default_dtype,
+    is_symbolic,
+)
 from graphkit.graph.operation import operation
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed as _AUTOMATIC
 from graphkit.ir import Node, ShapeError
 from graphkit.ops import composites
 from graphkit.ops.nn.noise import draws_like
+from graphkit.ops.tensor.sorting import sorted_positions
+from graphkit.ops.tensor.structure import cast
 
 __all__ = [
     "bernoulli",
@@ -41,27 +54,38 @@ def standard_normal(draw: Callable[[], Node]) -> Node:
     return ir.sqrt(-2 * ir.log(draw())) * ir.cos(2 * math.pi * draw())
 
 
-def _transformed(distribution: str, draw: Callable[[], Node], first: float, second: float) -> Node:
+def _require_valid(distribution: str, first: float | None, second: float | None) -> None:
+    """None stands for a tensor."""
     if distribution == "uniform":
-        if not first < second:
+        if first is not None and second is not None and not first < second:
             raise ShapeError(f"needs low < high, but got {first} and {second}.")
+    elif distribution == "bernoulli":
+        if first is not None and not 0 <= first <= 1:
+            raise ShapeError(f"needs a mean from 0 to 1, not {first}.")
+    elif second is not None and second < 0:
+        raise ShapeError(f"needs a scale that is not negative, not {second}.")
+
+
+def _transformed(distribution: str, draw: Callable[[], Node], first: Any, second: Any) -> Node:
+    _require_valid(distribution, *[None if isinstance(x, Node) else x for x in (first, second)])
+    if distribution == "uniform":
         return first + (second - first) * draw()
     if distribution == "bernoulli":
-        if not 0 <= first <= 1:
-            raise ShapeError(f"needs a mean from 0 to 1, not {first}.")
         return draw() < first
-    if second < 0:
-        raise ShapeError(f"needs a scale that is not negative, not {second}.")
     standard = standard_normal(draw) if distribution == "normal" else -ir.log(-ir.log(draw()))
     return first + second * standard
+
+
+def _require_known(shape: tuple[int, ...]) -> None:
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"needs a fully known shape, not {shape}.\nUse the `_like` form.")
 
 
 @operation("RandomDistribution/random")
 def _random(
     distribution: str, shape: Any, dtype: np.dtype, numbers: Any, seed: int, *, context: Context
 ) -> Tensor:
-    if min(shape, default=0) < 0:
-        raise ShapeError(f"needs a fully known shape, not {shape}.\nUse the `_like` form.")
+    _require_known(shape)
     return Tensor(
         _transformed(distribution, lambda: context.random_uniform(shape, dtype, seed), *numbers)
     )
@@ -74,85 +98,133 @@ def _random_like(
     return x.holding(_transformed(distribution, lambda: draws_like(x, seed, context), *numbers))
 
 
+@operation("RandomDistribution/random_from")
+def _random_from(
+    *tensors: Tensor, distribution: str, shape: Any, numbers: Any, seed: int, context: Context
+) -> Tensor:
+    """Each None among the `numbers` stands for the next tensor. One more is an `x` to be like."""
+    _require_known(shape)
+    dtype = tensors[0].node.dtype
+    like, *filled = broadcast_together(Tensor(ir.full(shape, 0, dtype)), *tensors)
+    first, second = [filled.pop(0).node if x is None else x for x in numbers]
+    drawn = _transformed(distribution, lambda: draws_like(like, seed, context), first, second)
+    if distribution == "bernoulli":
+        return like.holding(ir.select((first >= 0) & (first <= 1), ir.cast(drawn, dtype), math.nan))
+    spread = second - first if distribution == "uniform" else second
+    return like.holding(
+        ir.select(spread < 0, math.nan, drawn) if isinstance(spread, Node) else drawn
+    )
+
+
+def _split(settings: tuple[Any, Any]) -> tuple[list[Any], list[Any]]:
+    """The tensors among them, and all of them with None for each tensor."""
+    if any(x is None for x in settings):
+        raise TypeError("a mean, a scale or a bound is a number or a tensor, not None.")
+    numbers = [None if is_symbolic(x) or np.ndim(x) else x for x in settings]
+    return [x for x, number in zip(settings, numbers, strict=True) if number is None], numbers
+
+
+def _drawn(
+    distribution: str, shape: Any, dtype: Any, settings: tuple[Any, Any], seed: int, name: str
+) -> Function:
+    (tensors, numbers), shape = _split(settings), as_shape(shape)
+    chosen = float_dtype(default_dtype(dtype))
+    if not tensors:
+        return _random(distribution, shape, chosen, numbers, seed, name)
+    if dtype is not DEFAULT_DTYPE or not any(map(is_symbolic, tensors)):
+        tensors = [
+            cast(x, chosen) if is_symbolic(x) else Constant(x, dtype=chosen) for x in tensors
+        ]
+    options = {"shape": shape, "numbers": numbers, "seed": seed, "name": name}
+    return _random_from(*tensors, distribution=distribution, **options)
+
+
+def _drawn_like(
+    distribution: str, x: Any, settings: tuple[Any, Any], seed: int, name: str
+) -> Function:
+    tensors, numbers = _split(settings)
+    if not tensors:
+        return _random_like(distribution, x, numbers, seed, name)
+    options = {"shape": (), "numbers": numbers, "seed": seed, "name": name}
+    return _random_from(*tensors, x, distribution=distribution, **options)
+
+
 def uniform(
-    shape: Any,
+    shape: Any = (),
     dtype: Any = DEFAULT_DTYPE,
-    low: float = 0.0,
-    high: float = 1.0,
+    low: Any = 0.0,
+    high: Any = 1.0,
     seed: int = _AUTOMATIC,
     name: str = "",
 ) -> Function:
     """Uniform numbers between `low` and `high`."""
-    return _random(
-        "uniform", as_shape(shape), float_dtype(default_dtype(dtype)), (low, high), seed, name
-    )
+    return _drawn("uniform", shape, dtype, (low, high), seed, name)
 
 
 def uniform_like(
-    x: Any, low: float = 0.0, high: float = 1.0, seed: int = _AUTOMATIC, name: str = ""
+    x: Any, low: Any = 0.0, high: Any = 1.0, seed: int = _AUTOMATIC, name: str = ""
 ) -> Function:
     """Uniform numbers between `low` and `high`."""
-    return _random_like("uniform", x, (low, high), seed, name)
+    return _drawn_like("uniform", x, (low, high), seed, name)
 
 
 def normal(
-    shape: Any,
+    shape: Any = (),
     dtype: Any = DEFAULT_DTYPE,
-    mean: float = 0.0,
-    scale: float = 1.0,
+    mean: Any = 0.0,
+    scale: Any = 1.0,
     seed: int = _AUTOMATIC,
     name: str = "",
 ) -> Function:
-    """Normal numbers with standard deviation `scale`."""
-    return _random(
-        "normal", as_shape(shape), float_dtype(default_dtype(dtype)), (mean, scale), seed, name
-    )
+    """Normal numbers with standard deviation `scale`.
+
+    >>> mean = C.input_variable(3)
+    >>> C.random.normal(mean=mean, scale=C.parameter(3, init=1)).shape
+    (3,)
+    """
+    return _drawn("normal", shape, dtype, (mean, scale), seed, name)
 
 
 def normal_like(
-    x: Any, mean: float = 0.0, scale: float = 1.0, seed: int = _AUTOMATIC, name: str = ""
+    x: Any, mean: Any = 0.0, scale: Any = 1.0, seed: int = _AUTOMATIC, name: str = ""
 ) -> Function:
     """Normal numbers with standard deviation `scale`."""
-    return _random_like("normal", x, (mean, scale), seed, name)
+    return _drawn_like("normal", x, (mean, scale), seed, name)
 
 
 def gumbel(
-    shape: Any,
+    shape: Any = (),
     dtype: Any = DEFAULT_DTYPE,
-    loc: float = 0.0,
-    scale: float = 1.0,
+    loc: Any = 0.0,
+    scale: Any = 1.0,
     seed: int = _AUTOMATIC,
     name: str = "",
 ) -> Function:
     """Gumbel numbers. Added to logits, they make `argmax` a categorical sample."""
-    return _random(
-        "gumbel", as_shape(shape), float_dtype(default_dtype(dtype)), (loc, scale), seed, name
-    )
+    return _drawn("gumbel", shape, dtype, (loc, scale), seed, name)
 
 
 def gumbel_like(
-    x: Any, loc: float = 0.0, scale: float = 1.0, seed: int = _AUTOMATIC, name: str = ""
+    x: Any, loc: Any = 0.0, scale: Any = 1.0, seed: int = _AUTOMATIC, name: str = ""
 ) -> Function:
     """Gumbel numbers. Added to logits, they make `argmax` a categorical sample."""
-    return _random_like("gumbel", x, (loc, scale), seed, name)
+    return _drawn_like("gumbel", x, (loc, scale), seed, name)
 
 
 def bernoulli(
-    shape: Any,
+    shape: Any = (),
     dtype: Any = DEFAULT_DTYPE,
-    mean: float = 0.5,
+    mean: Any = 0.5,
     seed: int = _AUTOMATIC,
     name: str = "",
 ) -> Function:
     """1 with probability `mean`, and otherwise 0."""
-    return _random(
-        "bernoulli", as_shape(shape), float_dtype(default_dtype(dtype)), (mean, 0), seed, name
-    )
+    return _drawn("bernoulli", shape, dtype, (mean, 0), seed, name)
 
 
-def bernoulli_like(x: Any, mean: float = 0.5, seed: int = _AUTOMATIC, name: str = "") -> Function:
+def bernoulli_like(x: Any, mean: Any = 0.5, seed: int = _AUTOMATIC, name: str = "") -> Function:
     """1 with probability `mean`, and otherwise 0."""
-    return _random_like("bernoulli", x, (mean, 0), seed, name)
+    return _drawn_like("bernoulli", x, (mean, 0), seed, name)
 
 
 @operation("Categorical/categorical", takes=Takes.A_MIX)
@@ -193,21 +265,16 @@ def _permutation(length: int, dtype: np.dtype, seed: int, *, context: Context) -
             f"needs a length that is known and not negative, not {length}.\n"
             "To shuffle an axis of free length, give the tensor itself."
         )
-    return Tensor(_order_of(context.random_uniform((length,), ir.FLOAT64, seed)))
+    # In float32, ties among the keys would favour the order that there was.
+    return Tensor(sorted_positions(context.random_uniform((length,), ir.FLOAT64, seed), 0, True))
 
 
 @operation("Permutation/permutation_of", takes=Takes.ANYTHING)
 def _permutation_of(x: Tensor, axis: Any, seed: int, *, context: Context) -> Tensor:
     along = x.node_axis(axis)
     keys = x.holding(ir.full((*x.dynamic_shape, x.node.shape[along]), 0, ir.FLOAT64))
-    order = _order_of(draws_like(keys, seed, context))
+    order = sorted_positions(draws_like(keys, seed, context), len(x.axes), True)
     return x.holding(ir.Gather(along, len(x.axes))(x.node, order))
-
-
-def _order_of(keys: Node) -> Node:
-    """Keys are float64, or ties among them would favour the order that there was."""
-    length = keys.shape[-1]
-    return ir.full(keys.shape, 0, ir.INT64) if length == 0 else ir.TopIndices(length)(keys)
 
 
 def permutation(x: Any, axis: Any = 0, seed: int = _AUTOMATIC, name: str = "") -> Function:

@@ -14,8 +14,13 @@ from graphkit.ops.math import arithmetic as _arithmetic
 from graphkit.ops.math import logic as _logic
 from graphkit.ops.math import products as _products
 from graphkit.ops.math.activations import *
+from graphkit.ops.math.angles import *
 from graphkit.ops.math.arithmetic import *
+from graphkit.ops.math.contraction import *
 from graphkit.ops.math.error_function import *
+from graphkit.ops.math.fourier import *
+from graphkit.ops.math.gamma_function import *
+from graphkit.ops.math.linear_systems import *
 from graphkit.ops.math.logic import *
 from graphkit.ops.math.products import *
 from graphkit.ops.math.reductions import *
@@ -25,6 +30,8 @@ from graphkit.ops.nn.noise import *
 from graphkit.ops.nn.normalization import *
 from graphkit.ops.nn.poolings import *
 from graphkit.ops.nn.regions import *
+from graphkit.ops.nn.resizing import *
+from graphkit.ops.nn.rotary import *
 from graphkit.ops.nn.sampling import *
 from graphkit.ops.sequence.ctc import *
 from graphkit.ops.sequence.rnn_stack import *
@@ -35,6 +42,7 @@ from graphkit.ops.tensor.indexing import *
 from graphkit.ops.tensor.scattering import *
 from graphkit.ops.tensor.shapes import *
 from graphkit.ops.tensor.slicing import *
+from graphkit.ops.tensor.sorting import *
 from graphkit.ops.tensor.structure import *
 
 _upward.operators = {

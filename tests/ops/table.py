@@ -77,6 +77,10 @@ FUNCTIONS = [
     row("erf", special.erf, MATRIX),
     row("exp", np.exp, MATRIX),
     row("log", np.log, POSITIVE),
+    row("expm1", np.expm1, MATRIX),
+    row("log1p", np.log1p, WITHIN_ONE),
+    row("lgamma", special.gammaln, Operand(MATRIX, -3, 14)),
+    row("atan2", np.arctan2, MATRIX, VECTOR),
     row("floor", np.floor, MATRIX),
     row("ceil", np.ceil, MATRIX),
     row("round", np.rint, MATRIX),
@@ -543,7 +547,91 @@ STRUCTURE = [
     Case("parameter", lambda x: x + C.parameter(3, 0.5, x.dtype), lambda x: x + 0.5, MATRIX),
 ]
 
+def raised(x, indices, updates):
+    result = x.copy()
+    np.maximum.at(result.T, indices.astype(int), updates.T)
+    return result
+
+
+ARRANGING = [
+    Case("stack", lambda *x: C.stack(x), lambda *x: np.stack(x), MATRIX, shared(2, 3)),
+    Case("stack-last", lambda *x: C.stack(x, -1), lambda *x: np.stack(x, -1), VECTOR, VECTOR),
+    Case("subscript-numpy", lambda x: x.np[1, None, ..., ::-2], lambda x: x[1, None, :, ::-2], CUBE),
+    row("sort", np.sort, CUBE),
+    row("sort-descending", lambda x: -np.sort(-x, 0), MATRIX, axis=0, descending=True),
+    row("argsort", lambda x: np.argsort(x, None, "stable"), integers(MATRIX, 0, 3), axis=None),
+    row("scatter_max", raised, MATRIX, integers((4,), -3, 3), (2, 4), axis=1),
+]
+
+
+def einsum_row(name, equation, *operands):
+    return Case(
+        name, lambda *x: C.einsum(equation, *x), lambda *x: np.einsum(equation, *x), *operands
+    )
+
+
+def on_pairs(transform, **options):
+    """A NumPy transform, with a last axis of length 2 in place of complex numbers."""
+
+    def formula(x):
+        y = transform(x if transform is np.fft.rfft else x @ [1, 1j], **options)
+        return y if transform is np.fft.irfft else np.stack([y.real, y.imag], -1)
+
+    return formula
+
+
+DIAGONAL = 6 * np.eye(3)
+
+ALGEBRA = [
+    einsum_row("einsum", "ij,jk,lk->li", MATRIX, shared(3, 4), (2, 4)),
+    einsum_row("einsum-diagonal", "...ii,...", (2, 3, 3), (1,)),
+    Case(
+        "solve",
+        lambda a, b: C.solve(a + DIAGONAL[::-1], b),
+        lambda a, b: np.linalg.solve(a + DIAGONAL[::-1], b),
+        *((3, 3), VECTOR),
+    ),
+    Case(
+        "solve-shared",
+        lambda a, b: C.solve(a + DIAGONAL, b),
+        lambda a, b: np.linalg.solve(a + DIAGONAL, b),
+        *(shared(2, 1, 3, 3), (2, 3, 2)),
+    ),
+    Case(
+        "cholesky",
+        lambda a: C.cholesky(a + DIAGONAL),
+        lambda a: np.linalg.cholesky(a + DIAGONAL),
+        (3, 3),
+    ),
+    row("fft", on_pairs(np.fft.fft, axis=0), (3, 2, 2), axis=0),
+    row("ifft", on_pairs(np.fft.ifft, n=4, norm="ortho"), (3, 2), n=4, norm="ortho"),
+    row("rfft", on_pairs(np.fft.rfft, n=4), (2, 5), n=4),
+    row("irfft", on_pairs(np.fft.irfft), (4, 2)),
+]
+
+
+def rotated(x, positions):
+    turned = (x[:, :2] + 1j * x[:, 2:]) * np.exp(1j * positions[:, None] * [1, 0.01])
+    return np.hstack([turned.real, turned.imag])
+
+
+def stretched(x):
+    """Linear interpolation to twice the width."""
+    return np.apply_along_axis(lambda y: np.interp(np.arange(8) / 2 - 0.25, range(4), y), -1, x)
+
+
+RESAMPLING = [
+    row("resize", lambda x: x.repeat(2, 1).repeat(2, 2), CUBE, scale_factor=2),
+    row("resize-shrink", lambda x: x[..., [0, 1, 2]], CUBE, size=(3,)),
+    row("resize-linear", stretched, CUBE, size=(3, 8), mode="bilinear"),
+    row("rotary_embedding", lambda x: rotated(x, np.arange(3)), (3, 4)),
+    row("rotary_embedding-positions", rotated, (3, 4), VECTOR),
+]
+
 CASES = [
+    *ARRANGING,
+    *ALGEBRA,
+    *RESAMPLING,
     *ARITHMETIC,
     *FUNCTIONS,
     *LOGIC,

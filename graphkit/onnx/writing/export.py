@@ -19,7 +19,7 @@ from graphkit.graph.user_lines import warn
 from graphkit.ir import Size
 from graphkit.onnx import thresholds, verification
 from graphkit.onnx.metadata import Metadata
-from graphkit.onnx.writing import checks, windows  # noqa: F401 (windows adds its operators)
+from graphkit.onnx.writing import arrays, checks, windows  # noqa: F401 (two add their operators)
 from graphkit.onnx.writing.builder import Builder, Interface, element_type
 from graphkit.onnx.writing.cases import Case, cases_of
 from graphkit.onnx.writing.loops import in_onnx_ops, write_graph

@@ -67,8 +67,9 @@ def _spell_out_missing_functions(node: Node) -> Node | None:
         return (x & node.inputs[1]) | (~x & node.inputs[2])
     if name == "not_equal":
         return ~ir.equal(*node.inputs)
-    if name == "expm1":
-        return ir.exp(x) - 1
+    if name == "expm1":  # for small x, put back what rounding took from exp(x)
+        near = ir.select(is_small := ir.absolute(x) < 0.5, ir.exp(x), 1)
+        return ir.exp(x) - 1 + ir.select(is_small, (x - ir.log(near)) * near, 0)
     if name == "log1p":  # for small x, put back what rounding took from 1 + x
         return ir.log(1 + x) + ir.select(ir.absolute(x) < 0.5, (x - (1 + x - 1)) / (1 + x), 0)
     return None

@@ -29,9 +29,11 @@ __all__ = [
     "element_min",
     "element_times",
     "exp",
+    "expm1",
     "floor",
     "floor_divide",
     "log",
+    "log1p",
     "log_add_exp",
     "maximum",
     "mean",
@@ -226,6 +228,26 @@ def exp(x: Node) -> Node:
 def log(x: Node) -> Node:
     """The natural logarithm, or -85.1 for anything below 1e-37."""
     return composites.GuardedLog()(x)
+
+
+@operation("Expm1/expm1")
+def expm1(x: Node) -> Node:
+    """`exp(x) - 1`, with all its digits for a small `x`.
+
+    >>> C.expm1([1e-10]).eval()
+    array([1.e-10], dtype=float32)
+    """
+    return ir.expm1(x)
+
+
+@operation("Log1p/log1p")
+def log1p(x: Node) -> Node:
+    """`log(1 + x)`, with all its digits for a small `x`. It is -inf at -1, and NaN below.
+
+    >>> C.log1p([1e-10]).eval()
+    array([1.e-10], dtype=float32)
+    """
+    return ir.log1p(x)
 
 
 @operation("Floor/floor", takes=Takes.NUMBERS)

@@ -1,5 +1,6 @@
 """Writing at positions that come from data: the counterparts of `gather`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphkit import ir
@@ -12,10 +13,11 @@ from graphkit.graph.lower import (
 )
 from graphkit.graph.nodes import Takes
 from graphkit.graph.operation import operation
-from graphkit.ir import Node, ShapeError
+from graphkit.ir import INT64, Composite, Node, ShapeError, TensorType
+from graphkit.ops.tensor.folding import folded_into_rows
 from graphkit.ops.tensor.indexing import to_index
 
-__all__ = ["scatter", "scatter_add"]
+__all__ = ["scatter", "scatter_add", "scatter_max"]
 
 
 class _Writes(NamedTuple):
@@ -72,3 +74,54 @@ def scatter(target: Tensor, indices: Indices, updates: Tensor, axis: Any = 0) ->
     if positions.shape[-1] == 0:
         return table
     return table.holding(ir.Put(gather)(table.node, positions, rows))
+
+
+class ScatterMax(Composite):
+    """Internal: like `ir.Put`, but each element becomes the largest of itself and its updates."""
+
+    gather: ir.Gather
+
+    def infer(self, *inputs: Node) -> TensorType:
+        return inputs[0].type
+
+    def expand(self, table: Node, positions: Node, updates: Node) -> Node:
+        if updates.size == 0:
+            return table
+        axis, shared, samples = self.gather.axis, self.gather.shared, positions.shape[:-1]
+        # The tables of all samples become one, in which each sample has rows of its own.
+        moved, updates = [ir.move_axis(x, axis, shared) for x in (table, updates)]
+        count, length = ir.product(samples), table.shape[axis]
+        starts = ir.Iota(count, INT64)() * ir.size_value(length, INT64)
+        targets = ir.cast(positions, INT64) + ir.reshape(starts, (*samples, 1))
+        width = ir.product(moved.shape[shared + 1 :])
+        rows = folded_into_rows(
+            ir.reshape(moved, (count * length, width)),
+            ir.reshape(targets, (targets.size,)),
+            ir.reshape(updates, (targets.size, width)),
+            "maximum",
+        )
+        return ir.move_axis(ir.reshape(rows, moved.shape), shared, axis)
+
+    def vjp(self, grad: Node, out: Node, *inputs: Node) -> Sequence[Node | None]:
+        table, positions, updates = inputs
+        is_kept, has_won = ir.equal(table, out), ir.equal(updates, self.gather(out, positions))
+        winners = ir.ScatterAdd(self.gather, table.shape)(positions, ir.cast(has_won, grad.dtype))
+        share = grad / ir.maximum(winners + ir.cast(is_kept, grad.dtype), 1)
+        for_updates = ir.select(has_won, self.gather(share, positions), 0)
+        return [ir.select(is_kept, share, 0), None, for_updates]
+
+
+@operation("ScatterMax/scatter_max", takes=Takes.NUMBERS)
+def scatter_max(target: Tensor, indices: Indices, updates: Tensor, axis: Any = 0) -> Tensor:
+    """`target`, raised to `updates` in its slices at `indices` along `axis` where they are larger.
+
+    The updates broadcast to the shape of `gather(target, indices, axis)`. A slice that no index
+    names stays as it is. NaN is passed on, and equal maxima share the gradient evenly.
+
+    >>> C.scatter_max([0, 0, 0], [2, 0, 2], [7, -1, 5]).eval()
+    array([0., 0., 7.], dtype=float32)
+    """
+    table, gather, positions, rows = _writes(target, indices, updates, axis)
+    if positions.shape[-1] == 0:
+        return table
+    return table.holding(ScatterMax(gather)(table.node, positions, rows))

@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from graphkit import ir
 from graphkit.ir import FLOAT32, INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, Unsupported, axes_of, rule
-from graphkit.onnx.reading.rules.sampling import RADII, is_inside, nearest_inside, tap_weight
 from graphkit.onnx.reading.rules.shapes import lengths_in
+from graphkit.ops.nn.interpolation import (
+    RADII,
+    Kernel,
+    Stretch,
+    along_axis,
+    interpolated,
+    is_inside,
+    nearest_inside,
+)
 
 _ROUNDINGS: dict[str, Callable[[Node], Node]] = {
     "floor": ir.floor,
@@ -18,39 +26,6 @@ _ROUNDINGS: dict[str, Callable[[Node], Node]] = {
     "round_prefer_floor": lambda x: -ir.floor(0.5 - x),
     "round_prefer_ceil": lambda x: ir.floor(x + 0.5),
 }
-
-
-class _Stretch(NamedTuple):
-    """An axis that goes from the length `old` to `new`. Without a `scale`, it is their ratio."""
-
-    old: Size
-    new: Size
-    scale: float | None
-
-    def sources(self, transformation: str, dtype: np.dtype, box: Sequence[Node]) -> Node:
-        """Where on the old axis each new element lies."""
-        old, new = ir.size_value(self.old, dtype), ir.size_value(self.new, dtype)
-        scale = new / old if self.scale is None else ir.literal(self.scale, dtype)
-        x = ir.cast(ir.Iota(self.new, INT64)(), dtype)
-        centred, steps = (x + 0.5) / scale - 0.5, ir.maximum(new - 1, 1)
-        match transformation:
-            case "half_pixel":
-                return centred
-            case "half_pixel_symmetric":
-                return old / 2 * (1 - new / (scale * old)) + centred
-            case "pytorch_half_pixel":
-                return ir.select(new > 1, centred, 0)
-            case "tf_half_pixel_for_nn":
-                return ir.select(ir.equal(scale, 1), x, (x + 0.5) / scale)
-            case "asymmetric":
-                return x / scale
-            case "align_corners":
-                return x * (old - 1) / steps
-            case "tf_crop_and_resize":
-                start, end = [ir.cast(edge, dtype) for edge in box]
-                spaced = start * (old - 1) + x * (end - start) * (old - 1) / steps
-                return ir.select(new > 1, spaced, 0.5 * (start + end) * (old - 1))
-        raise Unsupported(f"has the coordinate_transformation_mode {transformation!r}")
 
 
 def _scaled(call: Call, length: Size, scale: float) -> Size:
@@ -70,47 +45,17 @@ def _scaled(call: Call, length: Size, scale: float) -> Size:
 
 def _stretches(
     call: Call, lengths: list[Any], scales: Any, sizes: Node | None, policy: str
-) -> list[_Stretch]:
+) -> list[Stretch]:
     if sizes is None:
         pairs = zip(lengths, call.numbers(scales), strict=True)
-        return [_Stretch(old, _scaled(call, old, scale), scale) for old, scale in pairs]
+        return [Stretch(old, _scaled(call, old, scale), scale) for old, scale in pairs]
     if policy == "stretch":
-        return [
-            _Stretch(*pair, None) for pair in zip(lengths, lengths_in(call, sizes), strict=True)
-        ]
+        return [Stretch(*pair, None) for pair in zip(lengths, lengths_in(call, sizes), strict=True)]
     ratios = [
         new / old for old, new in zip(call.numbers(lengths), call.numbers(sizes), strict=True)
     ]
     scale = {"not_larger": min, "not_smaller": max}[policy](ratios)
-    return [_Stretch(old, math.floor(scale * old + 0.5), scale) for old in lengths]
-
-
-def _along(vector: Node, x: Node, axis: int) -> Node:
-    return ir.reshape(vector, vector.shape + (1,) * (x.rank - 1 - axis))
-
-
-def _interpolated(
-    call: Call,
-    x: Node,
-    axis: int,
-    sources: Node,
-    mode: str,
-    blur: float,
-    cubic_a: float,
-    excludes_outside: int,
-) -> Node:
-    """A weighted sum of the neighbours of each of `sources`, by a kernel `blur` times as wide."""
-    if not ir.is_float(x.dtype):
-        raise Unsupported("interpolates between integers")
-    reach, length = math.ceil(RADII[mode] * blur), x.shape[axis]
-    taps = ir.floor(sources) + (ir.positions((2 * reach, 1), 0, x.dtype) + (1 - reach))
-    weights = tap_weight(mode, ir.absolute(taps - sources) / blur, cubic_a)
-    if excludes_outside:
-        weights = ir.select(is_inside(taps, length), weights, 0)
-    if excludes_outside or blur > 1:
-        weights = weights / ir.reduce_sum(weights, [0])
-    terms = ir.Gather(axis, 0)(x, nearest_inside(call, taps, length)) * _along(weights, x, axis)
-    return ir.reshape(ir.reduce_sum(terms, [axis]), ir.with_axis(x.shape, axis, sources.size))
+    return [Stretch(old, math.floor(scale * old + 0.5), scale) for old in lengths]
 
 
 @rule("Resize", "Upsample")
@@ -150,15 +95,22 @@ def _resize(
         old, new, scale = stretch
         if old == new and scale in (None, 1) and not crops:
             continue
+        if mode != "nearest" and not ir.is_float(x.dtype):
+            raise Unsupported("interpolates between integers")
         sources = stretch.sources(transformation, FLOAT32 if mode == "nearest" else x.dtype, box)
+        if sources is None:
+            raise Unsupported(f"has the coordinate_transformation_mode {transformation!r}")
         if mode == "nearest":
             rounding = ("floor" if (scale or 1) >= 1 else "ceil") if is_old else nearest_mode
-            x = ir.Gather(axis, 0)(x, nearest_inside(call, _ROUNDINGS[rounding](sources), old))
+            x = ir.Gather(axis, 0)(
+                x, nearest_inside(call.positions, _ROUNDINGS[rounding](sources), old)
+            )
         else:
             blur = _blur(call, stretch) if antialias else 1
-            x = _interpolated(call, x, axis, sources, mode, blur, cubic_coeff_a, exclude_outside)
+            kernel = Kernel(mode, blur, cubic_coeff_a, bool(exclude_outside))
+            x = interpolated(x, axis, sources, kernel, call.positions)
         if crops:
-            masks.append(_along(is_inside(sources, old), x, axis))
+            masks.append(along_axis(is_inside(sources, old), x, axis))
     for mask in masks:
         x = ir.select(mask, x, extrapolation_value)
     return x
@@ -172,7 +124,7 @@ def _boxes(roi: Node | None, count: int) -> list[list[Node]]:
     return [[ir.narrow(edges, 0, at, 1) for at in (k, count + k)] for k in range(count)]
 
 
-def _blur(call: Call, stretch: _Stretch) -> float:
+def _blur(call: Call, stretch: Stretch) -> float:
     """How many old elements a new one stands for."""
     if stretch.scale is not None:
         return max(1, 1 / stretch.scale)

@@ -11,31 +11,10 @@ from graphkit.ir import INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, Unsupported, rule, same_size
 from graphkit.onnx.reading.rules.arithmetic import round_to_even
 from graphkit.ops import composites
+from graphkit.ops.nn.interpolation import RADII, is_inside, nearest_inside, tap_weight
 
-#: How far each kind of interpolation reaches.
-RADII = {"linear": 1, "cubic": 2}
 #: RoiAlign may take a sample for each pixel of a box, however far outside the image.
 _MAX_BIN = 4096
-
-
-def tap_weight(mode: str, distance: Node, a: float = -0.75) -> Node:
-    """A triangle, or Keys's cubic kernel with the slope `a` at a distance of 1."""
-    if mode == "linear":
-        return ir.maximum(0, 1 - distance)
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return ir.select(distance > 2, 0, ir.select(distance > 1, far, near))
-
-
-def is_inside(place: Node, length: Size) -> Node:
-    """Whether a place is from the first element of an axis to the last."""
-    return (place >= 0) & (place <= ir.size_value(length - 1, place.dtype))
-
-
-def nearest_inside(call: Call, place: Node, length: Size) -> Node:
-    """Whole numbers as positions on an axis, where those beyond an end, or NaN, move to an end."""
-    last = ir.size_value(length - 1, place.dtype)
-    return call.positions(ir.select(place > 0, ir.minimum(place, last), 0), length)
 
 
 class _Tap(NamedTuple):
@@ -113,7 +92,7 @@ def _grid_sample(
             if padding_mode == "reflection":
                 pixel = _reflected(pixel, -margin, size - 1 + margin)
             counts = is_inside(pixel, length) | ir.literal(padding_mode != "zeros", ir.BOOL)
-            taps.append(_Tap(nearest_inside(call, pixel, length), weight, counts))
+            taps.append(_Tap(nearest_inside(call.positions, pixel, length), weight, counts))
         axes.append(taps)
     table = ir.reshape(x, (batch, x.shape[1], ir.product(lengths)))
     return ir.move_axis(_sampled(table, ir.Gather(2, 1), lengths, axes), 0, 1)
@@ -163,7 +142,7 @@ def _roi_align(
         place = start + number * width + (within + 0.5) * width / samples[-1]
         counts = (within < own) & is_inside(place + 1, length + 2)
         near = _neighbours(place, "linear")
-        axes.append([_Tap(nearest_inside(call, at, length), w, counts) for at, w in near])
+        axes.append([_Tap(nearest_inside(call.positions, at, length), w, counts) for at, w in near])
     table = ir.reshape(ir.move_axis(x, 1, 0), (channels, batch * ir.product(lengths)))
     image = ir.cast(call.positions(ir.reshape(images, (count, 1, 1, 1, 1)), batch), INT64)
     values = _sampled(table, ir.Gather(1, 0), tuple(lengths), axes, image)

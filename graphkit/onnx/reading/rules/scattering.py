@@ -1,8 +1,4 @@
-"""Operators that write at positions which come from the data.
-
-The IR can only add at positions, which would spoil -0.0, infinity and NaN. So these find out which
-update each position gets, and gather it.
-"""
+"""Operators that write at positions which come from the data."""
 
 from graphkit import ir
 from graphkit.ir import BOOL, FLOAT64, INT64, Node, ShapeError
@@ -15,6 +11,7 @@ from graphkit.onnx.reading.rules.indexing import (
     with_shape,
     wrapped,
 )
+from graphkit.ops.tensor.folding import folded_into_rows
 
 _OF_NUMBERS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _OF_FLAGS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
@@ -35,35 +32,8 @@ def scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> N
         return ir.cast(scatter_rows(*wide, "add") / counts, table.dtype)
     if reduction == "add" and table.dtype != BOOL:
         return table + ir.ScatterAdd(_ROWS, table.shape)(targets, updates)
-
-    # Sorting brings the updates of each target together, in their order.
-    (count,) = targets.shape
-    order, place = ir.TopIndices(count)(targets), ir.Iota(count, INT64)()
-    targets, updates, last = _ROWS(targets, order), _ROWS(updates, order), length_of(count - 1)
-    is_last = ir.equal(place, last) | ir.not_equal(
-        targets, _ROWS(targets, ir.minimum(place + 1, last))
-    )
-    if reduction != "none":
-        combine = (_OF_FLAGS if table.dtype == BOOL else _OF_NUMBERS)[reduction]
-        updates = _fold_runs(combine, _ROWS(table, targets), updates, is_last)
-    # Counted from 1, so that 0 is a row without an update.
-    winner = ir.ScatterAdd(_ROWS, table.shape[:1])(targets, ir.select(is_last, place + 1, 0))
-    return ir.select(
-        ir.expand_dims(winner > 0, 1), _ROWS(updates, ir.maximum(winner - 1, 0)), table
-    )
-
-
-def _fold_runs(combine: str, firsts: Node, rows: Node, is_last: Node) -> Node:
-    """Running totals of `rows`, which begin anew from `firsts` after each that `is_last`."""
-    loop = ir.Loop(rows.shape[0])
-    is_first = loop.state(ir.literal(True, BOOL))
-    before = loop.state(ir.full(rows.shape[1:], 0, rows.dtype))
-    total = ir.elementwise(
-        combine, ir.select(is_first, loop.slice(firsts), before), loop.slice(rows)
-    )
-    loop.update(is_first, loop.slice(is_last))
-    loop.update(before, total)
-    return loop.finish([total])[0][0]
+    combine = (_OF_FLAGS if table.dtype == BOOL else _OF_NUMBERS).get(reduction)
+    return folded_into_rows(table, targets, updates, combine)
 
 
 @rule("ScatterElements", "Scatter")
