@@ -6,6 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import onnx
 import onnxruntime
@@ -59,6 +60,30 @@ def test_word_stress(run):
 def test_ppo_cartpole(run):
     figures = run("ppo_cartpole", picture="cartpole")
     assert min(figures["graphkit"], figures["onnxruntime"]) >= 300  # at random, about 20
+
+
+def test_ppo_many_seeds(run):
+    figures = run("ppo_many_seeds", picture="ppo_many_seeds")
+    assert figures["solved"] >= 75 and figures["onnxruntime"] >= 475
+
+
+def test_the_carts_physics_are_gymnasiums(rng):
+    game, move = gymnasium.make("CartPole-v1").unwrapped, definitions("ppo_many_seeds")["move"]
+    for action, state in enumerate(rng.uniform(-0.2, 0.2, (2, 4))):
+        game.reset()
+        game.state = state
+        np.testing.assert_allclose(
+            move(C.constant(state), action)[0].eval(), game.step(action)[0], 1e-5
+        )
+
+
+def test_sac_replay(run):
+    assert run("sac_replay", picture="sac_replay")["gymnasium"] >= -250
+
+
+def test_small_gpt(run):
+    figures = run("small_gpt", picture="small_gpt")
+    assert figures["gpt"] < 0.9 * figures["pairs"] and figures["cache"] < 1e-3
 
 
 def test_ppo_pendulum(run, rng):

@@ -3,14 +3,21 @@
 The best policy is exported to ONNX, and plays gymnasium's CartPole in onnxruntime.
 """
 
+import argparse
+import sys
+import time
+from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+import onnxruntime
+from matplotlib.figure import Figure
 
 import graphkit as C
 from graphkit.layers import Dense, Sequential
 
-GAMES, STEPS, ROUNDS, EPOCHS, MINIBATCHES = 16, 64, 40, 4, 4
+GAMES, STEPS, EPOCHS, MINIBATCHES = 16, 64, 4, 4
 RATE, DISCOUNT, TRACE_DECAY, CLIP = 3e-3, 0.99, 0.95, 0.2
 LONGEST, GOAL = 500, 475
 #: Keeps the values to learn near the size of a fresh network's outputs.
@@ -32,7 +39,7 @@ def start() -> C.Function:
 
 def move(game: Any, action: Any) -> tuple[C.Function, C.Function]:
     """CartPole's physics: the next state, and whether the game is lost."""
-    x, speed, angle, spin = [game.np[k] for k in range(4)]
+    _, speed, angle, spin = [game.np[k] for k in range(4)]
     sin, cos = C.sin(angle), C.cos(angle)
     push = (20 * action - 10 + 0.05 * spin * spin * sin) / 1.1
     swing = (9.8 * sin - cos * push) / (2 / 3 - cos * cos / 22)
@@ -40,8 +47,8 @@ def move(game: Any, action: Any) -> tuple[C.Function, C.Function]:
     return game, (C.abs(game.np[0]) > 2.4) | (C.abs(game.np[2]) > np.pi / 15)
 
 
-def train(model: C.Function, weights: Any, rounds: int = ROUNDS) -> tuple[Any, C.Function]:
-    """One seed's run. It gives the weights, and after each round the mean length of a game."""
+def train(model: C.Function, weights: Any, rounds: int) -> tuple[Any, C.Function]:
+    """One seed's run. It gives the weights, and after each round the mean age of its games."""
     rate = C.cosine_schedule(RATE, rounds * EPOCHS * MINIBATCHES)
     learner = C.adamw(model.parameters, rate, weight_decay=0, gradient_clipping_global_norm=0.5)
 
@@ -90,9 +97,8 @@ def train(model: C.Function, weights: Any, rounds: int = ROUNDS) -> tuple[Any, C
         return (learned, games), C.reduce_mean(games[1])
 
     games = C.vmap(lambda age: (start(), age))(np.zeros(GAMES))
-    ((weights, _), _), ages = C.scan(
-        one_round, ((weights, learner.initial_state()), games), length=rounds
-    )
+    first = (weights, learner.initial_state()), games
+    ((weights, _), _), ages = C.scan(one_round, first, length=rounds)
     return weights, ages
 
 
@@ -111,3 +117,57 @@ def fresh_weights(seeds: int) -> list[np.ndarray]:
     """For each parameter, the first values of all seeds."""
     values = [[x.value for x in networks().parameters] for _ in range(seeds)]
     return [np.stack(column) for column in zip(*values, strict=True)]
+
+
+def plot(ages: np.ndarray, path: Path) -> None:
+    """Save every seed's learning curve."""
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(title=f"PPO on CartPole, {len(ages)} seeds", xlabel="steps played")
+    axes.set_ylabel("mean age of the games being played")
+    played = GAMES * STEPS * np.arange(1, ages.shape[1] + 1)
+    axes.plot(played, ages.T, color="C0", alpha=0.25, linewidth=0.8)
+    axes.plot(played, ages.mean(0), color="C3", linewidth=2)
+    figure.savefig(path, dpi=150)
+
+
+def play_in_gymnasium(path: Path) -> float:
+    """The mean return of an exported policy over 20 episodes."""
+    session, game, total = onnxruntime.InferenceSession(path), gym.make("CartPole-v1"), 0.0
+    for seed in range(20):
+        (seen, _), ends = game.reset(seed=seed), [False]
+        while not any(ends):
+            (logits,) = session.run(None, {"observation": seen[None]})
+            seen, reward, *ends, _ = game.step(logits.argmax())
+            total += float(reward)
+    return total / 20
+
+
+def main() -> None:
+    """Train all seeds in one call, plot them, and export and check the best."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the files")
+    parser.add_argument("--short", action="store_true", help="8 seeds, not 64")
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    curves, policy = [options.output / f"ppo_many_seeds.{kind}" for kind in ("png", "onnx")]
+
+    model, began = networks(), time.perf_counter()
+    weights = fresh_weights(8 if options.short else 64)
+    trained, ages = C.vmap(lambda own: train(model, own, rounds=64))(weights)
+    scores = C.vmap(lambda own: score(model, own))(trained)
+    trained, ages, scores = C.nested.evaluate((trained, ages, scores))
+    print(f"seconds:     {time.perf_counter() - began:.1f} for {len(scores)} seeds, with compiling")
+    plot(ages, curves)
+
+    for parameter, values in zip(model.parameters, trained, strict=True):
+        parameter.value = values[scores.argmax()]
+    C.combine(model.outputs[0]).save(policy, format=C.ModelFormat.ONNX)
+    solved, replayed = np.mean(scores >= GOAL), play_in_gymnasium(policy)
+    print(f"solved:      {solved:.0%} of the seeds reach {GOAL}; curves in {curves}")
+    print(f"onnxruntime: {replayed:.1f} for the best one in gymnasium; policy in {policy}")
+    if solved < (0.75 if options.short else 0.9) or replayed < GOAL:
+        sys.exit(f"too few seeds reached {GOAL}, or the exported policy did not.")
+
+
+if __name__ == "__main__":
+    main()

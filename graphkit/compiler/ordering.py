@@ -27,7 +27,8 @@ def in_running_order(steps: list[Step], program: Program, is_body: bool) -> list
                 {inner: names.get(outer, outer) for inner, outer in operands.items()}
                 for operands in (work.fixed, work.sliced)
             ]
-            work = work._replace(fixed=fixed, sliced=sliced)
+            stop = None if work.stop is None else names.get(work.stop, work.stop)
+            work = work._replace(fixed=fixed, sliced=sliced, stop=stop)
         step = Step(work, *[tuple(names.get(x, x) for x in side) for side in (reads, writes)])
         # A transpose that is stored turns out to be a plain copy if its operand lay that way.
         is_view = _is_copy(step) and isinstance(writes[0].op, ir.View)
@@ -53,6 +54,11 @@ def _can_fail(step: Step) -> bool:
     if isinstance(step.work, Nest):
         return any(isinstance(item, Check) for item in step.work.body)
     return isinstance(step.work, (Repeat, ir.HostCall, ir.NativeCall))
+
+
+def _table_of(node: Node) -> Node:
+    """What a `Put`, or the state of a loop, starts as a copy of."""
+    return node.inputs[0].inputs[node.op.state] if isinstance(node.op, ir.Final) else node.inputs[0]
 
 
 class _Order:
@@ -95,21 +101,25 @@ class _Order:
         return [self._steps[number] for number in numbers]
 
     def is_fixed(self, *buffers: Node) -> bool:
-        """Whether no `Put` changes them."""
+        """Whether no `Put` or loop changes them."""
         return self._claimed.isdisjoint(buffers)
 
     def put_in_place(self, is_body: bool) -> None:
-        """Let each `Put` have the buffer of its table, if all other readers can come first."""
+        """Let each `Put` have the buffer of its table, if all other readers can come first.
+
+        So may the state of a loop have that of its first value.
+        """
         program, taken = self._program, dict[Node, Node]()
-        puts = [x.work.node for x in self._steps if isinstance(x.work, Whole)]
-        for put in [x for x in puts if isinstance(x.op, ir.Put) and self._readers[x]]:
-            if not isinstance(put.inputs[0].op, ir.Input) and self._claim(put, []):
-                taken[put] = put.inputs[0]
+        tables = {x: _table_of(x) for x in self._writers if isinstance(x.op, (ir.Put, ir.Final))}
+        tables = {x: y for x, y in tables.items() if self._readers[x] and x.size != 0}
+        for put, table in tables.items():
+            if not isinstance(table.op, ir.Input) and self._claim(put, []):
+                taken[put] = table
         for target, value in program.updates:
             first = value
             while first in taken:
                 first = taken[first]
-            is_chain = isinstance(first.op, ir.Put) and first.inputs[0] is target
+            is_chain = tables.get(first) is target
             is_plain = is_chain and _is_copy(self._steps[self._writers[target][0]])
             if is_plain and self._claim(first, [] if is_body else self._checks):
                 taken[first] = target
@@ -120,7 +130,7 @@ class _Order:
             self.names[put] = name
 
     def _claim(self, put: Node, also_first: list[int]) -> bool:
-        table, (copy, write) = put.inputs[0], self._writers[put]
+        table, (copy, write) = _table_of(put), self._writers[put]
         others = [k for k in self._readers[table] if k != copy] + also_first
         is_shown = not {table, put}.isdisjoint(self._program.outputs)
         if is_shown or table in self._claimed or table in put.inputs[1:]:

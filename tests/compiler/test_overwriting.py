@@ -92,6 +92,26 @@ def test_a_loop_writes_and_reads_its_state_in_place(rng):
     ]
 
 
+@pytest.mark.parametrize("seeds", [None, 2])
+def test_an_inner_loop_works_on_the_state_of_the_outer_one(seeds):
+    def write(table, place):
+        return C.scatter(table, place, C.gather(table, place - 1) + 1), None
+
+    def outer(table, places):
+        table, _ = C.scan(write, table, places)
+        return table, C.gather(table, places)
+
+    def run(start):
+        return C.scan(outer, start, [[1, 2], [3, 4]])[1]
+
+    start = C.input_variable((*[seeds] * bool(seeds), ROWS, 8), dynamic_axes=[])
+    with C.debugging.profile() as report:
+        rows = (C.vmap(run) if seeds else run)(start).eval(np.zeros(start.shape, "f"))
+    assert (rows[..., 0] == [[1, 2], [3, 4]]).all()
+    bodies = [x.split("step")[1] for x in report.listing().splitlines() if "| step" in x]
+    assert not [x for x in bodies if "loops" in x and re.search(rf"{ROWS}|{ROWS * 8}", x)]
+
+
 def test_a_table_that_is_read_again_is_not_overwritten(rng):
     x = C.input_variable((6, 2), dynamic_axes=[])
     table = C.exp(x)

@@ -59,6 +59,44 @@ def test_a_recurrence_is_split_by_its_samples(go_backwards, guard, shares, rng, 
     assert {2, 3, 7} <= set(shares)
 
 
+def seeds_that_learn(count, width):
+    """Loops in a loop, with a counter and a result that all seeds have in common."""
+
+    def run(w, order):
+        def inner(now, row):
+            (w, turn), x = now, C.gather(now[0], row)
+            return (w + C.tanh(w @ w + x) / (turn + 9), turn + 1), C.reduce_sum(w)
+
+        def outer(now, _):
+            now, totals = C.scan(inner, now, order)
+            return now, (totals, 2 * now[1])
+
+        return C.scan(outer, (w, 0), length=3)
+
+    shapes = (count, width, width), (count, 2)
+    return C.combine(
+        C.nested.leaves(C.vmap(run)(*[C.input_variable(x, dynamic_axes=[]) for x in shapes]))
+    )
+
+
+@pytest.mark.parametrize(("count", "width", "wanted"), [(15, 16, {2, 3, 7}), (9, 160, {9})])
+def test_the_loops_of_a_vmap_are_split_by_its_entries(
+    count, width, wanted, shares, rng, monkeypatch
+):
+    monkeypatch.setenv("GRAPHKIT_GUARD", "1")
+    f = seeds_that_learn(count, width)
+    weights, order = sorted(f.arguments, key=lambda x: -len(x.shape))
+    feed = {
+        weights: rng.normal(0, 0.02, weights.shape),
+        order: rng.integers(width, size=(count, 2)),
+    }
+    assert_alike_on_all_counts(lambda: list(f.eval(feed).values()))
+    assert set(shares) == wanted
+    feed[order][-2, 1] = 777
+    with pytest.raises(IndexError, match="index 777"):
+        f.eval(feed)
+
+
 def test_a_loop_that_mixes_its_samples_stays_whole(shares, rng):
     x = C.input_variable(500)
     final, _ = C.scan(

@@ -126,13 +126,15 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
-@pytest.mark.parametrize("in_axes", [(0, 0), (0, None), (None, 0)])
-def test_larger_pieces(name, in_axes, rng, backend):
+def test_larger_pieces(name, rng, backend):
+    for in_axes in [(0, 0), (0, None), (None, 0)][: 3 if backend == "reference" else 1]:
+        check_piece(name, in_axes, rng)
+
+
+def check_piece(name, in_axes, rng):
     f, *shapes = PAIRS[name]
     has_batch = name == "recurrence" or (in_axes != (0, 0) and name not in ("while_loop", "cond"))
     has_batch = has_batch and not name.startswith("large")
-    if backend != "reference" and in_axes != (0, 0):
-        return pytest.skip("the kernels do not depend on which operand is mapped")
     x, w = [rng.normal(size=(4,) * (k == 0) + s) for k, s in zip(in_axes, shapes, strict=True)]
     x = np.stack([x, -0.5 * x]) if has_batch else x
     assert_like_a_loop(f, [x, w], in_axes, batch=[has_batch, False])

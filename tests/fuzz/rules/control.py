@@ -28,8 +28,22 @@ def scan(g, op):
         new = [body(g, state, x, *states[:k]) for k, state in enumerate(states)]
         return tuple(new), g.choose(None, new[0], states[-1] * 2)
 
-    finals, stacked = op(turn, firsts, xs, checkpoint=g.choose(None, None, 2))
+    finals, stacked = op(
+        turn, firsts, xs, checkpoint=g.choose(None, None, 2), reverse=g.chance(0.3)
+    )
     return [*finals] if stacked is None else [*finals, stacked]
+
+
+@rule("vmap", 5)
+def vmap(g, op):
+    xs, shared = g.pick(range(1, 4)), g.pick()
+    axis = g.between(0, len(xs.shape) - 1)
+
+    def each(x, other):
+        y = body(g, x, *[other] * (other.dynamic_axes == x.dynamic_axes[: len(other.dynamic_axes)]))
+        return y, C.gradients(y * y, x)
+
+    return list(op(each, (axis, None), g.choose(0, -1))(xs, shared))[: g.between(1, 2)]
 
 
 @rule("while_loop", 2)

@@ -84,7 +84,9 @@ class LoopPlanner:
         launches, tables = [], []
         for share in shares:
             # All shares compute what they have in common, but only the first one's is kept.
-            own: dict[ir.Node, Any] = {x: Arena(byte_count(x, sizes)) for x in self._work.common if share.start}
+            own: dict[ir.Node, Any] = {
+                x: Arena(byte_count(x, sizes)) for x in self._work.common if share.start
+            }
             for state in [x for x in own if x in self._work.fixed]:
                 first = self._work.fixed[state]
                 copy = Step(copy_nest(state.size, state.dtype), (first,), (own[state],))
