@@ -1,8 +1,9 @@
-"""Internal: the model files that CNTK 2 saved, behind `Function.load`.
+"""Internal: the model files that CNTK saved, behind `Function.load`.
 
 `messages` and `decoding` turn the bytes into dicts, and `model` those into nodes and leaves.
 `idioms` finds the groups of nodes that are one operation here, `operators` has graphkit's operation
-for each of CNTK's, and `building` applies them. See docs/cntk-files.md.
+for each of CNTK's, and `building` applies them. `version_1` turns the older format into the same
+nodes and leaves. See docs/cntk-files.md.
 """
 
 from __future__ import annotations
@@ -25,18 +26,16 @@ def is_cntk_file(start: bytes) -> bool:
 def load(data: bytes, subject: str = "the data") -> Function:
     """The graph in a model file. Any fault in it is a ValueError that starts with `subject`."""
     # Few programs open such a file, so the others do not wait for protobuf.
+    from graphkit.cntk_files import version_1
     from graphkit.cntk_files.building import build
     from graphkit.cntk_files.decoding import Refused, decode
     from graphkit.cntk_files.model import read_model
 
-    if data.startswith(_VERSION_1):
-        raise ValueError(
-            f"{subject} is a CNTK version 1 (BrainScript) model, and graphkit reads version 2. "
-            "Convert it with CNTK 2.7: cntk.load_model(old_name).save(new_name)."
-        )
     if not is_cntk_file(data):
         raise ValueError(f"{subject} was not saved by CNTK.")
     try:
+        if data.startswith(_VERSION_1):
+            return version_1.load(data)
         return build(read_model(decode(data)))
     except Refused as error:
         raise ValueError(f"{subject} {error}.") from error.__cause__

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,16 +18,16 @@ from graphkit.graph.nodes import GraphNode, Variable, as_dynamic_axes, serial_nu
 MAX_NESTING = 50
 
 
-def build(model: Model) -> Function:
+def build(model: Model, builders: Callable[[Node], Builder] = builder_for) -> Function:
     """The model's function, with values of its own."""
-    return _Building(recognised(model)).function()
+    return _Building(recognised(model), builders).function()
 
 
 class _Building:
     """Everything that can be unsupported is looked at before any node is built."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, builders: Callable[[Node], Builder]) -> None:
+        self._model, self._builder_for = model, builders
         self._scopes = _scopes(model)
         self._builders: dict[Node, Builder] = {}
         self._leaves: dict[str, Variable] = {}
@@ -53,7 +54,7 @@ class _Building:
             self._leaves[part.uid] = leaf = _leaf(part)
             self._keep_uid(leaf, part.uid)
         elif part.body is None:
-            self._builders[part] = builder_for(part)
+            self._builders[part] = self._builder_for(part)
 
     def _keep_uid(self, item: Variable | GraphNode, uid: str) -> None:
         item.serial = self._serials.get(uid, item.serial)
