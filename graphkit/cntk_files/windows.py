@@ -20,11 +20,25 @@ def convolution(stored: Attributes) -> Builder:
         raise Unsupported("Convolution without shared filters")
     groups, is_sequential = stored.get("groups", 1), stored.get("sequential", False)
     if stored["transpose"]:
-        if groups != 1 or _has_margins(stored):
-            raise Unsupported("transposed Convolution with groups or explicit padding")
+        if groups != 1:
+            raise Unsupported("transposed Convolution with groups")
+        if _has_margins(stored):
+            return partial(_transposed_inside_margins, stored, options)
         return partial(ops.convolution_transpose, output_shape=stored.get("outputShape"), **options)
     convolve = partial(ops.convolution, groups=groups, sequential=is_sequential, **options)
     return lambda filters, x, name: convolve(filters, _with_margins(x, stored, 0), name=name)
+
+
+def _transposed_inside_margins(
+    stored: Attributes, options: dict[str, Any], filters: Any, x: Any, name: str
+) -> Function:
+    """The transpose of padding an operand is cutting the margins off the result."""
+    margins, shape = _margins(stored, len(x.shape)), stored.get("outputShape", (0,))
+    if shape != (0,):
+        shape = tuple(n + sum(margin) for n, margin in zip(shape, margins, strict=True))
+    whole = ops.convolution_transpose(filters, x, output_shape=shape, **options)
+    begins, ends = [before for before, _ in margins], [-after for _, after in margins]
+    return ops.slice(whole, range(len(margins)), begins, ends, name=name)
 
 
 def pooling(stored: Attributes) -> Builder:
@@ -72,10 +86,13 @@ def _has_margins(stored: Attributes) -> bool:
 
 
 def _with_margins(x: Any, stored: Attributes, fill: float) -> Any:
-    """`x` with the explicit padding, which counts on the axes that are not padded automatically."""
     if not _has_margins(stored):
         return x
+    return ops.pad(x, _margins(stored, len(x.shape)), constant_value=fill)
+
+
+def _margins(stored: Attributes, rank: int) -> list[tuple[int, int]]:
+    """The explicit padding, which counts on the axes that are not padded automatically."""
     options = stored["lowerPad"], stored["upperPad"], _placement(stored)["auto_padding"]
-    rows = zip(*[per_axis(option, len(x.shape), "the padding") for option in options], strict=True)
-    pattern = [(0, 0) if is_automatic else (before, after) for before, after, is_automatic in rows]
-    return ops.pad(x, pattern, constant_value=fill)
+    rows = zip(*[per_axis(option, rank, "the padding") for option in options], strict=True)
+    return [(0, 0) if is_automatic else (before, after) for before, after, is_automatic in rows]

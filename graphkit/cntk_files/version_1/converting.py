@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from graphkit.axis import Axis
-from graphkit.cntk_files.decoding import DTYPES, Refused
+from graphkit.cntk_files.decoding import Refused
 from graphkit.cntk_files.model import Attributes, Leaf, Model, Node
 from graphkit.cntk_files.version_1.network import Network, Record
+from graphkit.cntk_files.version_1.payloads import DTYPE_NUMBERS
 from graphkit.cntk_files.version_1.types import OPS
 
 _INPUTS = ("InputValue", "SparseInputValue")
 _LEAVES = (*_INPUTS, "LearnableParameter")
-_DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 _NO_SEQUENCE = "__noSequenceAxis"
 
 #: For the first operands in version 2, their positions in the file.
@@ -23,7 +23,9 @@ _OPERAND_ORDERS = {
     "Clip": (2, 0, 1),
     "CrossEntropyWithSoftmax": (1, 0),
     "GatherPacked": (1, 0),
+    "LambdaRank": (1, 0),
     "Logistic": (1, 0),
+    "NDCG": (1, 0),
     "ScatterPacked": (2, 1, 0),
 }
 
@@ -72,7 +74,11 @@ class _Conversion:
         if op in ("PastValue", "FutureValue") and len(inputs) == 1:
             inputs.append(self._constant(record, stored["initial_state"]))
         elif op == "Where":
-            stored = _scaling(stored["axis_name"])
+            stored = stored | _scaling(stored["axis_name"])
+        elif op == "Convolution":  # only Python can ask for groups, whose number is not stored
+            stored = stored | {"may_have_groups": bool(_uid_and_name(record)[0])}
+        elif record.type == "OutputMultiplexer":  # the second result of its input
+            inputs[0] = f"{self._uids[record.inputs[0]]}_Output_1"
         elif op == "BatchNormalization":
             if len(inputs) == 5:
                 inputs.append(self._constant(record, [0], f"{name}.run_sample_count"))
@@ -127,7 +133,7 @@ def _leaf(record: Record, uid: str) -> Leaf:
         return _stored(uid, "Parameter" if stored["is_learned"] else "Constant", name, stored["value"])
     fields = {
         "name": name,
-        "data_type": _DTYPE_NUMBERS[record.dtype],
+        "data_type": DTYPE_NUMBERS[record.dtype],
         "dynamic_axis": [*_sequence_axes(stored["axis_name"]), Axis.default_batch_axis()],
         "is_sparse": record.type == "SparseInputValue",
     }
@@ -136,7 +142,7 @@ def _leaf(record: Record, uid: str) -> Leaf:
 
 def _stored(uid: str, kind: str, name: str, value: np.ndarray) -> Leaf:
     fields = {"name": name, "shape": value.shape, "value": value, "dynamic_axis": []}
-    return Leaf(uid, kind, fields | {"data_type": _DTYPE_NUMBERS[value.dtype]})
+    return Leaf(uid, kind, fields | {"data_type": DTYPE_NUMBERS[value.dtype]})
 
 
 def _sequence_axes(name: str) -> list[Axis]:

@@ -25,6 +25,8 @@ class Fitting:
     """The builders for one model."""
 
     def __init__(self, model: Model) -> None:
+        self._model = model
+        self._first_on_axis: dict[str, Function] = {}
         self._fitted: dict[Variable, Variable] = {}
         #: The variables that some node needs in their stored shape.
         self._fixed = {
@@ -48,10 +50,24 @@ class Fitting:
             return ops.per_dim_mean_variance_normalize
         if node.op in ("Mean", "InvStdDev"):
             return partial(_statistic, node)
+        if node.op == "SequenceGather" and node.attributes["scaling"] is None:
+            return partial(self._gather, node)
         if node.op not in self._builders:
             return operators.builder_for(node)
         _with(node, _provisional(node.attributes))  # so that what is unsupported shows now
         return partial(self._builders[node.op], node)
+
+    def _gather(self, node: Node, x: Variable, condition: Variable, *, name: str) -> Function:
+        """In a file the result's axis goes by a name, and in graphkit by the condition."""
+        index = self._model.producer(self._model.nodes[node.uid].inputs[1])
+        where = index and self._model.producer(index.inputs[1])
+        assert where is not None
+        gather = partial(_with(node, {}), x, condition)
+        result = gather(name=name)
+        first = self._first_on_axis.setdefault(where.attributes["axis_name"], result)
+        if first.output.dynamic_axes == result.output.dynamic_axes:
+            return result
+        return ops.reconcile_dynamic_axes(gather(name=""), first, name=name)
 
     def _weights(self, node: Node, weights: Variable, shape: tuple[int, ...]) -> Any:
         """A matrix of weights in another shape. As in CNTK, a parameter itself takes that shape."""
@@ -84,8 +100,11 @@ class Fitting:
             beyond = (channels,) if len(kernel) == 2 and len(filters.shape) != 3 else ()
         geometry = _completed(stored, beyond)
         fitted = self._weights(node, filters, (maps, *geometry["kernel"]))
-        if stored["transpose"] or not _is_known(x) or _spans_channels(geometry, x.shape[0]):
+        if stored["transpose"] or not _has_known_axes(x) or _spans_channels(geometry, x.shape[0]):
             return _with(node, geometry)(fitted, x, name=name)
+        groups, rest = divmod(x.shape[0], geometry["kernel"][0])
+        if stored["may_have_groups"] and groups > 1 and rest == maps % groups == 0:
+            return _with(node, geometry | {"groups": groups})(fitted, x, name=name)
         # It slides along the channels too. So all of the operand becomes one channel.
         geometry = _completed(stored, (*beyond, 1))
         fitted = ops.reshape(fitted, (maps, *geometry["kernel"]))
@@ -105,6 +124,10 @@ def _provisional(stored: Attributes) -> Attributes:
 
 def _is_known(x: Variable) -> bool:
     return min(x.shape, default=0) >= 0
+
+
+def _has_known_axes(x: Variable) -> bool:
+    return bool(x.shape) and _is_known(x)
 
 
 def _reshaped(weights: Stored, shape: tuple[int, ...]) -> Variable:
@@ -157,11 +180,13 @@ def _pooling(node: Node, *operands: Variable, name: str) -> Function:
 
 
 def _reduction(node: Node, x: Variable, *, name: str) -> Function:
-    """Static axes stay, with the length 1."""
+    """As in CNTK, a reduction of all static axes keeps them, whatever the file says."""
     axes: list[Any] = []
+    keeps = node.attributes["reductionKeepDimensions"]
     for axis in node.attributes["axes"]:
         if axis == _ALL_STATIC_AXES:
-            axes += range(len(x.shape)) if x.shape and _is_known(x) else [Axis.all_static_axes()]
+            axes += range(len(x.shape)) if _has_known_axes(x) else [Axis.all_static_axes()]
+            keeps = True
         elif axis == _ALL_AXES:
             axes.append(Axis.all_axes())
         elif axis == _SEQUENCE_AXIS and x.has_sequence_axis():
@@ -172,7 +197,7 @@ def _reduction(node: Node, x: Variable, *, name: str) -> Function:
             axes.append(-axis)
         else:
             raise ValueError(f"the node {name!r} reduces an axis that its operand does not have")
-    return _with(node, {"axisVec": axes, "reductionKeepDimensions": True})(x, name=name)
+    return _with(node, {"axisVec": axes, "reductionKeepDimensions": keeps})(x, name=name)
 
 
 def _statistic(node: Node, x: Variable, *, name: str) -> Function:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from graphkit.axis import Axis, InferredDimension
+from graphkit.cntk_files.decoding import DTYPES
 from graphkit.cntk_files.model import Attributes
 from graphkit.cntk_files.version_1.stream import MAX_RANK, Stream
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed
 
 PRECISIONS = {"float": np.dtype("<f4"), "double": np.dtype("<f8"), "half": np.dtype("<f2")}
+DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
 _CHANNELS_FIRST = 1
 _MAX_IGNORED_TOKENS = 10**6
@@ -237,6 +239,7 @@ def _fields(**codes: str) -> Callable[[Source], Attributes]:
 PAYLOADS: dict[str, Callable[[Source], Attributes]] = {
     "AveragePooling": _old_pooling(1),
     "BatchNormalization": _batch_normalization,
+    "Cast": lambda file: {"newDataType": DTYPE_NUMBERS[file.dtype]},
     "Convolution": _convolution,
     "Crop": _crop,
     "Dropout": lambda file: _random_state(file) | {"dropoutRate": 0.0},
@@ -260,7 +263,7 @@ PAYLOADS: dict[str, Callable[[Source], Attributes]] = {
     "RowStack": _splice,
     "Slice": _slice,
     "SparseInputValue": _input,
-    "SumColumnElements": lambda file: {"axes": (1,), "reductionOpName": "Sum"},
+    "SumColumnElements": lambda file: {"axes": (1,), "reductionOpName": "Sum", "reductionKeepDimensions": True},
     "Times": _times,
     "ToSequence": lambda file: {"sequenceAxis": file.text()},
     "TransposeDimensions": _transposition,

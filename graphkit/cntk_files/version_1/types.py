@@ -15,14 +15,15 @@ OLD_NAMES = {
 }
 
 _UNCHANGED = """
-    Abs Acos Asin Asinh Atan Atanh BatchNormalization ClassificationError Clip Convolution
+    Abs Acos Asin Asinh Atan Atanh BatchNormalization Cast ClassificationError Clip Convolution
     CosDistance CosDistanceWithNegativeSamples Cosh Crop CrossEntropyWithSoftmax Dropout
     EditDistanceError ElementTimes Equal Exp Floor ForwardBackward FutureValue Gather GatherPacked
     Greater GreaterEqual Hardmax LabelsToGraph LambdaRank Less LessEqual Log LogPlus LogSoftmax
     Logistic Minus Negate NotEqual OptimizedRNNStack PackedIndex Pass PastValue Plus Pooling Pow
     ROIPooling RandomSample RandomSampleInclusionFrequency Reciprocal ReconcileDynamicAxis
     ReduceElements Reshape ScatterPacked Sigmoid Sin Sinh Slice Softmax Sqrt StableSigmoid
-    StopGradient Tan Tanh Times ToSequence TransposeTimes UnpackSequence Where
+    StopGradient StraightThrough Tan Tanh Times ToSequence ToSequenceLike TransposeTimes
+    UnpackSequence Where
 """.split()  # noqa: SIM905
 
 #: Version 2 has no op for these. `converting` and `fitting` deal with them.
@@ -40,10 +41,13 @@ OPS = {type: type for type in _UNCHANGED + _OWN} | {
     "MaxPooling": "Pooling",
     "MaxUnpooling": "Unpooling",
     "NDCG1Eval": "NDCG",
+    "OutputMultiplexer": "Pass",
     "RectifiedLinear": "ReLU",
     "RowStack": "Splice",
     "SquareError": "SquaredError",
     "SumColumnElements": "ReduceElements",
     "SumElements": "SumAll",
+    "ToBatchAxisNode": "ToBatch",
     "TransposeDimensions": "TransposeAxes",
+    "UnpackBatchAxis": "UnpackBatch",
 }
