@@ -265,8 +265,9 @@ def record(name, made):
 
 
 ARRAYS = {}
-for name, build in MODELS.items():
-    record(name, build())
-for name, build in FILES.items():
-    ARRAYS[name + "/file"] = np.frombuffer(saved(build()), "u1")
-np.savez_compressed(str(Path(__file__).with_name("recorded.npz")), **ARRAYS)
+if __name__ == "__main__":
+    for name, build in MODELS.items():
+        record(name, build())
+    for name, build in FILES.items():
+        ARRAYS[name + "/file"] = np.frombuffer(saved(build()), "u1")
+    np.savez_compressed(str(Path(__file__).with_name("recorded.npz")), **ARRAYS)

@@ -19,12 +19,6 @@ def test_telling_files_apart():
     assert not any(map(is_cntk_file, [b"", b"PK\x03\x04\x14\0\0\0", b"\x08\x04\x12\x04CNTK"]))
 
 
-def test_version_1_says_how_to_convert(tmp_path):
-    (tmp_path / "old.dnn").write_bytes("BCN\0BVersion\0".encode("utf-16-le"))
-    with pytest.raises(ValueError, match=r"old.dnn is a CNTK version 1 \(BrainScript\).*\.save"):
-        C.load_model(tmp_path / "old.dnn")
-
-
 def test_the_learners_of_a_checkpoint_are_no_model():
     with pytest.raises(ValueError, match=r"file without '\.ckp'"):
         C.load_model(recorded_file("learners"))

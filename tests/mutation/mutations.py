@@ -4,6 +4,7 @@ Blind damage rarely gets past a checksum or a parser, so most change one field o
 """
 
 import io
+import itertools
 import json
 import re
 import zipfile
@@ -111,6 +112,25 @@ def in_protobuf(kind):
         return root.SerializeToString()
 
     return mutate
+
+
+def in_version_1(data, rng):
+    """One of CNTK's version 1 files gets another word, or another number between two words."""
+    words = list(re.finditer(rb"(?:[ -~]\0){2,}\0\0", data))
+    if len(words) < 2:
+        return in_bytes(data, rng)
+    if rng.random() < 0.3:  # a type or a name, which may join other nodes
+        word = rng.choice(words)
+        peers = [x for x in words if x[0][:1] == word[0][:1]] if rng.random() < 0.5 else words
+        return data[: word.start()] + rng.choice(peers)[0] + data[word.end() :]
+    nodes_end = data.find("ENodeList".encode("utf-16-le"))
+    gaps = [range(a.end(), b.start()) for a, b in itertools.pairwise(words) if a.end() < nodes_end]
+    # Most numbers are small, so they start at a byte that is followed by zeros.
+    starts = [at for gap in gaps for at in gap[:200] if data[at] and not any(data[at + 1 : at + 3])]
+    at = rng.choice(starts if starts and rng.random() < 0.7 else range(len(data)))
+    number = _like(data[at], range(9), rng)
+    width = 8 if number >= 2**32 else rng.choice([1, 4])
+    return data[:at] + (number % 256**width).to_bytes(width, "little") + data[at + width :]
 
 
 def _in_json(text, rng):

@@ -11,11 +11,12 @@ import onnx
 import graphkit as C
 from graphkit.cntk_files.messages import Dictionary
 from tests.cntk_files.samples import FOLDER, RECORDED
+from tests.cntk_files.version_1.samples import RECORDED as VERSION_1
 from tests.formats.test_models import RECURRENT
 from tests.io.helpers import XY, contents
 from tests.io.test_cbf import cbf_bytes
 from tests.long_use.jobs import Job
-from tests.mutation.mutations import in_archive, in_bytes, in_protobuf, in_text
+from tests.mutation.mutations import in_archive, in_bytes, in_protobuf, in_text, in_version_1
 from tests.ops.table import CASES
 
 L = C.layers
@@ -120,6 +121,10 @@ def in_cntk_model(data, rng):
     return data[:2] + in_protobuf(Dictionary)(data[2:], rng)
 
 
+def version_1_models(path, is_long):
+    return [array.tobytes() for key, array in VERSION_1.items() if key.endswith("/file")]
+
+
 def run(function):
     feed = {}
     for x in function.arguments:
@@ -161,6 +166,7 @@ READERS = {
     "model": Reader(own_models, in_archive, lambda path: run(C.load_model(path))),
     "checkpoint": Reader(checkpoints, in_archive, resume),
     "cntk": Reader(cntk_models, in_cntk_model, lambda path: run(C.load_model(path))),
+    "cntk1": Reader(version_1_models, in_version_1, lambda path: run(C.load_model(path))),
     "onnx": Reader(
         onnx_models,
         in_protobuf(onnx.ModelProto),

@@ -13,7 +13,15 @@ from tests.mutation.readers import READERS, Reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
-FILES = {"ctf": 400, "cbf": 400, "model": 300, "checkpoint": 50, "cntk": 150, "onnx": 300}
+FILES = {
+    "ctf": 400,
+    "cbf": 400,
+    "model": 300,
+    "checkpoint": 50,
+    "cntk": 150,
+    "cntk1": 300,
+    "onnx": 300,
+}
 
 
 @pytest.fixture(autouse=True)

@@ -67,7 +67,9 @@ class _Conversion:
             problem = stored.get("problem", "")
             return Node(uid, "Unsupported", name, inputs, {"what": f"{record.type} {problem}"})
         op, version = OPS[record.type], self._network.version
-        order = (1, 0) if op == "OptimizedRNNStack" and version >= 14 else _OPERAND_ORDERS.get(op, ())
+        order = (
+            (1, 0) if op == "OptimizedRNNStack" and version >= 14 else _OPERAND_ORDERS.get(op, ())
+        )
         if len(inputs) < max(len(order), 1):
             raise ValueError(f"the {record.type} node {name!r} has too few inputs")
         inputs[: len(order)] = [inputs[position] for position in order]
@@ -130,7 +132,9 @@ def _leaf(record: Record, uid: str) -> Leaf:
     if record.inputs:
         raise ValueError(f"the {record.type} node {name!r} has inputs")
     if record.type not in _INPUTS:
-        return _stored(uid, "Parameter" if stored["is_learned"] else "Constant", name, stored["value"])
+        return _stored(
+            uid, "Parameter" if stored["is_learned"] else "Constant", name, stored["value"]
+        )
     fields = {
         "name": name,
         "data_type": DTYPE_NUMBERS[record.dtype],

@@ -99,7 +99,9 @@ def _reshape(file: Source) -> Attributes:
 
 def _slice(file: Source) -> Attributes:
     count = file.count("i", MAX_RANK) if file.version >= 22 else 1
-    rows = [(*file.numbers("qq"), file.since(3, "i", 1), file.since(27, "i", 1)) for _ in range(count)]
+    rows = [
+        (*file.numbers("qq"), file.since(3, "i", 1), file.since(27, "i", 1)) for _ in range(count)
+    ]
     return {
         "beginIndexVec": [begin for begin, *_ in rows],
         "endIndexVec": [begin + length for begin, length, *_ in rows],
@@ -263,7 +265,11 @@ PAYLOADS: dict[str, Callable[[Source], Attributes]] = {
     "RowStack": _splice,
     "Slice": _slice,
     "SparseInputValue": _input,
-    "SumColumnElements": lambda file: {"axes": (1,), "reductionOpName": "Sum", "reductionKeepDimensions": True},
+    "SumColumnElements": lambda file: {
+        "axes": (1,),
+        "reductionOpName": "Sum",
+        "reductionKeepDimensions": True,
+    },
     "Times": _times,
     "ToSequence": lambda file: {"sequenceAxis": file.text()},
     "TransposeDimensions": _transposition,
