@@ -11,7 +11,7 @@ from graphkit.cntk_files.decoding import Refused
 from graphkit.cntk_files.model import Attributes, Leaf, Model, Node
 from graphkit.cntk_files.version_1.network import Network, Record
 from graphkit.cntk_files.version_1.payloads import DTYPE_NUMBERS
-from graphkit.cntk_files.version_1.types import OPS
+from graphkit.cntk_files.version_1.types import INCOMPLETE, OPS
 
 _INPUTS = ("InputValue", "SparseInputValue")
 _LEAVES = (*_INPUTS, "LearnableParameter")
@@ -64,7 +64,9 @@ class _Conversion:
         uid, name, stored = self._uids[record], _uid_and_name(record)[1], record.attributes
         inputs = [self._variable(x) for x in record.inputs]
         if record.type not in OPS or "problem" in stored:
-            problem = stored.get("problem", "")
+            problem = (
+                "without its settings" if record.type in INCOMPLETE else stored.get("problem", "")
+            )
             return Node(uid, "Unsupported", name, inputs, {"what": f"{record.type} {problem}"})
         op, version = OPS[record.type], self._network.version
         order = (
@@ -77,6 +79,8 @@ class _Conversion:
             inputs.append(self._constant(record, stored["initial_state"]))
         elif op == "Where":
             stored = stored | _scaling(stored["axis_name"])
+        elif op == "Reshape" and _is_scalar_in_file(record.inputs[0]):
+            stored = {"newShape": (1, *stored["newShape"])}  # CNTK takes its shape to be (1,)
         elif op == "Convolution":  # only Python can ask for groups, whose number is not stored
             stored = stored | {"may_have_groups": bool(_uid_and_name(record)[0])}
         elif record.type == "OutputMultiplexer":  # the second result of its input
@@ -108,6 +112,12 @@ def _outputs(network: Network) -> list[Record]:
     if not outputs:
         raise Refused("has no node that computes an output")
     return sorted(outputs, key=lambda record: record.name.encode("utf-16-be"))
+
+
+def _is_scalar_in_file(record: Record) -> bool:
+    """Whether it reduces all static axes and drops them."""
+    stored = record.attributes
+    return stored.get("axes") == (0,) and not stored["reductionKeepDimensions"]
 
 
 def _uid_and_name(record: Record) -> tuple[str, str]:

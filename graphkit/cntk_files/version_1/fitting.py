@@ -143,7 +143,7 @@ def _reshaped(weights: Stored, shape: tuple[int, ...]) -> Variable:
 
 
 def _completed(stored: Attributes, beyond: tuple[int, ...]) -> Attributes:
-    """A geometry with an entry for each axis. On further ones the window has the lengths `beyond`."""
+    """A geometry with an entry for each axis. `beyond` is the window on the further ones."""
     rank, count = len(stored["kernel"]), len(beyond)
 
     def entries(key: str, further: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -126,8 +126,8 @@ def _first_precision(data: bytes) -> np.dtype:
 
 def _start_of(name: str, file: Stream) -> int:
     """Where the next node starts, given its name."""
-    wanted, at = encoded(name), file.position
-    while (at := file.data.find(wanted, at + 1)) >= 0:
+    after_a_word = re.compile(rb"\w\0\0\0(?=%b)" % re.escape(encoded(name)))
+    for at in (match.end() for match in after_a_word.finditer(file.data, file.position)):
         if head := _NODE_HEAD.search(file.data, max(at - _MAX_HEAD_BYTES, file.position), at):
             return head.start()
     raise ValueError(f"it has the inputs of the node {name[:200]!r}, but not the node")

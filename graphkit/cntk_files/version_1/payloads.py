@@ -15,7 +15,11 @@ from graphkit.cntk_files.model import Attributes
 from graphkit.cntk_files.version_1.stream import MAX_RANK, Stream
 from graphkit.initializer import SentinelValueForAutoSelectRandomSeed
 
-PRECISIONS = {"float": np.dtype("<f4"), "double": np.dtype("<f8"), "half": np.dtype("<f2")}
+PRECISIONS: dict[str, np.dtype] = {
+    "float": np.dtype("<f4"),
+    "double": np.dtype("<f8"),
+    "half": np.dtype("<f2"),
+}
 DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
 _CHANNELS_FIRST = 1

@@ -14,6 +14,9 @@ OLD_NAMES = {
     "Transpose": "TransposeDimensions",
 }
 
+#: CNTK writes these without their settings, so nothing can read them.
+INCOMPLETE = ("OneHot", "Padding", "TopK")
+
 _UNCHANGED = """
     Abs Acos Asin Asinh Atan Atanh BatchNormalization Cast ClassificationError Clip Convolution
     CosDistance CosDistanceWithNegativeSamples Cosh Crop CrossEntropyWithSoftmax Dropout

@@ -64,6 +64,7 @@ MODELS.update(
     volume=lambda: L.Convolution3D(2, 3, strides=(1, 2, 1))(x(2, 3, 4, 3)),
     line=lambda: L.Convolution1D(3, 2, pad=True)(x(3, 6)),
     dropped_axis=lambda: C.reduce_sum(x(3, 3, 3), 1, keepdims=False) + x(3, 3),
+    reshaped_scalar=lambda: C.splice(C.reshape(C.reduce_max(x(2, 3)), 1), x(2)),
     layer_normalization=lambda: L.LayerNormalization()(x(2, 3)),
     two_axes=lambda: S.last(seq(2, sequence_axis=C.Axis("other"))) + S.first(seq(2)),
     sequence_sum=lambda: S.reduce_sum(seq(3)),

@@ -29,7 +29,7 @@ def test_everything_unsupported_is_in_one_message(version):
 
 
 def test_nodes_whose_settings_cntk_does_not_save():
-    with pytest.raises(ValueError, match=r"have: OneHot; Padding \(2 times\); TopK\.$"):
+    with pytest.raises(ValueError, match=r"have: OneHot without its settings; Padding .*; TopK "):
         C.load_model(recorded_file("unsupported"))
 
 
