@@ -52,6 +52,8 @@ class _Conversion:
         return Model(root.uid, {node.uid: node for node in (*nodes, root)}, self._leaves)
 
     def _variable(self, record: Record) -> str:
+        if record.type in _INPUTS and 0 in record.attributes["shape"]:
+            raise ValueError(f"the input {_uid_and_name(record)[1]!r} has an axis of length 0")
         return self._uids[record] + ("" if record.type in _LEAVES else "_Output_0")
 
     def _constant(self, record: Record, value: object, name: str = "") -> str:

@@ -57,6 +57,7 @@ DAMAGE = {
     "claims -1 entries": lambda f: f.node("Slice", "x", payload=pack("i", -1)),
     "axis 1,000,000": lambda f: f.node("RowStack", "x", "x", payload=pack("i", 10**6)),
     "node 'y', which is not in it": lambda f: f.node("Tanh", "y"),
+    "an axis of length 0": lambda f: f.node("Tanh", f.input(6, 0, 2)),
     "the same name": lambda f: f.node("Tanh", "x", name="X"),
     "too few inputs": lambda f: f.node("Clip", "x", "x"),
     "no delay": lambda f: f.node("Tanh", f.node("Plus", "x", "sum", name="sum")),
