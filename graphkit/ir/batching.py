@@ -346,7 +346,7 @@ class _Scans:
                 x = loop.state(_repeated(x, inner, count) if is_mapped else x)
             elif slot < len(op.updates) + op.sliced:
                 x = loop.slice(move_axis(x, 0, int(is_mapped)))
-            elif op.can_stop:
+            elif op.can_stop or is_mapped:  # a view of it outside might not have the entries first
                 x = loop.kept_inside(x)
             self._given[inner] = x
         if self._stops_apart:

@@ -79,7 +79,7 @@ def seeds_that_learn(count, width):
     )
 
 
-@pytest.mark.parametrize(("count", "width", "wanted"), [(15, 16, {2, 3, 7}), (9, 160, {9})])
+@pytest.mark.parametrize(("count", "width", "wanted"), [(15, 16, {2, 3, 7}), (9, 200, {9})])
 def test_the_loops_of_a_vmap_are_split_by_its_entries(
     count, width, wanted, shares, rng, monkeypatch
 ):

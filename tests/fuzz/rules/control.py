@@ -46,6 +46,13 @@ def vmap(g, op):
     return list(op(each, (axis, None), g.choose(0, -1))(xs, shared))[: g.between(1, 2)]
 
 
+@rule("apply")
+def apply(g, op):
+    x = g.pick()
+    weight = C.parameter((), 1, x.dtype)
+    return op(body(g, x * weight), {weight: g.shaped((), ())}, training=g.choose(None, False))
+
+
 @rule("while_loop", 2)
 def while_loop(g, op):
     first = g.pick()
