@@ -28,6 +28,7 @@ from graphkit.ir import Node
 from graphkit.ir.sizes import evaluate
 
 _NEAREST_CACHE, _SECOND_CACHE = 2**15, 2**19
+_SMALL_SIDE = 128
 
 
 class MatMul(Kernel):
@@ -51,8 +52,10 @@ class MatMul(Kernel):
         wanted = 1 if cycles < PARALLEL_CYCLES else ceil_div(2 * threads, stack * parts)
         block_rows, block_columns = self._block(rows, columns, wanted)
         stretch_bytes = min(depth, STRETCH) * itemsize
-        packs_left = left[2] == 1 and left[3] * stretch_bytes > _NEAREST_CACHE and columns > width
-        is_spread_out = abs(right[2]) > width and abs(right[2]) * stretch_bytes > _NEAREST_CACHE
+        # In a small product, too few tiles read a packed operand to pay for its copy.
+        reach = _NEAREST_CACHE * (3 if max(rows, columns) < _SMALL_SIDE else 1)
+        packs_left = left[2] == 1 and left[3] * stretch_bytes > reach and columns > width
+        is_spread_out = abs(right[2]) > width and abs(right[2]) * stretch_bytes > reach
         is_cached = stack * depth * columns * itemsize <= _SECOND_CACHE
         packs_right = is_spread_out and rows > (8 if is_cached else 2) * TILE_ROWS
         size = stack * rows * columns
