@@ -547,6 +547,7 @@ STRUCTURE = [
     Case("parameter", lambda x: x + C.parameter(3, 0.5, x.dtype), lambda x: x + 0.5, MATRIX),
 ]
 
+
 def raised(x, indices, updates):
     result = x.copy()
     np.maximum.at(result.T, indices.astype(int), updates.T)
@@ -556,7 +557,10 @@ def raised(x, indices, updates):
 ARRANGING = [
     Case("stack", lambda *x: C.stack(x), lambda *x: np.stack(x), MATRIX, shared(2, 3)),
     Case("stack-last", lambda *x: C.stack(x, -1), lambda *x: np.stack(x, -1), VECTOR, VECTOR),
-    Case("subscript-numpy", lambda x: x.np[1, None, ..., ::-2], lambda x: x[1, None, :, ::-2], CUBE),
+    Case(
+        "subscript-numpy", lambda x: x.np[1, None, ..., ::-2], lambda x: x[1, None, :, ::-2], CUBE
+    ),
+    Case("shape_of", lambda x: x / C.shape_of(x)[1], lambda x: x / 3, MATRIX),
     row("sort", np.sort, CUBE),
     row("sort-descending", lambda x: -np.sort(-x, 0), MATRIX, axis=0, descending=True),
     row("argsort", lambda x: np.argsort(x, None, "stable"), integers(MATRIX, 0, 3), axis=None),

@@ -72,3 +72,42 @@ def test_the_gradient_sees_the_same_draw_as_the_value(backend):
 def test_bad_options_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@each_distribution
+def test_tensors_draw_what_numbers_do(name):
+    options = DISTRIBUTIONS[name][0]
+    tensors = {key: C.constant([value] * 3, dtype=np.float64) for key, value in options.items()}
+    with C.debugging.use_backend("reference"):
+        plain = getattr(C.random, name)((50, 3), np.float64, seed=4, **options).eval()
+        drawn = getattr(C.random, name)((50, 1), seed=4, **tensors).eval()
+    assert_array_equal(drawn, plain, strict=True)
+
+
+def test_tensors_get_reparameterised_gradients(backend):
+    mean, scale = C.input_variable(2, needs_gradient=True), C.parameter(2, init=2)
+    drawn, data = C.random.normal(mean=mean, scale=scale), np.full((5, 2), 10, "f")
+    slopes, value = drawn.grad(data, wrt=[mean, scale], outputs=[drawn.output])
+    assert len(np.unique(value)) == 10
+    assert_array_equal(slopes[mean], 1)
+    assert_allclose(slopes[scale], (value - 10).sum(0) / 2, atol=1e-5)
+    assert not C.random.bernoulli_like(mean, mean / 20).grad(data).any()
+
+
+def test_tensors_out_of_range_give_nan():
+    x = C.input_variable(3)
+    draws = C.random.bernoulli(mean=x), C.random.normal_like(x, scale=x), C.random.uniform(high=x)
+    for drawn in C.combine(draws)([[-1, 0, 1]]):
+        assert_array_equal(np.isnan(drawn), [[True, False, False]])
+
+
+def test_each_turn_and_each_sample_has_a_uniform_permutation(backend):
+    _, turns = C.scan(lambda s, _: (s, C.random.permutation(3, seed=1)), C.constant(0), length=600)
+    samples = C.random.permutation(C.input_variable((2, 3)), axis=1, seed=2)
+    shuffled = samples.eval(np.tile(np.arange(3), (600, 2, 1)))
+    assert_array_equal(shuffled[:, 0], shuffled[:, 1])
+    assert turns.dtype == np.int64 and not np.array_equal(turns.eval(), turns.eval())
+    for orders in (turns.eval(), shuffled[:, 0]):
+        assert_array_equal(np.sort(orders), [[0, 1, 2]] * 600)
+        counts = np.unique(orders, axis=0, return_counts=True)[1]
+        assert len(counts) == 6 and stats.chisquare(counts).pvalue > 0.001

@@ -16,10 +16,16 @@ def _fourier(op: Fourier, graph: Builder, node: Node) -> str:
     *stack, length, _ = node.shape
     flat = graph.sizes([ir.product(stack), length, 2])
     signals = graph.op("Reshape", *node.inputs, flat, allowzero=1)
+    # In float32, onnxruntime keeps only three digits at a long length that is no power of 2.
+    is_widened = node.dtype == FLOAT32 and not (isinstance(length, int) and length.bit_count() == 1)
+    if is_widened:
+        signals = graph.op("Cast", signals, to=element_type(ir.FLOAT64))
     if graph.opset < 20:
         spectra = graph.op("DFT", signals, axis=1)
     else:
         spectra = graph.op("DFT", signals, "", graph.constant(1))
+    if is_widened:
+        spectra = graph.op("Cast", spectra, to=element_type(FLOAT32))
     return graph.op("Reshape", spectra, graph.sizes(node.shape), allowzero=1)
 
 

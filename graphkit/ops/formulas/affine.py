@@ -8,7 +8,7 @@ loads, and the gradient follows from the rules of the views.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphkit import ir
 from graphkit.ir import Node
@@ -19,7 +19,7 @@ class Affine(NamedTuple):
 
     start: int
     steps: dict[int, int]
-    grid: tuple[int, ...]
+    grid: tuple[Any, ...]
 
     @property
     def lowest(self) -> int:

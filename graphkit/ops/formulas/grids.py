@@ -13,32 +13,50 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.graph.lower import Indices, Tensor, align
-from graphkit.graph.nodes import Takes
+from graphkit.graph.nodes import Takes, working_dtype
 from graphkit.graph.operation import operation
 from graphkit.ir import FLOAT64, Node, ShapeError, Size
 from graphkit.ops.formulas.affine import Affine, view_at
 from graphkit.ops.formulas.boundaries import brought_inside, extended
+from graphkit.ops.formulas.lengths import measured
 from graphkit.ops.tensor.indexing import exact_position, take_at, to_index
 
-#: An integer, `("index", axis)` with an axis counted from the end, or `(operator, left, right)`.
+#: An integer, `("index", axis)` with an axis counted from the end, `("length", k)` for a
+#: free length, or `(operator, left, right)`.
 Expression: TypeAlias = int | tuple[Any, ...]
-Grid: TypeAlias = tuple[int, ...]
+#: The length of each index: as an attribute an expression, and in a definition a size.
+Grid: TypeAlias = tuple[Any, ...]
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 #: Past this many times the elements that are there or are read, a margin is not worth building.
 _MAX_MARGIN = 16
+_CURE = (
+    'Choose a boundary rule, such as boundary="zero" or "wrap", or shift the index and compute a '
+    "smaller shape."
+)
 
 
 def _evaluate(
-    expression: Expression, indices: Sequence[Any], divide: Callable[..., Any] = operator.floordiv
+    expression: Expression,
+    indices: Sequence[Any],
+    divide: Callable[..., Any] = operator.floordiv,
+    length: Callable[[Size], Any] = lambda size: size,
 ) -> Any:
     if isinstance(expression, int):
         return expression
     kind, *operands = expression
     if kind == "index":
         return indices[operands[0]]
+    if kind == "length":
+        return length(operands[0])
     apply = divide if kind == "//" else _OPERATORS[kind]
-    return apply(*[_evaluate(operand, indices, divide) for operand in operands])
+    return apply(*[_evaluate(operand, indices, divide, length) for operand in operands])
+
+
+def _sizes(grid: Grid, rulers: Sequence[Tensor]) -> Grid:
+    """As for a `range`, a negative length is 0."""
+    sizes = [_evaluate(measured(length, rulers), ()) for length in grid]
+    return tuple(max(size, 0) if isinstance(size, int) else size for size in sizes)
 
 
 def _on_grid(expression: Expression, grid: Grid) -> Node:
@@ -46,11 +64,13 @@ def _on_grid(expression: Expression, grid: Grid) -> Node:
     if isinstance(expression, int):
         return ir.literal(expression, FLOAT64)
     indices = [ir.positions(grid, axis, FLOAT64) for axis in range(len(grid))]
-    return _evaluate(expression, indices, lambda x, y: ir.floor(x / y))
+    return _evaluate(
+        expression, indices, lambda x, y: ir.floor(x / y), lambda n: ir.size_value(n, FLOAT64)
+    )
 
 
 def _as_affine(expression: Expression, grid: Grid) -> Affine | None:
-    names = {axis: f"index{axis}" for axis, length in enumerate(grid) if length > 1}
+    names = {axis: f"index{axis}" for axis, length in enumerate(grid) if length not in (0, 1)}
     symbols = [ir.symbol(names[axis]) if axis in names else 0 for axis in range(len(grid))]
     value = _evaluate(expression, symbols)
     steps: dict[int, Any] = {k: ir.sizes.coefficient(value, name) for k, name in names.items()}
@@ -66,12 +86,25 @@ def index_value(zero: Tensor, expression: Expression, grid: Grid) -> Tensor:
     return Tensor(ir.cast(_on_grid(expression, grid), zero.node.dtype))
 
 
+@operation("FormulaIndex/free_index_value")
+def free_index_value(
+    *rulers: Indices, expression: Expression, grid: Grid, dtype: np.dtype
+) -> Tensor:
+    """The same, where a length is free."""
+    values = _on_grid(measured(expression, rulers), _sizes(grid, rulers))
+    return Tensor(ir.cast(values, working_dtype(dtype)))
+
+
 @operation("FormulaElement/element_at", takes=Takes.ANYTHING)
 def element_at(
     table: Tensor, *given: Indices, indices: tuple[Any, ...], grid: Grid, boundary: str
 ) -> Tensor:
-    """The first operand at an expression for each axis. For None, the next operand is the index."""
-    data = list(given)
+    """The first operand at an expression for each axis. For None, the next operand is the index.
+
+    Any further operands are rulers.
+    """
+    data, rulers = list(given), given[indices.count(None) :]
+    indices, grid = tuple(measured(x, rulers) for x in indices), _sizes(grid, rulers)
     if len(indices) != table.rank:
         raise ShapeError(
             f"was given {len(indices)} indices for {table.rank} axes.\n"
@@ -83,6 +116,9 @@ def element_at(
     for axis, expression in zip(table.static_axes, indices, strict=True):
         if expression is None:
             index: Affine | Tensor = _from_data(data.pop(0), table.node.shape[axis], len(grid))
+        elif _has_symbols(expression, grid):
+            taken = {k for x in resolved if isinstance(x, Affine) for k in x.steps}
+            index = _from_free_expression(table.node.shape[axis], expression, grid, boundary, taken)
         else:
             node, index = _from_expression(table.node, axis, expression, grid, boundary)
             table = table.holding(node)
@@ -110,7 +146,8 @@ def _from_expression(
     index = _as_affine(expression, grid)
     if boundary == "error" or length == 0:
         if index is None:
-            values = _evaluate(expression, np.indices(grid, sparse=True))
+            fixed = [n if isinstance(n, int) else 1 for n in grid]  # it has no other indices
+            values = np.asarray(_evaluate(expression, np.indices(fixed, sparse=True)))
             _require_inside(values.min(), values.max(), length)
         else:
             _require_inside(index.lowest, index.lowest + index.span - 1, length)
@@ -118,9 +155,41 @@ def _from_expression(
     elif index is not None and isinstance(length, int):
         # The same margin at both ends lets `u[i - 1]` and `u[i + 1]` share one extension.
         margin = max(0, -index.lowest, index.lowest + index.span - length)
-        if margin <= _MAX_MARGIN * max(length, *grid):
+        if margin <= _MAX_MARGIN * max(length, *map(ir.sizes.estimate, grid)):
             return extended(x, axis, margin, boundary), index._replace(start=index.start + margin)
     return x, Tensor(_on_grid(expression, grid))
+
+
+def _has_symbols(expression: Expression, grid: Grid) -> bool:
+    if isinstance(expression, int):
+        return False
+    kind, *operands = expression
+    if kind in ("index", "length"):
+        return not isinstance(grid[operands[0]] if kind == "index" else operands[0], int)
+    return any(_has_symbols(x, grid) for x in operands)
+
+
+def _from_free_expression(
+    length: Size, expression: Expression, grid: Grid, boundary: str, taken: set[int]
+) -> Affine | Tensor:
+    """A view for one index that no earlier axis has `taken`, if it stays inside. Else a gather."""
+    index = _as_affine(expression, grid)
+    if index is not None and len(index.steps) == 1 and taken.isdisjoint(index.steps):
+        ((k, step),) = index.steps.items()
+        spare = length - index.start - step * (grid[k] - 1) - 1
+        is_inside = index.start >= 0 and isinstance(spare, int) and spare >= 0
+        if step > 0 and boundary == "error" and not is_inside:
+            if index.start < 0 or isinstance(spare, int):
+                raise IndexError(
+                    "an index of the formula runs outside an axis of free length. " + _CURE
+                )
+            is_inside = True  # a slice assumes so, and otherwise it is checked again with numbers
+        if step > 0 and is_inside:
+            return index
+    positions = _on_grid(expression, grid)
+    if boundary == "error":  # it does not count from the end, as an index from data would
+        positions = ir.select(positions < 0, positions - ir.size_value(length, FLOAT64), positions)
+    return Tensor(positions)
 
 
 def _require_inside(lowest: int, highest: int, length: Size) -> None:
@@ -128,8 +197,7 @@ def _require_inside(lowest: int, highest: int, length: Size) -> None:
         axis = f"an axis of length {length}" if isinstance(length, int) else "an axis"
         raise IndexError(
             f"an index of the formula runs from {lowest} to {highest}, which is out of range for "
-            f'{axis}. Choose a boundary rule, such as boundary="zero" or "wrap", or shift the '
-            "index and compute a smaller shape."
+            f"{axis}. {_CURE}"
         )
 
 
@@ -193,6 +261,16 @@ def over_grid(value: Tensor, grid: Grid, summed: int) -> Tensor:
 
     After a sum, the other axes keep length 1 where the value does not depend on them.
     """
+    return _over_grid(value, grid, summed)
+
+
+@operation("FormulaResult/over_free_grid", takes=Takes.NUMBERS)
+def over_free_grid(value: Tensor, *rulers: Indices, grid: Grid, summed: int) -> Tensor:
+    """The same, where a length is free."""
+    return _over_grid(value, _sizes(grid, rulers), summed)
+
+
+def _over_grid(value: Tensor, grid: Grid, summed: int) -> Tensor:
     value = _with_rank(value, len(grid))
     shape = (*grid[:summed], *value.shape[summed:]) if summed else grid
     filled = ir.broadcast(value.node, (*value.dynamic_shape, *shape))

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from graphkit import ir
+from graphkit.axis import FreeDimension
 from graphkit.graph.function import Function
 from graphkit.graph.lower import OperationNode
 from graphkit.graph.nodes import (
@@ -30,11 +31,12 @@ from graphkit.graph.operators import Operators
 from graphkit.ir import FLOAT64, ShapeError
 from graphkit.ops.formulas import grids
 from graphkit.ops.formulas.boundaries import BOUNDARIES
+from graphkit.ops.formulas.lengths import FreeLength, is_free, numbered, ruler
 from graphkit.ops.math import logic
 from graphkit.ops.tensor import slicing
 from graphkit.ops.tensor.structure import cast
 
-__all__ = ["compute", "sum_over"]
+__all__ = ["compute", "shape_of", "sum_over"]
 
 
 def compute(
@@ -53,7 +55,8 @@ def compute(
 
     `boundary` says what an index outside its axis gives: an IndexError ("error"), 0 ("zero"), the
     nearest element ("clamp"), or the axis repeated ("wrap") or mirrored about its end ("reflect").
-    The result has the dtype of the tensors, unless `dtype` is given.
+    The result has the dtype of the tensors, unless `dtype` is given. For free lengths, take the
+    shape from `shape_of`.
 
     >>> u = C.constant([1, 4, 9])
     >>> C.compute(3, lambda i: u[i] - u[i - 1], boundary="zero").eval()
@@ -81,21 +84,69 @@ def sum_over(
     value = scope.trace(formula)
     if outer is None:
         return scope.finish(value, len(lengths), None, name)
-    return outer.own(grids.over_grid(value, scope.grid, len(lengths), name))
+    return outer.own(_over_grid(value, scope.grid, len(lengths), name))
 
 
-def _lengths(function: str, shape: Any) -> tuple[int, ...]:
-    if any(map(is_symbolic, shape if isinstance(shape, (tuple, list)) else [shape])):
+def shape_of(x: Any) -> tuple[Any, ...]:
+    """`x.shape`, with each free length as a value that `compute` and `sum_over` take.
+
+    It takes `+ - * // %` with integers and indices. Any other operation takes it as a number.
+
+    >>> u = C.input_variable(C.FreeDimension)
+    >>> (n,) = C.shape_of(u)
+    >>> C.compute(n - 1, lambda i: u[i + 1] - u[i]).eval([[1, 4, 9]])
+    array([[3., 5.]], dtype=float32)
+    """
+    x = as_variable(x)
+    if any(length < 0 and length != FreeDimension for length in x.shape):
+        raise ShapeError(
+            f"shape_of needs known or free lengths, but the shape is {x.shape}. That of a "
+            "placeholder is not known yet: give the argument a type."
+        )
+    dtype = np.dtype(x.dtype) if x.dtype and ir.is_float(np.dtype(x.dtype)) else default_dtype()
+    return tuple(
+        Index(("length", FreeLength(ruler(x, axis, ir.INT64).output, dtype)), [])
+        if length == FreeDimension
+        else length
+        for axis, length in enumerate(x.shape)
+    )
+
+
+def _lengths(function: str, shape: Any) -> grids.Grid:
+    items = shape if isinstance(shape, (tuple, list)) else [shape]
+    free = {k: x._expression for k, x in enumerate(items) if isinstance(x, Index) and not x._scopes}
+    if any(is_symbolic(x) for k, x in enumerate(items) if k not in free):
         raise TypeError(
             f"{function} needs plain numbers as lengths. For a range that depends on an index, "
             "sum over the longest and mask the terms: C.element_select(k <= i, term, 0)."
         )
+    shape = [1 if k in free else x for k, x in enumerate(items)] if free else shape
     if np.array_equal(shape, UNKNOWN_SHAPE) or min(as_shape(shape), default=0) < 0:
         raise ShapeError(
-            f"{function} needs known lengths, but got {shape}. The shape of a placeholder, or a "
-            "free length, is not known yet: write the lengths as numbers."
+            f"{function} needs known lengths, but got {shape}. For a free length, use "
+            "C.shape_of(x) in place of x.shape. The shape of a placeholder is not known yet: write "
+            "the lengths as numbers."
         )
-    return as_shape(shape)
+    return tuple(free.get(k, length) for k, length in enumerate(as_shape(shape)))
+
+
+def _fixed(grid: grids.Grid) -> grids.Grid:
+    """The grid for a value that depends on no free length."""
+    return tuple(length if isinstance(length, int) else 1 for length in grid)
+
+
+def _with_rulers(**options: Any) -> tuple[list[FreeLength], dict[str, Any]]:
+    """The free lengths in some options, and the options as an operation takes them."""
+    found: list[FreeLength] = []
+    return found, {key: numbered(option, found) for key, option in options.items()}
+
+
+def _over_grid(value: Any, grid: grids.Grid, summed: int, name: str) -> Function:
+    if _fixed(own := grid[:summed] if summed else grid) == own:
+        return grids.over_grid(value, _fixed(grid), summed, name)
+    found, options = _with_rulers(grid=grid)
+    rulers = [x.ruler for x in found]
+    return grids.over_free_grid(value, *rulers, **options, summed=summed, name=name)
 
 
 def is_in_formula() -> bool:
@@ -131,14 +182,16 @@ def element(x: Any, items: Sequence[Any]) -> Function:
             data.append(scope.checked(as_variable(item)))
         indices.append(expression)
     scope.tables.append(table)
-    options = {"indices": indices, "grid": scope.grid, "boundary": scope.boundary}
-    return scope.own(grids.element_at(table, *data, **options))
+    needs_lengths = data or any(is_free(index, scope.grid) for index in indices)
+    grid = scope.grid if needs_lengths else _fixed(scope.grid)
+    found, options = _with_rulers(indices=indices, grid=grid, boundary=scope.boundary)
+    return scope.own(grids.element_at(table, *data, *[x.ruler for x in found], **options))
 
 
 class _Scope:
     """One call of `compute` or `sum_over`. A sum shares the records of the formula around it."""
 
-    def __init__(self, lengths: tuple[int, ...], boundary: str, outer: _Scope | None) -> None:
+    def __init__(self, lengths: grids.Grid, boundary: str, outer: _Scope | None) -> None:
         if boundary not in BOUNDARIES:
             raise ValueError(f"boundary is one of {BOUNDARIES}, not {boundary!r}.")
         self.lengths, self.boundary = lengths, boundary
@@ -162,8 +215,9 @@ class _Scope:
         try:
             inspect.signature(formula).bind(*indices)
         except TypeError:
+            shown = tuple(n if isinstance(n, int) else FreeDimension for n in self.lengths)
             raise TypeError(
-                f"for the lengths {self.lengths}, the formula must be a Python function of "
+                f"for the lengths {shown}, the formula must be a Python function of "
                 f"{len(indices)} indices."
             ) from None
         with self._opened():
@@ -187,9 +241,10 @@ class _Scope:
         if dtype is None and value.is_from_constants and ir.is_float(np.dtype(value.dtype)):
             # Otherwise the indices would make it float64.
             dtypes = [x.dtype for x in self.tables if x.dtype and ir.is_float(np.dtype(x.dtype))]
+            dtypes = dtypes or [x.dtype for x in _with_rulers(grid=self.grid)[0]]
             dtype = np.result_type(*dtypes) if dtypes else default_dtype()
         converted = value if dtype is None or dtype == value.dtype else cast(value, dtype)
-        return grids.over_grid(converted, self.grid, summed, name)
+        return _over_grid(converted, self.grid, summed, name)
 
     def own(self, value: Function) -> Function:
         """Note that `value` lies on this scope's grid."""
@@ -260,7 +315,8 @@ def _out_of_scope() -> ValueError:
 
 def _expression_of(item: Any) -> grids.Expression | None:
     if isinstance(item, Index):
-        _open_scope().require_visible(item._scopes)
+        if item._scopes:
+            _open_scope().require_visible(item._scopes)
         return item._expression
     return int(item) if isinstance(item, Integral) else None
 
@@ -278,7 +334,7 @@ def _arithmetic(sign: str, on_numbers: Any, is_reflected: bool = False) -> Any:
 
 
 class Index(Operators):
-    """Internal: an index of a formula, or integer arithmetic on some.
+    """Internal: an index of a formula, a free length, or integer arithmetic on some.
 
     It stays exact under `+ - * // %` with integers. Any other operation takes it as a number.
     """
@@ -288,9 +344,19 @@ class Index(Operators):
 
     @property
     def output(self) -> Variable:
-        """The index as a float64 constant, which takes the dtype of whatever it meets."""
-        scope, zero = _open_scope(), Constant(0, dtype=FLOAT64)
-        return scope.own(grids.index_value(zero, _expression_of(self), scope.grid)).output
+        """The index as a float64 constant, which takes the dtype of whatever it meets.
+
+        What depends on a free length is no constant, so it has the dtype of that length's tensor.
+        """
+        expression, scope = _expression_of(self), _open_scope() if self._scopes else None
+        grid = scope.grid if scope else ()
+        if is_free(expression, grid):
+            found, options = _with_rulers(expression=expression, grid=grid)
+            rulers = [x.ruler for x in found]
+            value = grids.free_index_value(*rulers, **options, dtype=found[0].dtype)
+        else:
+            value = grids.index_value(Constant(0, dtype=FLOAT64), expression, _fixed(grid))
+        return (scope.own(value) if scope else value).output
 
     @property
     def outputs(self) -> tuple[Variable]:

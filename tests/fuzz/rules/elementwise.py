@@ -14,11 +14,12 @@ def unary(g, op):
 
 
 @rule("log sqrt rsqrt reciprocal")
+@rule("lgamma", 0.4)
 def of_positive(g, op):
     return op(g.positive(g.pick(may_be_free=True)))
 
 
-@rule("acos asin atanh tan sinh cosh", 0.4)
+@rule("acos asin atanh tan sinh cosh expm1 log1p", 0.4)
 @rule("exp")
 def of_small(g, op):
     return op(g.within_one(g.pick(may_be_free=True)))
@@ -50,6 +51,7 @@ def binary(g, op):
 
 
 @rule("element_divide", 2)
+@rule("atan2", 0.4)
 def divide(g, op):
     x = g.pick(may_be_free=True)
     return op(x, g.positive(g.partner(x)))
@@ -121,7 +123,15 @@ def drawn(g, op):
 @rule("random.bernoulli_like random.gumbel_like random.normal_like", 0.2, is_smooth=False)
 @rule("random.uniform_like", 0.2, is_smooth=False)
 def drawn_like(g, op):
-    return op(g.pick(may_be_free=True), seed=g.between(1, 99))
+    x = g.pick(may_be_free=True)
+    settings = [C.sigmoid(g.partner(x))] if g.chance() else []
+    return op(x, *settings, seed=g.between(1, 99))
+
+
+@rule("random.permutation", 0.3, is_smooth=False)
+def permutation(g, op):
+    x, seed = g.pick(range(1, 4)), g.between(1, 99)
+    return op(x, g.axis(x), seed) if g.chance() else C.gather(x, op(x.shape[0], seed=seed))
 
 
 @rule("random.categorical", 0.4, is_smooth=False)

@@ -136,7 +136,7 @@ def attention(g, op):
 # ---- Losses and metrics
 
 
-@rule("squared_error")
+@rule("squared_error huber_loss")
 def squared_error(g, op):
     x = g.pick()
     return op(x, g.shaped(x.shape, x.dynamic_axes))

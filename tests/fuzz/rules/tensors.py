@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 import graphkit as C
 from tests.fuzz.rules.table import rule
 from tests.fuzz.workbench import BATCH, size
@@ -64,6 +66,22 @@ def splice(g, op):
         shape[axis] = g.choose(shape[axis], 1, 2, 5)
         parts.append(g.beside(x, shape))
     return op(*g.rng.sample(parts, len(parts)), axis=axis)
+
+
+@rule("stack")
+def stack(g, op):
+    x = g.pick(range(5))
+    parts = [x, *[g.beside(x, x.shape) for _ in range(g.between(0, 2))]]
+    return op(parts, g.between(-1, len(x.shape))).np[..., g.choose(None, slice(None, None, -1))]
+
+
+@rule("resize", 0.6)
+def resize(g, op):
+    x, mode = g.pick(range(1, 4)), g.choose("nearest", "nearest-exact", "linear", "cubic")
+    option = {} if "nearest" in mode else {g.choose("align_corners", "antialias"): g.chance()}
+    if g.chance(0.3):
+        return op(x, scale_factor=g.choose(1.5, 2), mode=mode, **option)
+    return op(x, [g.between(1, 6) for _ in x.shape[-2:]], mode=mode, **option)
 
 
 @rule("tile", 2)
@@ -146,6 +164,12 @@ def over_an_axis(g, op):
     return op(x, g.choose(None, g.axis(x), g.axis(x)))
 
 
+@rule("sort argsort", 0.6)
+def sort(g, op):
+    x = g.pick(SOME_AXES)
+    return op(g.untied(x), g.choose(None, g.axis(x), g.axis(x)), g.chance())
+
+
 @rule("hardmax")
 def hardmax(g, op):
     return op(g.pick(SOME_AXES, may_be_free=True))
@@ -197,6 +221,36 @@ def matmul(g, op):
     return op(x, g.beside(x, g.choose((*stack, x.shape[-1], width(g, x)), x.shape[-1:])))
 
 
+@rule("einsum")
+def einsum(g, op):
+    x = g.pick(range(2, 5))
+    y, z = g.beside(x, (x.shape[-1], 3)), g.beside(x, (x.shape[-2],))
+    return op("...ij,jk,i->" + g.choose("...ki", "k...", "...ijk"), x, y, z)
+
+
+@rule("solve cholesky", 0.5)
+def linear_system(g, op):
+    n = g.between(1, 5)
+    x = g.fit(g.pick(), (*g.choose((), (2,)), n, n))
+    a = C.tanh(x) + (n + 1) * np.eye(n)  # far from singular
+    return op(a, g.chance()) if op is C.cholesky else op(a, g.beside(x, g.choose((n,), (n, 2))))
+
+
+@rule("fft ifft rfft irfft", 0.25)
+def fourier(g, op):
+    x = g.pick(range(1, 4), may_be_free=True)
+    signal = x if op is C.rfft else C.stack([x, C.tanh(x)], -1)
+    points = g.between(1, 70) if op is C.irfft or g.chance() else None
+    return op(signal, points, g.axis(x), g.choose(None, "ortho", "forward"))
+
+
+@rule("rotary_embedding", 0.5)
+def rotary_embedding(g, op):
+    x = g.fit(g.pick(), (g.between(1, 5), 8))
+    positions = g.beside(x, x.shape[:1]) if g.chance() else None
+    return op(x, positions, g.between(1, 2), 100, g.chance(), g.choose(None, 2))
+
+
 # ---- Indexing
 
 
@@ -228,10 +282,12 @@ def gather_nd(g, op):
 
 
 @rule("scatter scatter_add", 1.5)
+@rule("scatter_max", 0.7)
 def scatter(g, op):
     x, shape = g.pick(range(1, 4)), few(g)
     axis = g.between(0, len(x.shape) - 1)
     updates = g.beside(x, (*x.shape[:axis], *shape, *x.shape[axis + 1 :]))
+    updates = g.untied(updates) if op is C.scatter_max else updates
     return op(x, g.indices(shape, g.axes_within(x), x.shape[axis]), updates, axis)
 
 
@@ -261,3 +317,10 @@ def sum_over(g, op):
     x, count, boundary = g.pick([1]), g.between(1, 5), g.choose("zero", "clamp", "wrap")
     w, stride = g.beside(x, (count,)), g.between(-1, 2)
     return C.compute(x.shape, lambda i: op(count, lambda k: x[stride * i + k] * w[k]), boundary)
+
+
+@rule("shape_of", 0.7)
+def shape_of(g, op):
+    x, boundary = g.pick([2], may_be_free=True), g.choose("zero", "clamp", "wrap", "reflect")
+    shift = g.between(-2, 2)
+    return C.compute(op(x), lambda i, j: x[i + shift, j] * x[j, i] + i, boundary)
