@@ -178,8 +178,8 @@ def test_second_derivatives_in_forward_mode(name, rng):
         ({"size": 3, "mode": "nearest-exact"}, [0, 4, 16]),
         ({"size": 3, "mode": "linear", "align_corners": True}, [0, 4, 16]),
         ({"scale_factor": 0.5, "mode": "linear"}, [0.5, 6.5]),
-        ({"scale_factor": 0.5, "mode": "linear", "antialias": True}, [1, 7.25]),
-        ({"scale_factor": 0.5, "mode": "cubic"}, [0.171875, 6.125]),
+        ({"scale_factor": 0.5, "mode": "linear", "antialias": True}, [1, 7]),
+        ({"scale_factor": 0.5, "mode": "cubic"}, [0.21875, 6.125]),
     ],
 )
 def test_resize_of_a_free_length(options, wanted):

@@ -3,6 +3,7 @@
 from graphkit import ir
 from graphkit.ir import FLOAT32, INT64, Node
 from graphkit.onnx.writing.builder import Builder, element_type
+from graphkit.onnx.writing.loops import write_graph
 from graphkit.onnx.writing.operators import keep, write
 from graphkit.ops.math.fourier import Fourier
 from graphkit.ops.nn.resizing import Resize
@@ -58,7 +59,7 @@ def _resize(op: Resize, graph: Builder, node: Node) -> str:
 @write.register
 def _scatter_max(op: ScatterMax, graph: Builder, node: Node) -> str:
     if graph.opset < 18:
-        raise ValueError("scatter_max needs opset 18 or later.")
+        return write_graph(graph, [op.expand(*node.inputs)])[0]
     (table, positions, updates), axis = node.inputs, op.gather.axis
     ones = (*positions.shape[:-1], *[1] * (node.rank - op.gather.shared))
     lined_up = graph.sizes(ir.with_axis(ones, axis, positions.shape[-1]))

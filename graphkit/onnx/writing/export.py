@@ -24,6 +24,7 @@ from graphkit.onnx.writing.builder import Builder, Interface, element_type
 from graphkit.onnx.writing.cases import Case, cases_of
 from graphkit.onnx.writing.loops import in_onnx_ops, write_graph
 from graphkit.onnx.writing.storing import move_in, weights_of
+from graphkit.ops.math.angles import Atan2
 from graphkit.version import __version__
 
 #: The default of onnx itself is newer than onnxruntime accepts.
@@ -259,6 +260,7 @@ def _refuse_side_effects(variables: Sequence[Variable]) -> None:
 
 def _warn_of_missing_kernels(nodes: Sequence[ir.Node]) -> None:
     wide = {x.op.name for x in nodes if isinstance(x.op, ir.Elementwise) and x.dtype == ir.FLOAT64}
+    wide |= {"atan" for x in nodes if isinstance(x.op, Atan2) and x.dtype == ir.FLOAT64}
     if missing := sorted(wide & _NOT_IN_FLOAT64):
         message = f"onnxruntime cannot run {', '.join(missing)} in float64; cast to float32 first."
         warn(message)

@@ -29,8 +29,8 @@ def _side(x: Node) -> Node:
     return ir.select((x < 0) | (1 / x < 0), ir.literal(-1, x.dtype), 1)
 
 
-class _Atan2(Composite):
-    """The arctangent of the smaller coordinate over the larger, turned into its quadrant."""
+class Atan2(Composite):
+    """Internal: the arctangent of the smaller coordinate over the larger, in its quadrant."""
 
     def expand(self, y: Node, x: Node) -> Node:
         up, right, height, width = _side(y), _side(x), ir.absolute(y), ir.absolute(x)
@@ -60,4 +60,4 @@ def atan2(y: Node, x: Node) -> Node:
     >>> C.atan2([1, 0], [0, -1]).eval().round(3)
     array([1.571, 3.142], dtype=float32)
     """
-    return _Atan2()(y, x)
+    return Atan2()(y, x)
