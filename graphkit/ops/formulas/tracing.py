@@ -240,7 +240,8 @@ class _Scope:
         """The result of a whole formula."""
         if dtype is None and value.is_from_constants and ir.is_float(np.dtype(value.dtype)):
             # Otherwise the indices would make it float64.
-            dtypes = [x.dtype for x in self.tables if x.dtype and ir.is_float(np.dtype(x.dtype))]
+            given = [np.dtype(x.dtype) for x in self.tables if x.dtype]
+            dtypes = [x for x in given if ir.is_float(x)]
             dtypes = dtypes or [x.dtype for x in _with_rulers(grid=self.grid)[0]]
             dtype = np.result_type(*dtypes) if dtypes else default_dtype()
         converted = value if dtype is None or dtype == value.dtype else cast(value, dtype)

@@ -238,8 +238,9 @@ def linear_system(g, op):
 
 @rule("fft ifft rfft irfft", 0.25)
 def fourier(g, op):
-    x = g.pick(range(1, 4), may_be_free=True)
-    signal = x if op is C.rfft else C.stack([x, C.tanh(x)], -1)
+    # Whether an infinity gives infinity or NaN depends on how a transform is split.
+    x = C.tanh(g.pick(range(1, 4), may_be_free=True))
+    signal = x if op is C.rfft else C.stack([x, x * x], -1)
     points = g.between(1, 70) if op is C.irfft or g.chance() else None
     return op(signal, points, g.axis(x), g.choose(None, "ortho", "forward"))
 
