@@ -85,7 +85,7 @@ class ScatterMax(Composite):
         return inputs[0].type
 
     def expand(self, table: Node, positions: Node, updates: Node) -> Node:
-        if updates.size == 0:
+        if 0 in (table.size, updates.size):
             return table
         axis, shared, samples = self.gather.axis, self.gather.shared, positions.shape[:-1]
         # The tables of all samples become one, in which each sample has rows of its own.
