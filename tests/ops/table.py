@@ -560,6 +560,7 @@ ARRANGING = [
     Case(
         "subscript-numpy", lambda x: x.np[1, None, ..., ::-2], lambda x: x[1, None, :, ::-2], CUBE
     ),
+    Case("shape_of", lambda x: x / C.shape_of(x)[1], lambda x: x / 3, MATRIX),
     row("sort", np.sort, CUBE),
     row("sort-descending", lambda x: -np.sort(-x, 0), MATRIX, axis=0, descending=True),
     row("argsort", lambda x: np.argsort(x, None, "stable"), integers(MATRIX, 0, 3), axis=None),

@@ -3,6 +3,7 @@
 from graphkit import ir
 from graphkit.ir import FLOAT32, INT64, Node
 from graphkit.onnx.writing.builder import Builder, element_type
+from graphkit.onnx.writing.loops import write_graph
 from graphkit.onnx.writing.operators import keep, write
 from graphkit.ops.math.fourier import Fourier
 from graphkit.ops.nn.resizing import Resize
@@ -16,10 +17,16 @@ def _fourier(op: Fourier, graph: Builder, node: Node) -> str:
     *stack, length, _ = node.shape
     flat = graph.sizes([ir.product(stack), length, 2])
     signals = graph.op("Reshape", *node.inputs, flat, allowzero=1)
+    # In float32, onnxruntime keeps only three digits at a long length that is no power of 2.
+    is_widened = node.dtype == FLOAT32 and not (isinstance(length, int) and length.bit_count() == 1)
+    if is_widened:
+        signals = graph.op("Cast", signals, to=element_type(ir.FLOAT64))
     if graph.opset < 20:
         spectra = graph.op("DFT", signals, axis=1)
     else:
         spectra = graph.op("DFT", signals, "", graph.constant(1))
+    if is_widened:
+        spectra = graph.op("Cast", spectra, to=element_type(FLOAT32))
     return graph.op("Reshape", spectra, graph.sizes(node.shape), allowzero=1)
 
 
@@ -52,7 +59,7 @@ def _resize(op: Resize, graph: Builder, node: Node) -> str:
 @write.register
 def _scatter_max(op: ScatterMax, graph: Builder, node: Node) -> str:
     if graph.opset < 18:
-        raise ValueError("scatter_max needs opset 18 or later.")
+        return write_graph(graph, [op.expand(*node.inputs)])[0]
     (table, positions, updates), axis = node.inputs, op.gather.axis
     ones = (*positions.shape[:-1], *[1] * (node.rank - op.gather.shared))
     lined_up = graph.sizes(ir.with_axis(ones, axis, positions.shape[-1]))
