@@ -83,6 +83,7 @@ class Buffer:
         """Give it new values. None are lost if another thread settles its order meanwhile."""
         with _settling if self.order is None else nullcontext():
             np.copyto(self.edit(), values)
+        self.counters[0][0] += 1  # another thread may have made something of half the values
 
     def changed_on_device(self, download: Callable[[np.ndarray], None]) -> None:
         """Note that the host's copy is stale, and what fills it."""

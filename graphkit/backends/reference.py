@@ -49,10 +49,10 @@ class _Interpreted(Executable):
                         values.pop(operand, None)
             results = [np.array(values[root], order="C") for root in roots]
             count = len(program.outputs)
-            for buffer in self.updated:
-                buffer.edit()
             for (target, _), value in zip(program.updates, results[count:], strict=True):
                 arrays[target.op.slot][...] = value
+            for buffer in self.updated:
+                buffer.edit()
             return results[:count]
 
         return run

@@ -7,10 +7,11 @@ Each step is kept, so a call like an earlier one takes only the last.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,10 +20,11 @@ from graphkit.backends.interface import Backend, Callback, Executable, Run
 from graphkit.backends.schedules import MAX_PROGRAMS, schedule_for
 from graphkit.compiler.layouts import preferred_orders, with_orders
 from graphkit.compiler.planes import batches_that_matter
+from graphkit.compiler.preparing import Prepared, split_off_preparation
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 from graphkit.ir import Program, Shape
-from graphkit.ir.sizes import evaluate
+from graphkit.ir.sizes import estimate, evaluate
 
 #: How many sets of sizes are remembered for each program.
 _MAX_SIZES = 1024
@@ -75,10 +77,30 @@ class CompilingBackend(Backend):
         raise NotImplementedError
 
 
+#: From sizes and the backend's setting to a placement.
+_Place: TypeAlias = Callable[[tuple[tuple[str, int], ...], Hashable], Placement]
+
+
+class _Placers(NamedTuple):
+    """For each call, and for what is `prepared` only when the weights have changed."""
+
+    main: _Place
+    prepared: Prepared | None = None
+    first: _Place | None = None
+
+
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _placer(backend: CompilingBackend, program: Program, fed_count: int, target: Target) -> Any:
-    place = backend.placer(schedule_for(program, target), fed_count)
-    return functools.lru_cache(maxsize=_MAX_SIZES)(lambda sizes, setting: place(dict(sizes)))
+def _placers(
+    backend: CompilingBackend, program: Program, fed_count: int, target: Target
+) -> _Placers:
+    def placer(schedule: Schedule, fed_count: int) -> _Place:
+        place = backend.placer(schedule, fed_count)
+        return functools.lru_cache(maxsize=_MAX_SIZES)(lambda sizes, setting: place(dict(sizes)))
+
+    schedule = schedule_for(program, target)
+    if (prepared := split_off_preparation(schedule, fed_count)) is None:
+        return _Placers(placer(schedule, fed_count))
+    return _Placers(placer(prepared.rest, fed_count), prepared, placer(prepared.first, 0))
 
 
 class Compiled(Executable):
@@ -114,7 +136,9 @@ class Compiled(Executable):
 
     def for_sizes(self, sizes: Mapping[str, int]) -> Run:
         known, setting, idle = tuple(sizes.items()), self.backend.setting, self._idle
-        place = _placer(self.backend, self.arranged, self.fed_count, self.target_for(sizes))
+        place, prepared, first = _placers(
+            self.backend, self.arranged, self.fed_count, self.target_for(sizes)
+        )
         placement = place(known, planned_for := setting())
 
         def run(fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
@@ -126,7 +150,8 @@ class Compiled(Executable):
             except IndexError:  # the first call, or one beside or inside another
                 workspace = _Workspace()
             try:
-                bound = workspace.bindings.get(placement) or workspace.bind(placement, self)
+                owner = self if prepared is None else workspace.up_to_date(self, prepared, first)
+                bound = workspace.bindings.get(placement) or workspace.bind(placement, owner)
                 return bound(fed, callbacks)
             finally:
                 idle.append(workspace)
@@ -140,6 +165,13 @@ class _Workspace:
     def __init__(self) -> None:
         self._arena, self._size = None, -1
         self.bindings: dict[Placement, Run] = {}
+        self._kept: dict[int, _Kept] = {}
+
+    def up_to_date(self, executable: Compiled, prepared: Prepared, place: Any) -> Compiled:
+        """The executable with the buffers that are kept, which hold what its weights now give."""
+        if (kept := self._kept.get(id(prepared))) is None:
+            kept = self._kept[id(prepared)] = _Kept(executable, prepared, place)
+        return kept.up_to_date()
 
     def bind(self, placement: Placement, executable: Compiled) -> Run:
         if placement.arena_bytes > self._size or len(self.bindings) >= _MAX_SIZES:
@@ -150,3 +182,27 @@ class _Workspace:
             self._size = placement.arena_bytes
         self.bindings[placement] = executable.backend.bind(placement, self._arena, executable)
         return self.bindings[placement]
+
+
+class _Kept:
+    """What has been computed from the weights alone. Each call that runs at once has its own."""
+
+    def __init__(self, executable: Compiled, prepared: Prepared, place: _Place) -> None:
+        self._prepared, backend = prepared, executable.backend
+        nodes = prepared.rest.inputs[executable.fed_count :]
+        buffers = dict(zip(nodes, executable.residents, strict=False))
+        self._sources, self._version = [buffers[x] for x in prepared.sources], -1
+        own = [Buffer.empty([*map(estimate, x.shape)], x.dtype) for x in prepared.kept]
+        for buffer in own:
+            buffer.settle(None)
+        self._user = copy.copy(executable)
+        self._user.residents, self._user._idle = [*executable.residents, *own], []
+        maker = copy.copy(self._user)
+        maker.updated, maker.runs_on_host, maker.observer = own, [0], None
+        self._make = _Workspace().bind(place((), backend.setting()), maker)
+
+    def up_to_date(self) -> Compiled:
+        if (version := sum([x.version for x in self._sources])) != self._version:
+            self._make([], ())
+            self._version = version
+        return self._user

@@ -1,7 +1,8 @@
 """Attention for a target that computes it tile by tile, and so stores no scores.
 
 Its operands are queries, keys, values, how many of the first keys each query sees, and possibly
-flags of shape (..., keys, queries). The flags vary along one run of the leading axes.
+flags of shape (..., keys, queries). The flags vary along one run of the leading axes. On a target
+that `adds_to_scores`, the forward kernel also takes floats in their place: a bias for each score.
 """
 
 import functools
@@ -47,6 +48,7 @@ class Layout(NamedTuple):
     width: int
     value_width: int
     flags: bool | None
+    are_added: bool
 
 
 def layout_of(node: Node) -> tuple[Layout, Shape]:
@@ -55,7 +57,8 @@ def layout_of(node: Node) -> tuple[Layout, Shape]:
     stack, own = queries.shape[:-2], flags[0].shape[:-2] if flags else ()
     end = max([axis + 1 for axis, size in enumerate(own) if size != 1], default=0)
     widths = estimate(keys.shape[-1]), estimate(values.shape[-1])
-    layout = Layout(queries.dtype, *widths, flags[0].shape[-1] != 1 if flags else None)
+    kind = (flags[0].shape[-1] != 1, flags[0].dtype != BOOL) if flags else (None, False)
+    layout = Layout(queries.dtype, *widths, *kind)
     counts = stack, queries.shape[-2:-1], keys.shape[-2:-1], stack[end:], own
     return layout, tuple(map(ir.product, counts))
 
@@ -65,16 +68,9 @@ def tile_by_tile(node: Node) -> Node | None:
     if not isinstance(node.op, (ir.Attention, ir.AttentionGradient)):
         return None
     queries, keys, values, *masks = node.inputs[isinstance(node.op, ir.AttentionGradient) :]
-    widths = keys.shape[-1], values.shape[-1]
-    is_narrow = all(isinstance(n, int) and n <= MAX_WIDTH for n in widths)
-    if not is_narrow or estimate(queries.shape[-2]) < _MIN_QUERIES:
+    if not suits_tiles(queries, keys, values):
         return None
-    if ir.is_half(node.dtype) or 0 in (*queries.shape, *values.shape):
-        return None
-    operands = queries, keys, values, *_limits_and_flags(queries, keys, masks)
-    column = TensorType((*queries.shape[:-1], 1), node.dtype)
-    types = ir.Attention().infer(*operands), column, column
-    result, *statistics = ir.results_of(Attend(types)(*operands))
+    operands, (result, *statistics) = attended(queries, keys, values, masks)
     if isinstance(node.op, ir.Attention):
         return result
     grad, back = node.inputs[0], AttendBack((queries.type, keys.type, values.type))
@@ -82,11 +78,30 @@ def tile_by_tile(node: Node) -> Node | None:
     return ir.results_of(back(grad, *statistics, mean, *operands))[node.op.operand]
 
 
+def suits_tiles(queries: Node, keys: Node, values: Node) -> bool:
+    """Whether the kernels take these operands, and have enough queries to fill their vectors."""
+    is_narrow = all(
+        isinstance(x.shape[-1], int) and x.shape[-1] <= MAX_WIDTH for x in (keys, values)
+    )
+    is_plain = not ir.is_half(values.dtype) and 0 not in (*queries.shape, *values.shape)
+    return is_narrow and is_plain and estimate(queries.shape[-2]) >= _MIN_QUERIES
+
+
+def attended(
+    queries: Node, keys: Node, values: Node, masks: Sequence[Node]
+) -> tuple[tuple[Node, ...], list[Node]]:
+    """The operands of an `Attend`, and its results. The masks may instead be one bias."""
+    operands = queries, keys, values, *_limits_and_flags(queries, keys, masks)
+    column = TensorType((*queries.shape[:-1], 1), values.dtype)
+    types = ir.Attention().infer(*operands), column, column
+    return operands, ir.results_of(Attend(types)(*operands))
+
+
 def _limits_and_flags(queries: Node, keys: Node, masks: Sequence[Node]) -> list[Node]:
     *stack, count, _ = queries.shape
-    counts = [ir.size_value(keys.shape[-2], ir.INT64), *[x for x in masks if x.dtype != BOOL]]
+    counts = [ir.size_value(keys.shape[-2], ir.INT64), *[x for x in masks if x.dtype.kind == "i"]]
     limits = ir.broadcast(functools.reduce(ir.minimum, counts), (*stack, count, 1))
-    if not (given := [x for x in masks if x.dtype == BOOL]):
+    if not (given := [x for x in masks if x.dtype.kind != "i"]):
         return [limits]
     flags = functools.reduce(operator.and_, given)
     *own, rows, _ = (1,) * (queries.rank - flags.rank) + flags.shape

@@ -11,7 +11,7 @@ from graphkit.compiler.nest import copy_nest, zeros_nest
 from graphkit.compiler.nest_building import build_nest
 from graphkit.compiler.ordering import in_running_order
 from graphkit.compiler.samples import sample_symbol
-from graphkit.compiler.simplify import simplify
+from graphkit.compiler.simplify import simplify, with_special_products
 from graphkit.compiler.sparse_rows import with_sparse_rows
 from graphkit.compiler.steps import Matrices, Product, Repeat, Schedule, Step, Whole
 from graphkit.compiler.storage import choose_stored
@@ -26,7 +26,7 @@ from graphkit.ir.sizes import coefficient, evaluate
 def build_schedule(program: Program, target: Target, is_body: bool = False) -> Schedule:
     """Run every pass of the compiler. If a loop's body fails, its inputs need not stay whole."""
     shapes = [output.shape for output in program.outputs]
-    program = simplify(program, target)
+    program = simplify(with_special_products(program, target), target)
     if ir.Put in target.whole and (sparse := with_sparse_rows(program)) != program:
         program = simplify(sparse, target)
     program = _separate_outputs(

@@ -1,6 +1,7 @@
 """Rewrites that leave what the target runs, in forms that fuse well. Each states one fact."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,9 @@ from graphkit.compiler.attention import Attend, tile_by_tile
 from graphkit.compiler.channels_last import ChannelsLast, with_channels_last
 from graphkit.compiler.convolutions import as_thin_sum
 from graphkit.compiler.narrow_attention import NarrowAttend, in_bfloat16
+from graphkit.compiler.pairs import PairProduct, in_pairs
 from graphkit.compiler.planes import ToPlanes, through_planes
+from graphkit.compiler.spelled_attention import as_attention
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
 from graphkit.compiler.target import Target
 from graphkit.compiler.tensor_cores import round_before_rearranging
@@ -31,6 +34,22 @@ _MAX_PIECES = 256
 def simplify(program: Program, target: Target) -> Program:
     """An equivalent program to which no rule applies."""
     return program.with_roots(_rules_for(target).apply(program.roots))
+
+
+def with_special_products(program: Program, target: Target) -> Program:
+    """Use the target's better kernels for some products. `simplify` would blur their patterns."""
+    order = ir.toposort(program.roots)
+    uses = Counter([*program.roots, *[x for node in order for x in node.inputs]])
+    new: dict[Node, Node] = {}
+    for old in order:
+        node = old.op(*[new[x] for x in old.inputs])
+        uses[node], better = uses[old], None
+        if node.op == ir.MatMul() and target.adds_to_scores:
+            better = as_attention(node, uses)
+        if node.op == ir.MatMul() and better is None and PairProduct in target.whole:
+            better = in_pairs(node, target)
+        new[old] = node if better is None else better
+    return program.with_roots([new[root] for root in program.roots])
 
 
 @functools.cache
@@ -111,6 +130,18 @@ def _drop_factors_of_one(node: Node) -> Node | None:
     if node.op.name == "multiply" and ir.is_literal(node.inputs[0], 1):
         return node.inputs[1]
     return None
+
+
+@_rules.on(ir.Cast)
+def _skip_a_dtype_that_holds_the_integers(node: Node) -> Node | None:
+    (x,) = node.inputs
+    middle = x.inputs[0] if isinstance(x.op, ir.Reshape) else x
+    if not isinstance(middle.op, ir.Cast) or (source := middle.inputs[0]).dtype.kind not in "iu":
+        return None
+    is_exact = source.dtype.itemsize < middle.dtype.itemsize and np.can_cast(
+        source.dtype, middle.dtype
+    )
+    return ir.cast(ir.reshape(source, node.shape), node.dtype) if is_exact else None
 
 
 # ---- Views

@@ -13,6 +13,11 @@ class Target:
     whole: tuple[type[ir.Op], ...] = ()
     #: Whether its products take operands that are stored as bfloat16.
     multiplies_bfloat16: bool = False
+    #: Whether its attention takes a bias for the scores.
+    adds_to_scores: bool = False
+    #: For a `PairProduct`, the columns of a panel, and whether it takes bfloat16 besides int16.
+    panel_width: int = 0
+    pairs_bfloat16: bool = False
     #: What may be spent on an element each time it is read again, rather than store it.
     reread_budget: int = 3
     #: What a later nest may spend to compute a value again instead of loading it. Storing an array

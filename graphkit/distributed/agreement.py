@@ -22,7 +22,7 @@ def follow_values(variables: Sequence[Stored]) -> list[Stored]:
     for variable in known:
         values = job.sent_from(0, variable.storage().read().copy())  # in one order on all ranks
         if values.tobytes() != variable.storage().read().tobytes():
-            variable.storage().edit()[...] = values
+            variable.storage().write(values)
             changed.append(variable)
     return changed
 

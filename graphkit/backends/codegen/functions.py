@@ -74,9 +74,10 @@ def cast(x: Number, dtype: np.dtype) -> Number:
     """LLVM may do anything with a float that does not fit its integer, so none reaches it."""
     if not x.is_float or dtype.kind not in "iu" or dtype == x.dtype:
         return x.to(dtype)
-    limit = 2.0**64 if dtype == np.uint64 else 2.0**31 if dtype == INT32 else 2.0**63
+    through = dtype if dtype == np.uint64 else INT32 if np.can_cast(dtype, INT32) else INT64
+    limit = 2.0 ** (8 * through.itemsize - (through.kind == "i"))
     fits = (x < limit) & (x >= (0 if dtype == np.uint64 else -limit))
-    return fits.select(x, 0).to(dtype if dtype in (INT32, np.uint64) else INT64).to(dtype)
+    return fits.select(x, 0).to(through).to(dtype)
 
 
 def to_index(value: Number, bound: Number, check: Check) -> tuple[Number, Number]:

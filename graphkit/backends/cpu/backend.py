@@ -1,6 +1,7 @@
 """The CPU as a backend."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from graphkit.backends.allocation import aligned_empty
 from graphkit.backends.buffer import Buffer
 from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES
+from graphkit.backends.cpu.codegen.machine import Machine, host
+from graphkit.backends.cpu.kernels.block_writer import tile_width
 from graphkit.backends.cpu.runtime import guards, threads
 from graphkit.backends.cpu.runtime.binding import Binding, GuardedBinding
 from graphkit.backends.cpu.runtime.planning import WHOLE, planner_for
@@ -17,9 +20,19 @@ from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
-from graphkit.ir import Program
+from graphkit.ir import FLOAT32, Program
 
 _BYTE = np.dtype(np.uint8)
+
+
+@functools.cache
+def _target_for(machine: Machine) -> Target:
+    return Target(
+        whole=tuple(WHOLE),
+        adds_to_scores=True,
+        panel_width=tile_width(FLOAT32, machine),
+        pairs_bfloat16=machine.has("avx512bf16"),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +42,9 @@ class CpuBackend(CompilingBackend):
     is_guarded: bool = False
     is_timed: bool = False
 
-    target = Target(whole=tuple(WHOLE))
+    @property
+    def target(self) -> Target:  # type: ignore[override]
+        return _target_for(host())
 
     def load(self, program: Program, residents: Sequence[Buffer], observer: Any = None) -> Compiled:
         backend = CpuBackend(guards.are_wanted(), observer is not None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -49,7 +50,7 @@ class Plan:
         #: For minibatches with sparse rows of very different sizes.
         self._feed_in_pieces: Feeder | None = None
         #: For each feed and kind of lowering, the one that holds for most sizes.
-        self._general: dict[tuple[Feeder, type[Lowering]], Stages] = {}
+        self._general: dict[tuple[Any, ...], Stages] = {}
         #: For each feed, the lowering for very ragged minibatches, or None if there can be none.
         self._grouped: dict[Feeder, InGroups | None] = {}
         self._resuming: Plan | None = None
@@ -163,11 +164,23 @@ class Plan:
         key = (backends.in_force(), feed, stage, *sizes.values())
         if (found := (calls := self._calls).get(key)) is None:
             if not lowered.stages[stage].holds_for(sizes):
-                # With numbers for its symbols, each op either copes or explains what is wrong.
-                lowered = self._lower(feed, sizes)
+                lowered = self._with_numbers(feed, stage, sizes)
             found = lowered, lowered.call(stage, dict(sizes))
             _remember(calls, key, found)
         return found
+
+    def _with_numbers(self, feed: Feeder, stage: int, sizes: dict[str, int]) -> Stages:
+        """With numbers for its symbols, each op either copes or explains what is wrong.
+
+        Those of the empty axes often do, as when a cache starts empty for prompts of any length.
+        """
+        if empty := frozenset(name for name, size in sizes.items() if size == 0):
+            with contextlib.suppress(ir.ShapeError):
+                if (key := (feed, _kind_of_lowering(), empty)) not in self._general:
+                    self._general[key] = self._lower(feed, dict.fromkeys(empty, 0))
+                if self._general[key].stages[stage].holds_for(sizes):
+                    return self._general[key]
+        return self._lower(feed, sizes)
 
     def _resume(
         self, given: list[Any], continues: np.ndarray

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.backends.codegen.numbers import Number
+from graphkit.backends.codegen.numbers import Number, Pointer
 from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.codegen.vector_math import exp_of_negative
 from graphkit.backends.cpu.codegen.code import (
@@ -45,7 +45,7 @@ class _Tiles(Kernel):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        self._dtype, self._width, self._value_width, self._flags = layout
+        self._dtype, self._width, self._value_width, self._flags, self._are_added = layout
 
     def _begin(self, code: Code, words: Iterator[Number], scratch: Number) -> None:
         self._code, self._lanes = code, code.machine.lanes(self._dtype)
@@ -84,29 +84,33 @@ class _Tiles(Kernel):
             count = (seen.get() - first).at_most(_KEYS)
 
             def keep(key: Number, query: Number, total: Number) -> None:
-                is_seen = self._is_seen(first + key, query, flags)
-                score = is_seen.select(total * self._width**-0.5, -math.inf)
+                score = self._masked(total * self._width**-0.5, first + key, query, flags)
                 self._scores.at(key, query).store(score)
 
             shape = count, self._width, self._count
             multiply(code, self._of_keys(keys, self._width, first), self._packed, shape, keep)
             yield first, count
 
-    def _is_seen(self, key: Number, query: Number, flags: Sequence[Number]) -> Number:
+    def _masked(self, score: Number, key: Number, query: Number, flags: Sequence[Number]) -> Number:
         is_seen = (self._limits + query).load(self._lanes) > key.to(self._limits.dtype)
-        if self._flags is None:
-            return is_seen
-        row = self._layer // self._sharing % self._flag_count * self._keys + key
+        if self._are_added:
+            score += self._flags_at(flags[0].pointer(self._dtype), key, query)
+        elif flags:
+            is_seen &= self._flags_at(flags[0].pointer(BOOL), key, query)
+        return is_seen.select(score, -math.inf)
+
+    def _flags_at(self, flags: Pointer, key: Number, query: Number) -> Number:
+        row, code = self._layer // self._sharing % self._flag_count * self._keys + key, self._code
         if not self._flags:
-            return is_seen & (flags[0].pointer(BOOL) + row).load()
-        place = flags[0].pointer(BOOL) + (row * self._queries + self._first + query)
-        found, code = self._code.variable(is_seen), self._code
+            return (flags + row).load()
+        place = flags + (row * self._queries + self._first + query)
+        found = code.variable(code.number(0, flags.dtype, self._lanes))
         with code.either(query + self._lanes <= self._count) as (whole, partial):
             with whole:
                 found.set(place.load(self._lanes))
             with partial:  # a masked load of bytes is slow
-                found.set(place.load(self._lanes, code.ramp(self._lanes) < self._count - query))
-        return is_seen & found.get()
+                found.set(place.load(self._lanes, self._existing(query)))
+        return found.get()
 
     def _enter_block(self, layer: Number, first: Number) -> None:
         self._layer, self._first = layer, first

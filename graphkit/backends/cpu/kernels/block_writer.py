@@ -14,8 +14,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir as llvm
 
-from graphkit.backends.codegen.numbers import Number, Pointer, transposed
+from graphkit import ir
+from graphkit.backends.codegen.numbers import Number, Pointer, call, llvm_type, transposed
 from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES, Code
 from graphkit.backends.cpu.codegen.machine import Machine
@@ -61,6 +63,8 @@ class Arguments(NamedTuple):
     right_stack: Any
     right_row: Any
     right_column: Any
+    #: What a panel's place in the right operand grows by for each column before it.
+    right_panel: Any
     block_rows: Any
     block_columns: Any
     part_depth: Any
@@ -111,7 +115,7 @@ class BlockWriter:
         left, right, copies = [address.pointer(dtype) for address in (a.left, a.right, a.copies)]
         result = part.equals(0).select(a.result, (copies + (part - 1) * a.copy_stride).address())
         self._left = left + (a.left_offset + layer * a.left_stack + row * a.left_row)
-        self._right = right + (a.right_offset + layer * a.right_stack + column * a.right_column)
+        self._right = right + (a.right_offset + layer * a.right_stack + column * a.right_panel)
         self._result = result.pointer(dtype) + ((layer * a.rows + row) * a.columns + column)
         self._packed_right = scratch.pointer(dtype)
         self._packed_left = (scratch + _PANEL_BYTES).pointer(dtype)
@@ -145,7 +149,7 @@ class BlockWriter:
         a, wraps = self._arguments, column >= self._columns
         done, column = wraps.select(self._done + STRETCH, self._done), wraps.select(0, column)
         stretch = (self._stop - done).at_most(STRETCH).at_least(0)
-        right = self._right + (done * a.right_row + column * a.right_column)
+        right = self._right + (done * a.right_row + column * a.right_panel)
         width = (self._columns - column).at_most(self._width)
         left_stretch = (wraps & a.packs_left.differs_from(0)).select(stretch, 0)
         left = _Strided(self._left + done * a.left_column, a.left_row, a.left_column)
@@ -193,7 +197,7 @@ class BlockWriter:
     def _right_panel(self, column: Number, width: Number, remaining: Number) -> _Strided:
         """`width` columns of this stretch, with contiguous rows."""
         code, a, lanes = self._code, self._arguments, self._lanes
-        source = self._right + (self._done * a.right_row + column * a.right_column)
+        source = self._right + (self._done * a.right_row + column * a.right_panel)
         is_full, has_rows = remaining >= width, a.right_column.equals(1)
         packs = a.packs_right.differs_from(0) | ~is_full | ~has_rows
         with code.when(packs):
@@ -247,7 +251,7 @@ class BlockWriter:
             for start, row_totals in zip(starts, totals, strict=True):
                 factor = (start + column).load().spread(lanes)
                 for vector, total in zip(vectors, row_totals, strict=True):
-                    total.set(factor.intrinsic("fmuladd", vector, total.get()))
+                    total.set(self._multiply_add(factor, vector, total.get()))
         for row, row_totals in enumerate(totals):
             first = result + self._arguments.columns * row
             cells = list(zip(masks.items(), row_totals, strict=True))
@@ -257,6 +261,45 @@ class BlockWriter:
                         total.set(total.get() + (first + offset).load(lanes, mask))
                 for (offset, mask), total in cells:
                     (first + offset).store(total.get(), mask)
+
+    def _multiply_add(self, left: Number, right: Number, total: Number) -> Number:
+        return left.intrinsic("fmuladd", right, total)
+
+
+class PairBlockWriter(BlockWriter):
+    """The same, where each element is really two: int16 for an int32, or bfloat16 for a float32."""
+
+    def _multiply_add(self, left: Number, right: Number, total: Number) -> Number:
+        builder, lanes, bits = self._code.builder, self._lanes, 32 * self._lanes
+        if total.is_float and self._code.machine.has("avx512bf16"):
+            pairs = [
+                builder.bitcast(x.llvm, llvm.VectorType(_BFloat(), 2 * lanes))
+                for x in (left, right)
+            ]
+            name = f"llvm.x86.avx512bf16.dpbf16ps.{bits}"
+            return total.holding(call(builder, name, total.llvm.type, total.llvm, *pairs))
+        # LLVM knows this pattern, and uses one instruction for it where there is one.
+        half = ir.BFLOAT16 if total.is_float else np.dtype(np.int16)
+        first, second = [
+            Number(builder, builder.bitcast(x.llvm, llvm_type(half, 2 * lanes)), half).to(
+                total.dtype
+            )
+            for x in (left, right)
+        ]
+        terms = first * second
+        return total + (
+            terms.shuffle(range(0, 2 * lanes, 2)) + terms.shuffle(range(1, 2 * lanes, 2))
+        )
+
+
+class _BFloat(llvm.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    __hash__ = llvm.Type.__hash__
 
 
 class WindowedBlockWriter(BlockWriter):

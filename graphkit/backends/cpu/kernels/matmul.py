@@ -4,6 +4,7 @@ A chunk is a block of the result, summed over one part of the depth. This file c
 and parts, and `block_writer` writes the code for one.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -11,19 +12,21 @@ import numpy as np
 from graphkit.backends.codegen.numbers import Number
 from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Code, Kernel, Launch, tapered
-from graphkit.backends.cpu.codegen.machine import Machine
+from graphkit.backends.cpu.codegen.machine import Machine, host
 from graphkit.backends.cpu.kernels.block_writer import (
     MAX_BLOCK_ROWS,
     STRETCH,
     TILE_ROWS,
     Arguments,
     BlockWriter,
+    PairBlockWriter,
     WindowedBlockWriter,
     tile_width,
 )
+from graphkit.backends.cpu.kernels.few_rows import few_row_launches
 from graphkit.backends.cpu.kernels.merge import copy_stride, merge_kernel
 from graphkit.compiler.memory import Temporary
-from graphkit.compiler.steps import Product
+from graphkit.compiler.steps import Matrices, Product
 from graphkit.ir import Node
 from graphkit.ir.sizes import evaluate
 
@@ -34,9 +37,11 @@ _SMALL_SIDE = 128
 class MatMul(Kernel):
     """A stack of matrix products."""
 
-    def __init__(self, dtype: np.dtype, machine: Machine, is_windowed: bool = False) -> None:
-        super().__init__(dtype, is_windowed)
-        self._dtype, self._writer = dtype, WindowedBlockWriter if is_windowed else BlockWriter
+    def __init__(
+        self, dtype: np.dtype, machine: Machine, writer: type[BlockWriter] = BlockWriter
+    ) -> None:
+        super().__init__(dtype, writer.__name__)
+        self._dtype, self._writer = dtype, writer
         self._lanes, self._width = machine.lanes(dtype), tile_width(dtype, machine)
 
     def launches(
@@ -45,6 +50,9 @@ class MatMul(Kernel):
         """This kernel, then the merge of the parts."""
         stack, rows, depth, columns = [evaluate(size, sizes) for size in product[:4]]
         left, right = [[evaluate(size, sizes) for size in side] for side in product[4:6]]
+        shape = stack, rows, depth, columns
+        if self._writer is BlockWriter and (few := few_row_launches(shape, left, right, buffers)):
+            return few
         width, itemsize = self._width, self._dtype.itemsize
         cycles = stack * rows * depth * ceil_div(columns, self._lanes)
         part_depth = depth if cycles < PARALLEL_CYCLES else _part_depth(stack, rows, depth, columns)
@@ -58,9 +66,9 @@ class MatMul(Kernel):
         is_spread_out = abs(right[2]) > width and abs(right[2]) * stretch_bytes > reach
         is_cached = stack * depth * columns * itemsize <= _SECOND_CACHE
         packs_right = is_spread_out and rows > (8 if is_cached else 2) * TILE_ROWS
-        size = stack * rows * columns
+        size, panel = stack * rows * columns, depth if self._writer is PairBlockWriter else right[3]
         copies = Temporary((parts - 1) * copy_stride(size) * itemsize) if parts > 1 else 0
-        operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right
+        operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right, panel
         choices = block_rows, block_columns, part_depth, packs_left, packs_right
         level_counts = len(product.left_rows), len(product.left_depth)
         arguments = Arguments._make([*operands, *choices, *level_counts])
@@ -96,6 +104,26 @@ class MatMul(Kernel):
     ) -> None:
         arguments = Arguments(*[next(words) for _ in Arguments._fields])
         self._writer(code, self._dtype, arguments, chunk, scratch).write()
+
+
+_matmul = functools.cache(MatMul)
+
+
+def product_launches(
+    product: Product, buffers: Sequence[Node], sizes: Mapping[str, int], threads: int
+) -> list[Launch]:
+    """For the left operand, the right one and the result."""
+    writer = WindowedBlockWriter if product.left_rows else BlockWriter
+    return _matmul(buffers[0].dtype, host(), writer).launches(product, buffers, sizes, threads)
+
+
+def pair_launches(
+    node: Node, buffers: Sequence[Node], sizes: Mapping[str, int], threads: int
+) -> list[Launch]:
+    """The same for a `PairProduct`."""
+    (rows, columns), (_, depth, width, _) = node.shape, node.inputs[1].shape
+    product = Product(1, rows, depth, columns, Matrices(0, 0, depth, 1), Matrices(0, 0, width, 1))
+    return _matmul(node.dtype, host(), PairBlockWriter).launches(product, buffers, sizes, threads)
 
 
 def _part_depth(stack: int, rows: int, depth: int, columns: int) -> int:

@@ -56,15 +56,17 @@ class Binding:
         """The outputs for these inputs."""
         if not Buffer.are_all_on_host:
             self._fetch()
-        self._runs[0] += 1
-        if not self._is_simple:
-            return self._run_in_general(fed, callbacks)
-        # Small programs spend most of their time in Python, so their path is kept short.
-        for position, view in enumerate(self._inputs):
-            view[...] = fed[position]
-        if status := self._driver(self._segments[0]):
-            self._go_on(status, callbacks)
-        return list(map(np.ndarray.copy, self._outputs))
+        try:
+            if not self._is_simple:
+                return self._run_in_general(fed, callbacks)
+            # Small programs spend most of their time in Python, so their path is kept short.
+            for position, view in enumerate(self._inputs):
+                view[...] = fed[position]
+            if status := self._driver(self._segments[0]):
+                self._go_on(status, callbacks)
+            return list(map(np.ndarray.copy, self._outputs))
+        finally:
+            self._runs[0] += 1  # only now, or a copy of half its updates would count as fresh
 
     def _fetch(self) -> None:
         for buffer in self._buffers:

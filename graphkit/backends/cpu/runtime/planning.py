@@ -8,7 +8,7 @@ from graphkit.backends.cpu.codegen.code import Inside, Launch
 from graphkit.backends.cpu.codegen.machine import host
 from graphkit.backends.cpu.kernels.attention import attention_launches
 from graphkit.backends.cpu.kernels.fused import Fused
-from graphkit.backends.cpu.kernels.matmul import MatMul
+from graphkit.backends.cpu.kernels.matmul import pair_launches, product_launches
 from graphkit.backends.cpu.kernels.put import put_launches
 from graphkit.backends.cpu.kernels.running_sum import running_sum_launches
 from graphkit.backends.cpu.kernels.tile_maps import tile_map_launches
@@ -18,12 +18,12 @@ from graphkit.backends.cpu.runtime.loops import LoopPlanner, Planner
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.compiler.attention import Attend, AttendBack
 from graphkit.compiler.nest import Nest, without_starts
+from graphkit.compiler.pairs import PairProduct
 from graphkit.compiler.planes import FromPlanes, ToPlanes
 from graphkit.compiler.steps import Product, Repeat, Step, Whole
 
 _fused = functools.lru_cache(maxsize=1024)(Fused)
 _without_starts = functools.lru_cache(maxsize=1024)(without_starts)
-_matmul = functools.cache(MatMul)
 _top = functools.cache(Top)
 
 #: The ops that have kernels of their own: from a node, its buffers and the sizes to launches.
@@ -31,6 +31,7 @@ WHOLE: dict[type[ir.Op], Callable[..., list[Launch]]] = {
     ir.Put: put_launches,
     ir.Unset: lambda *_: [],
     ir.RunningSum: running_sum_launches,
+    PairProduct: lambda node, buffers, sizes: pair_launches(node, buffers, sizes, thread_count()),
     ToPlanes: tile_map_launches,
     FromPlanes: tile_map_launches,
     Attend: attention_launches,
@@ -46,8 +47,7 @@ def planner_for(step: Step, is_guarded: bool = False, may_share: bool = True) ->
         places = [Inside(x, starts[k]) if k in starts else x for k, x in enumerate(buffers)]
         return functools.partial(_fused(nest, host()).launches, places)
     if isinstance(work, Product):
-        kernel = _matmul(buffers[0].dtype, host(), bool(work.left_rows))
-        return lambda sizes: kernel.launches(work, buffers, sizes, thread_count())
+        return lambda sizes: product_launches(work, buffers, sizes, thread_count())
     if isinstance(work, Repeat):
         return LoopPlanner(work, planner_for, is_guarded, may_share)
     if isinstance(work, Whole):

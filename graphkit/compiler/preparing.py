@@ -1,0 +1,88 @@
+"""Splitting off the steps that read nothing but weights, so that they run once for each version.
+
+They rearrange or convert a weight for its kernel, or combine the numbers of a normalisation.
+"""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+from graphkit import ir
+from graphkit.compiler.memory import byte_count
+from graphkit.compiler.nest import Check, Nest
+from graphkit.compiler.steps import Product, Schedule, Step, Whole
+from graphkit.ir import Node
+from graphkit.ir.sizes import symbols_of
+
+#: Less is computed again sooner than the versions of the weights are compared.
+_WORTH_KEEPING = 2**16
+#: A larger result is kept only if it takes at most twice the memory of what it is made from.
+_ANY_RESULT = 2**20
+
+
+class Prepared(NamedTuple):
+    """Two schedules, whose last inputs are the buffers that are `kept`. The first fills those."""
+
+    first: Schedule
+    rest: Schedule
+    kept: tuple[Node, ...]
+    #: The inputs that they are made from.
+    sources: tuple[Node, ...]
+
+
+def split_off_preparation(schedule: Schedule, fed_count: int) -> Prepared | None:
+    """None if too little would be saved."""
+    steps, residents = schedule.steps, schedule.inputs[fed_count:]
+    written = {x for step in steps for x in step.writes}
+    weights = [x for x in residents if x not in written]
+    if not (fed_count and weights):
+        return None
+    barred = {*schedule.inputs, *[x for x, _ in schedule.outputs]}
+    while True:  # what is barred may be needed by later steps, which are then barred too
+        sources = _sources_of(steps, weights, barred)
+        rest = [x for x in steps if not sources.keys() >= set(x.writes)]
+        kept = [*dict.fromkeys(x for y in rest for x in y.reads if x in sources and x in written)]
+        unfit = [x for x in kept if _size([x]) > max(_ANY_RESULT, 2 * _size(sources[x]))]
+        unfit += [x for step in rest for x in step.writes if x in sources]
+        if not unfit:
+            break
+        barred.update(unfit)
+    if _size(kept) < _WORTH_KEEPING:
+        return None
+    first = tuple(x for x in steps if sources.keys() >= set(x.writes))
+    used = {x for buffer in kept for x in sources[buffer]}
+    return Prepared(
+        Schedule((*residents, *kept), first, ()),
+        Schedule((*schedule.inputs, *kept), tuple(rest), schedule.outputs),
+        tuple(kept),
+        tuple(x for x in weights if x in used),
+    )
+
+
+def _sources_of(
+    steps: Collection[Step], weights: list[Node], barred: set[Node]
+) -> dict[Node, frozenset[Node]]:
+    """For each buffer that is made from weights alone, those weights."""
+    sources = {x: frozenset([x]) for x in weights}
+    for step in steps:
+        is_fixed = step.reads and sources.keys() >= set(step.reads) and _is_static(step)
+        if is_fixed and barred.isdisjoint(step.writes):
+            own = functools.reduce(frozenset.union, [sources[x] for x in step.reads])
+            sources |= {x: own | sources.get(x, own) for x in step.writes}
+    return sources
+
+
+def _is_static(step: Step) -> bool:
+    """Whether it does the same for all sizes, and cannot fail."""
+    if symbols_of(*[size for x in step.writes for size in x.shape]):
+        return False
+    if isinstance(step.work, Nest):
+        checks = any(isinstance(item, Check) for item in step.work.body)
+        return not (checks or step.work.size_symbols())
+    if isinstance(step.work, Product):
+        return not symbols_of(*step.work[:4], *step.work.left, *step.work.right)
+    return isinstance(step.work, (Whole, ir.TopIndices))
+
+
+def _size(buffers: Collection[Node]) -> int:
+    return sum(byte_count(x, {}) for x in buffers)
