@@ -78,7 +78,9 @@ def _one_line(error: Exception) -> str:
 
 def _printable(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+    text = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+    encoding = sys.stdout.encoding or "utf-8"  # on Windows, a pipe's has few letters
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 # ---- convert

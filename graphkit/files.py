@@ -6,12 +6,13 @@ A file is drafted in a private folder and then `put` in its place.
 import errno
 import os
 import shutil
-import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
+
+from graphkit import system
 
 FileName: TypeAlias = str | os.PathLike[str]
 
@@ -25,8 +26,7 @@ def is_stream(path: Path) -> bool:
     """Whether it is a pipe, a device or an open file such as /dev/stdout: not to be replaced."""
     if not path.exists() or path.is_dir():
         return False
-    is_descriptor = path.parent.resolve().match("/proc/*/fd") or path.parent == Path("/dev")
-    return is_descriptor or not path.is_file()
+    return system.is_descriptor(path) or not path.is_file()
 
 
 @contextmanager
@@ -45,12 +45,17 @@ def drafting(filename: FileName) -> Iterator[Path]:
         raise IsADirectoryError(f"{path} is a folder; give the name of a file.")
     if path.exists() and not os.access(path, os.W_OK):  # renaming over it would not ask
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    parent = None
-    if not is_stream(path):
+    if is_stream(path):
+        # On Windows, a name such as NUL is that device in every folder.
+        path = Path(tempfile.gettempdir(), f"draft{path.suffix}")
+    else:
         path = path.resolve()
-        (parent := path.parent).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".graphkit-") as folder:
-        yield Path(folder, path.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+    (folder := system.draft_name(path.parent)).mkdir(mode=0o700)
+    try:
+        yield folder / path.name
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def put(draft: Path, filename: FileName, like: FileName | None = None) -> None:
@@ -64,31 +69,11 @@ def put(draft: Path, filename: FileName, like: FileName | None = None) -> None:
             shutil.copyfileobj(source, stream)
         return
     target = path.resolve()
-    _flush(draft)
+    system.flush(draft)
     if (example := target if target.exists() or like is None else user_path(like)).is_file():
-        _copy_permissions(example, draft)
-    draft.replace(target)
+        system.copy_permissions(example, draft)
+    else:
+        system.give_usual_permissions(draft, target.parent)
+    system.replace(draft, target)
     with suppress(OSError):  # not every folder can be flushed
-        _flush(target.parent)
-
-
-def _copy_permissions(old: Path, new: Path) -> None:
-    status = old.stat()
-    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
-        with suppress(OSError):  # only root may give a file away
-            os.chown(new, owner, group)
-    with suppress(OSError, AttributeError):  # an access list that Linux gave it from the folder
-        os.removexattr(new, "system.posix_acl_access")
-    with suppress(PermissionError):  # some file systems have no modes
-        shutil.copystat(old, new)  # with the old access list
-        os.utime(new)
-        if new.stat().st_gid != status.st_gid:
-            new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        system.flush(target.parent)

@@ -1,15 +1,16 @@
 """Keeping numba whole. Stopped halfway, by Ctrl-C or in a forked child, it never works again."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from graphkit import system
+
 #: A fork waits for whoever holds it, since the child could never release that thread's locks.
 lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+system.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @contextmanager

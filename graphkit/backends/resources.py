@@ -9,10 +9,12 @@ import math
 import os
 from pathlib import Path
 
+from graphkit import system
+
 
 def memory_bytes(root: Path = Path("/")) -> int:
     """The most memory that the process can get. `root` holds `proc` and `sys`."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [system.physical_memory()]
     for group in _groups(root, "memory"):
         limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
         if limit.isdecimal():
@@ -23,8 +25,7 @@ def memory_bytes(root: Path = Path("/")) -> int:
 def core_share(root: Path = Path("/")) -> int:
     """How many threads the process can keep busy. A job's ranks share their machine's cores."""
     cores = _cores_for_all_ranks(root)
-    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(1, min(own, cores // ranks_on_this_machine()))
+    return max(1, min(system.allowed_cores(), cores // ranks_on_this_machine()))
 
 
 def ranks_on_this_machine() -> int:
@@ -57,6 +58,8 @@ def _cores_for_all_ranks(root: Path) -> int:
 
 def _groups(root: Path, controller: str) -> list[Path]:
     """The folders of the process's groups for a controller, and of the groups above them."""
+    if not system.HAS_CONTROL_GROUPS:
+        return []
     folders = []
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)

@@ -1,13 +1,15 @@
 """Compiled code on disk. Whatever is missing, damaged or cannot be written only costs time."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import tempfile
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+from graphkit import system
 
 _DEFAULT_LIMIT_MB = 256
 _CHECKSUM_BYTES, _BLOCK_BYTES = 32, 4096
@@ -40,8 +42,8 @@ class Store:
     def __init__(self, processor: Any, tools: Sequence[str]) -> None:
         settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
         identity = repr((_SOURCES, processor, [*map(metadata.version, tools)], settings)).encode()
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._root = Path(os.environ.get("GRAPHKIT_CACHE_DIR") or Path(home, "graphkit")).absolute()
+        root = os.environ.get("GRAPHKIT_CACHE_DIR") or system.cache_home() / "graphkit"
+        self._root = Path(root).absolute()
         self._folder = self._root / (_PREFIX + hashlib.sha256(identity).hexdigest()[:16])
         limit = os.environ.get("GRAPHKIT_CACHE_MB") or str(_DEFAULT_LIMIT_MB)
         if not limit.isdecimal():
@@ -62,13 +64,13 @@ class Store:
         checksum = _checksum(name, content)
         with contextlib.suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=self._folder)
+            draft = system.draft_name(self._folder)
             try:
-                with open(descriptor, "wb") as file:
+                with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                     file.write(checksum + content)
                 os.replace(draft, self._folder / name)
             finally:
-                Path(draft).unlink(missing_ok=True)
+                draft.unlink(missing_ok=True)
         # The checksum serves as a random number, so processes need no shared count of bytes.
         chance = int.from_bytes(checksum[:4]) / 2**32
         if chance * self._limit * _SHARE_BETWEEN_TRIMS <= len(content) + _BLOCK_BYTES:

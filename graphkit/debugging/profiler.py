@@ -65,7 +65,7 @@ def stop_profiler() -> None:
         disable_profiler()
         (report, folder), _started = _started, None
         now = time.strftime("%Y-%m-%d_%H-%M-%S")
-        (folder / f"{now}_summary_.txt").write_text(f"{report}\n\n{report.listing()}\n")
+        (folder / f"{now}_summary_.txt").write_text(f"{report}\n\n{report.listing()}\n", "utf-8")
         (folder / f"{now}_detail_.json").write_text(
             json.dumps([kernel._asdict() for kernel in report.kernels], indent=1)
         )

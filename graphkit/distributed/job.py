@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphkit import system
 from graphkit.distributed import launcher
 from graphkit.ir import is_bfloat16
 
@@ -91,7 +92,7 @@ def meet(purpose: str, *numbers: float) -> np.ndarray:
     # MPI's own wait would keep the core from a rank that shares it, and be deaf to Ctrl-C.
     request, deadline = ranks.Iallgather(own, table), time.monotonic() + _PATIENCE_SECONDS
     while not request.Test():
-        os.sched_yield() if time.monotonic() < deadline else time.sleep(0.001)
+        system.yield_core() if time.monotonic() < deadline else time.sleep(0.001)
     if len(set(table[:, 0].tolist())) > 1:
         first = {text: number for number, text in reversed([*enumerate(ranks.allgather(purpose))])}
         places = [

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from graphkit import system
 from graphkit.backends.resources import ranks_on_this_machine
 
 #: The variables for the job's size and the rank, from Open MPI, MPICH and Slurm's srun.
@@ -16,7 +17,6 @@ _VARIABLES = {
     "PMI_SIZE": "PMI_RANK",
     "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
 }
-_OPEN_MPI_LIBRARY = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"
 _START_SECONDS = 600
 
 
@@ -38,7 +38,7 @@ def choose_library() -> None:
         folders = [Path(named)]
     elif program := shutil.which("ompi_info"):
         folders = [Path(program).resolve().parents[1] / x for x in ("lib", "lib64")]
-    places = [*[str(folder / _OPEN_MPI_LIBRARY) for folder in folders], _OPEN_MPI_LIBRARY]
+    places = [*[str(x / system.OPEN_MPI_LIBRARY) for x in folders], system.OPEN_MPI_LIBRARY]
     os.environ.setdefault("MPI4PY_LIBMPI", os.pathsep.join(places))
 
 
@@ -46,7 +46,7 @@ def choose_library() -> None:
 def watching_the_start() -> Iterator[None]:
     """Within it, this process is ended if it waits for a rank that will not come."""
     size, rank = size_and_rank()
-    if size == 1:
+    if size == 1 or not system.NOTICES_PARENTS_END:  # the watchdog could kill a stranger
         yield
         return
     seconds = os.environ.get("GRAPHKIT_START_SECONDS") or str(_START_SECONDS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
 
+from graphkit import system
 from graphkit.ir.sizes import Shape, Size, product
 
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
@@ -211,7 +211,7 @@ class Node:
 # nodes themselves would free a long chain by recursion through the table's callbacks.
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
-os.register_at_fork(
+system.at_fork(
     before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
 )
 

@@ -14,6 +14,7 @@ from graphkit.backends.codegen import assembler, jit
 from graphkit.backends.cpu.codegen.machine import host
 from graphkit.backends.cpu.kernels.matmul import MatMul
 from graphkit.backends.cpu.runtime.driver import Driver
+from tests.systems.marks import posix_only
 
 SCRIPT = """
 import hashlib, json, os, sys
@@ -83,6 +84,7 @@ def test_results_do_not_depend_on_the_thread_count():
     assert len(digests) == 1
 
 
+@posix_only("fork")
 def test_a_forked_child_computes_the_same():
     assert run_script("fork", GRAPHKIT_NUM_THREADS="3")["digest"] == run_script()["digest"]
 

@@ -1,10 +1,13 @@
 """The cores and memory of a container, from mock files of Linux's control groups."""
 
 import os
+import sys
 
 import pytest
 
 from graphkit.backends.resources import core_share, memory_bytes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has control groups")
 
 CORES, MEMORY, GIB = 16, 2**36, 2**30
 DISK = "30 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw\n"

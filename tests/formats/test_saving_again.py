@@ -14,8 +14,10 @@ import pytest
 
 import graphkit as C
 from graphkit.cli import main
+from tests.systems.marks import posix_only
 
 DATA = np.ones((1, 20), np.float32)
+IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0
 APART = {"use_external_files_to_store_parameters": True}
 
 
@@ -84,6 +86,7 @@ def test_bytes_do_not_take_weights_from_the_working_folder():
         C.load_model(pathlib.Path("other/m.onnx").read_bytes())
 
 
+@posix_only("modes")
 @pytest.mark.parametrize("names", WRITERS, ids=str)
 def test_permissions_stay(names):
     WRITERS[names](names[0])
@@ -94,6 +97,7 @@ def test_permissions_stay(names):
     assert {name: mode(name) for name in names} == modes
 
 
+@posix_only("modes")
 @pytest.mark.parametrize("names", [x for x in WRITERS if x not in SINGLE], ids=str)
 def test_a_new_side_file_is_as_private_as_its_model(names):
     pathlib.Path(names[0]).touch(0o600)
@@ -101,6 +105,7 @@ def test_a_new_side_file_is_as_private_as_its_model(names):
     assert mode(names[1]) == 0o600
 
 
+@posix_only("modes")
 def test_nothing_is_open_to_others_meanwhile(monkeypatch):
     def replace(path, target, really=pathlib.Path.replace):
         really(path, target)
@@ -114,7 +119,7 @@ def test_nothing_is_open_to_others_meanwhile(monkeypatch):
     assert modes == {0o600, 0o700}
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.skipif(not IS_ROOT, reason="only root can give a file away")
 def test_the_owner_stays():
     dense().save("m")
     os.chown("m", 123, 456)
@@ -122,7 +127,7 @@ def test_the_owner_stays():
     assert (os.stat("m").st_uid, os.stat("m").st_gid) == (123, 456)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to any file")
+@pytest.mark.skipif(IS_ROOT, reason="root may write to any file")
 def test_a_read_only_file_is_not_replaced():
     pathlib.Path("m").touch(0o400)
     with pytest.raises(PermissionError):
@@ -151,6 +156,7 @@ def test_weights_follow_the_file_that_a_link_leads_to():
     assert all(is_like(name, model) for name, model in models.items())
 
 
+@posix_only("named pipes among files")
 @pytest.mark.parametrize("names", SINGLE, ids=str)
 def test_a_pipe_is_written_through(names):
     os.mkfifo(pipe := pathlib.Path(names[0]))
@@ -162,6 +168,7 @@ def test_a_pipe_is_written_through(names):
     assert content.endswith((b"last\n", b"}\n", b"}")) or C.load_model(content).shape == (20,)
 
 
+@posix_only("/dev/fd")
 @pytest.mark.parametrize("format", C.ModelFormat)
 def test_a_model_goes_through_an_open_pipe_or_file(format):
     model, (reading, writing) = dense(), os.pipe()
@@ -174,6 +181,7 @@ def test_a_model_goes_through_an_open_pipe_or_file(format):
         assert is_like(file.read(), model)
 
 
+@posix_only("named pipes among files")
 def test_no_weights_lie_beside_a_pipe():
     os.mkfifo("m.onnx")
     with pytest.raises(ValueError, match="not a regular file"):

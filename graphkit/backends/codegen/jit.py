@@ -13,6 +13,7 @@ from pathlib import Path
 import llvmlite
 from llvmlite import ir as llvm
 
+from graphkit import system
 from graphkit.backends.codegen import assembler
 from graphkit.backends.codegen.routine import Routine
 from graphkit.backends.compiling import undisturbed
@@ -76,6 +77,7 @@ class _Job:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=settings,
+                creationflags=system.HELPER_FLAGS,
             )
             self._process = cleanup.enter_context(process)
             cleanup.callback(process.kill)

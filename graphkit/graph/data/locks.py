@@ -1,9 +1,10 @@
 """A lock that may be held while its owner is pickled, or while the process forks."""
 
 import _thread
-import os
 import weakref
 from typing import Any
+
+from graphkit import system
 
 _all: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -25,4 +26,4 @@ def _free_in_child() -> None:
             lock._at_fork_reinit()
 
 
-os.register_at_fork(after_in_child=_free_in_child)
+system.at_fork(after_in_child=_free_in_child)

@@ -17,7 +17,6 @@ And `pickle` has no call at its end, in which they could be released.
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import time
@@ -28,6 +27,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from graphkit import system
 from graphkit.graph.data.locks import Lock
 
 _POLL_SECONDS = 0.0002
@@ -197,4 +197,4 @@ def _forget_other_threads() -> None:
     _waiting.clear()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+system.at_fork(after_in_child=_forget_other_threads)

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
+from graphkit import system
 from graphkit.io.watched import WatchedFile
 
 _IS_UTF8 = 0x800
@@ -45,7 +46,8 @@ class _Table:
         self._aliases: dict[str, str] = {}
         for entry in self._archive.infolist():
             if not (name := entry.filename).isascii():
-                meant = name if entry.flag_bits & _IS_UTF8 else os.fsdecode(name.encode("cp437"))
+                is_utf8 = entry.flag_bits & _IS_UTF8
+                meant = name if is_utf8 else system.file_name(name.encode("cp437"))
                 self._aliases[unicodedata.normalize("NFC", meant)] = name
 
     def read(self, member: str) -> bytes:

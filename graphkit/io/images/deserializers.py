@@ -3,7 +3,6 @@
 import abc
 import base64
 import codecs
-import os
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkit import system
 from graphkit.files import FileName, user_path
 from graphkit.io.chunks import Chunk, Sequences, sparse_rows
 from graphkit.io.deserializer import Decoding, Deserializer
@@ -202,7 +202,7 @@ class ImageDeserializer(_ImageList):
         super().__init__(filename, streams)
 
     def _encoded(self, column: bytes) -> bytes:
-        name = os.fsdecode(column)
+        name = system.file_name(column)
         if name.startswith("..."):
             name = f"{self._file.path.parent}/{name[3:]}"
         name = name.replace("\\", "/")

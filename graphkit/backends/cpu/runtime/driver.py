@@ -13,7 +13,8 @@ from typing import Any
 
 from llvmlite import ir as llvm
 
-from graphkit.backends.codegen.numbers import Number, Pointer, call
+from graphkit import system
+from graphkit.backends.codegen.numbers import Number, Operand, Pointer, call
 from graphkit.backends.cpu.codegen.code import Code, HostRoutine, Launch
 from graphkit.ir import INT32, INT64
 
@@ -27,7 +28,7 @@ PAUSED = 2
 
 #: The words of the pool, those that different threads write on cache lines of their own.
 #: UNCLAIMED packs a range of chunks: its start in the low half, and its end in the high half.
-READ_END, WRITE_END, TAKEN = 0, 1, 2
+SLEEPING_END, WAKING_END, TAKEN = 0, 1, 2
 UNCLAIMED, RECORD = 8, 9
 FINISHED, FAILED = 16, 17
 SLEEPERS, THREADS = 24, 25
@@ -91,10 +92,8 @@ class Worker(HostRoutine):
             _pause(code)
             with code.when(spins.get() > _SPINS):
                 (pool + SLEEPERS).update_atomic("add", 1)
-                pipe = (pool + READ_END).load().to(INT32)
-                only_while(
-                    code.call_c("read", INT64, pipe, scratch, code.number(1)).differs_from(0)
-                )
+                sleep = system.sleep_call((pool + SLEEPING_END).load(), scratch)
+                only_while(_call_system(code, *sleep).differs_from(system.ALARM_IS_CLOSED))
                 spins.set(0)
         code.leave(0)
 
@@ -133,7 +132,7 @@ def _run_with_workers(code: Code, pool: Pointer, record: Pointer, scratch: Numbe
     (pool + UNCLAIMED).update_atomic("xchg", chunks << _HALF)
     with code.when((pool + SLEEPERS).load_atomic() > 0):
         sleepers = (pool + SLEEPERS).update_atomic("xchg", 0)
-        code.call_c("write", INT64, (pool + WRITE_END).load().to(INT32), scratch, sleepers)
+        _call_system(code, *system.wake_call((pool + WAKING_END).load(), scratch, sleepers))
     _claim_chunks(code, pool, scratch, from_front=True)
     spins = code.variable(0)
     with code.repeat() as only_while:
@@ -141,7 +140,7 @@ def _run_with_workers(code: Code, pool: Pointer, record: Pointer, scratch: Numbe
         spins.set(spins.get() + 1)
         _pause(code)
         with code.when(spins.get() > _SPINS):
-            code.call_c("sched_yield", INT32)
+            _call_system(code, *system.YIELD_CALL)
     return (pool + FAILED).load_atomic().differs_from(0)
 
 
@@ -161,6 +160,11 @@ def _claim_chunks(code: Code, pool: Pointer, scratch: Number, from_front: bool) 
             (pool + FAILED).update_atomic("add", status)
             (pool + FINISHED).update_atomic("add", 1)
     return attempts.get() > 0
+
+
+def _call_system(code: Code, name: str, *arguments: Operand) -> Number:
+    # Each argument has a register to itself, so a word serves for a narrower integer too.
+    return code.call_c(name, INT32, *map(code.number, arguments))
 
 
 def _pause(code: Code) -> None:

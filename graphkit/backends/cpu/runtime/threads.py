@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from graphkit import system
 from graphkit.backends.allocation import aligned_empty
 from graphkit.backends.cpu.codegen import cache
 from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES
@@ -63,8 +64,8 @@ def ensure_started() -> None:
     (address,) = cache.addresses([driver.Worker()])
     serve = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(address)
     with _staffing:
-        if not _pool[driver.WRITE_END]:
-            _pool[driver.READ_END], _pool[driver.WRITE_END] = os.pipe()
+        if not _pool[driver.WAKING_END]:
+            _pool[driver.SLEEPING_END], _pool[driver.WAKING_END] = system.new_alarm()
         _pool[driver.THREADS] = count = thread_count()
         for number in set(range(1, count)) - _workers:
             name, arguments = f"graphkit-{number}", (serve, _pool, number)
@@ -82,12 +83,12 @@ def _work(serve: Callable[..., int], pool: np.ndarray, number: int) -> None:
 
 def _forget_workers() -> None:
     global _staffing
-    if _pool[driver.WRITE_END]:
-        os.close(int(_pool[driver.READ_END]))
-        os.close(int(_pool[driver.WRITE_END]))
+    if _pool[driver.WAKING_END]:
+        os.close(int(_pool[driver.SLEEPING_END]))
+        os.close(int(_pool[driver.WAKING_END]))
     _pool[:] = 0
     _workers.clear()
     _staffing = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+system.at_fork(after_in_child=_forget_workers)

@@ -1,9 +1,10 @@
 """NVIDIA's driver, through its own Python bindings."""
 
-import os
 from typing import Any
 
 from cuda.bindings import driver as bindings
+
+from graphkit import system
 
 ATTRIBUTE = bindings.CUdevice_attribute
 POINTER_DEVICE = bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -26,7 +27,7 @@ def _note_a_fork() -> None:
     is_forked = _has_started
 
 
-os.register_at_fork(after_in_child=_note_a_fork)
+system.at_fork(after_in_child=_note_a_fork)
 
 
 def start() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkit import system
 from graphkit.backends.codegen.library import Library
 from graphkit.backends.cuda.kernels.entries import Entry
 from graphkit.backends.cuda.kernels.launches import Chip
@@ -29,7 +30,9 @@ def problem_with(number: int) -> str | None:
     try:
         driver.start()
     except (OSError, RuntimeError) as error:
-        return f"NVIDIA's driver (libcuda.so.1) is not installed, or cannot be used: {error}"
+        return (
+            f"NVIDIA's driver ({system.CUDA_DRIVER}) is not installed, or cannot be used: {error}"
+        )
     if (version := driver.call("cuDriverGetVersion") // 1000) < _CUDA_VERSION:
         return f"the driver is for CUDA {version}, and CUDA {_CUDA_VERSION} is needed"
     if not 0 <= number < (count := driver.call("cuDeviceGetCount")):
