@@ -6,7 +6,7 @@ OLDEST_TESTS := tests/cntk_files tests/formats/test_old_files.py tests/test_onnx
 	tests/io/test_from_data.py tests/sessions/test_writers.py tests/compiler/test_threads.py \
 	tests/distributed/test_one_process.py
 
-.PHONY: demo test oldest lint bench gpu
+.PHONY: demo test oldest windows arm lint bench gpu
 
 demo: .venv/.tutorials
 	$(BIN)/python tutorials/ppo_cartpole.py
@@ -17,6 +17,13 @@ test: .venv/.dev
 # The tests that lean most on other libraries, with those at their lower bounds.
 oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -q -n 2 $(OLDEST_TESTS)
+
+# The core tests on other systems. Each script installs that system's Python under .venv.
+windows:
+	PYTHON=$(PYTHON) tests/systems/windows -m tests.systems
+
+arm:
+	PYTHON=$(PYTHON) tests/systems/arm -m tests.systems --short
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ import pytest
 
 import graphkit as C
 from graphkit.cli import main
+from graphkit.system import IS_WINDOWS
 
 DATA = np.float32([[1, -2, 3], [0.5, 0, -1]])
 
@@ -69,7 +70,7 @@ def test_a_model_that_takes_no_random_data_names_the_way_out(capsys):
 @pytest.mark.parametrize(
     ("command", "problem"),
     [
-        ("convert missing out.onnx", "No such file"),
+        ("convert missing out.onnx", "WinError 2" if IS_WINDOWS else "No such file"),
         ("convert empty out.onnx", "is empty"),
         ("convert cut out.onnx", "not a valid ONNX model"),
         ("convert in.model out.txt", "--format"),

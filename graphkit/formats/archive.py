@@ -85,6 +85,10 @@ def opened(source: Source) -> tuple[str, IO[bytes]]:
         file = user_path(source).open("rb")
     except FileNotFoundError as error:
         raise MissingFileError(error.errno, error.strerror, error.filename) from None
+    except PermissionError:
+        if user_path(source).is_dir():  # as Windows reports it
+            raise IsADirectoryError(f"{source} is a directory; give the name of a file.") from None
+        raise
     if file.seekable():
         return str(source), file
     with file:  # a pipe

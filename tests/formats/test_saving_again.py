@@ -14,7 +14,7 @@ import pytest
 
 import graphkit as C
 from graphkit.cli import main
-from tests.systems.marks import posix_only
+from tests.systems.marks import needs_links, posix_only
 
 DATA = np.ones((1, 20), np.float32)
 IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0
@@ -135,6 +135,7 @@ def test_a_read_only_file_is_not_replaced():
     assert os.stat("m").st_size == 0
 
 
+@needs_links
 @pytest.mark.parametrize("names", WRITERS, ids=str)
 def test_links_are_written_through(names):
     os.mkdir("real")
@@ -146,6 +147,7 @@ def test_links_are_written_through(names):
     assert sorted(os.listdir("real")) == list(names)
 
 
+@needs_links
 def test_weights_follow_the_file_that_a_link_leads_to():
     models = {"a/m.onnx": dense(), "b/m.onnx": dense()}
     for name, model in models.items():

@@ -9,6 +9,7 @@ import graphkit as C
 from tests.io.helpers import X, write
 from tests.io.test_cbf import cbf_bytes
 from tests.io.test_image_files import BMP, STREAMS, zipped
+from tests.systems.marks import posix_only
 
 
 def image_list(path):
@@ -82,6 +83,7 @@ def test_change_during_a_read_is_refused(tmp_path):
         path.write_text("22")
 
 
+@posix_only("named pipes among files")
 def test_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="not a plain file"):

@@ -8,6 +8,7 @@ import pytest
 import graphkit as C
 from graphkit.io import StreamDef, StreamDefs
 from tests.io.helpers import XY, X, contents, ctf_source, drain, flat, numbered, write
+from tests.systems.marks import HOME
 
 CLEAN = "4 |x 0.5 2 |y 2:1\n4 |x 3 0\n1 |x -5 6 |y 0:2 1:3\n"
 EXPECTED = {"x": [[0.5, 2, 3, 0], [-5, 6]], "y": [[0, 0, 1], [2, 3, 0]]}
@@ -123,7 +124,7 @@ def test_bad_integer_field(tmp_path, field):
 
 
 def test_home_folder_and_stream_configuration(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(HOME, str(tmp_path))
     write(tmp_path, "|größe 1 2\n")
     streams = [C.io.StreamConfiguration("size", 2, stream_alias="größe")]
     source = C.io.MinibatchSource(C.io.CTFDeserializer("~/data.ctf", streams))

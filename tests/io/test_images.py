@@ -9,6 +9,7 @@ import graphkit as C
 from graphkit.io import StreamDef, StreamDefs
 from graphkit.io.images.transforms import color, crop, mean, scale
 from tests.io.helpers import contents, flat, write
+from tests.systems.marks import HOME
 
 ROW, COLUMN = np.mgrid[:20, :30]
 # Red is the column and green is the row, so a pixel says where it came from.
@@ -51,7 +52,7 @@ def corners(batch):
     ],
 )
 def test_lists_give_bgr_planes_and_one_hot_labels(folder, monkeypatch, text):
-    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv(HOME, str(folder))
     with zipfile.ZipFile("all.zip", "w") as archive:
         archive.write("my grid.png", "in/grid.png")
     source = C.io.MinibatchSource(images(folder, text), max_sweeps=1)

@@ -2,8 +2,10 @@
 
 import ctypes
 import re
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -54,6 +56,22 @@ def test_a_worker_sleeps_until_there_is_work(two_threads):
         wait_for_a_sleeper()
     time.sleep(0.1)
     assert threads._pool[driver.SLEEPERS] == 1  # a sleep that failed would count again and again
+
+
+def test_ctrl_c_stops_a_loop_in_machine_code(two_threads):
+    limit = C.input_variable((), np.float64)
+    count = C.while_loop(lambda n: C.less(n, limit), lambda n: n + 1, limit * 0, max_steps=10**11)
+    assert count.eval([3]) == 3
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    began = time.monotonic()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            count.eval([1e10])  # it would take minutes
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert time.monotonic() - began < 20
+    assert count.eval([5]) == 5
 
 
 class Written(HostRoutine):

@@ -1,6 +1,7 @@
 # Shared by `windows` and `arm`, which install another system's Python under .venv.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 python=${PYTHON:-python3}
+unset PYTHONDONTWRITEBYTECODE # each process would compile all its imports again, slowly
 
 # require PROGRAM ADVICE
 require() {
@@ -13,7 +14,7 @@ install_wheels() {
     shift
     wanted=$(
         sed -nE '/^install_requires/,/^$/s/^ +([[:alpha:]].*)/\1/p' "$root/setup.cfg"
-        printf '%s\n' colorama markdown-it-py onnxruntime pytest
+        printf '%s\n' colorama onnxruntime pytest
     )
     [ "$wanted" = "$(cat "$folder/wanted.txt" 2>/dev/null)" ] && return
     rm -rf "$folder"
