@@ -113,7 +113,7 @@ def test_a_chain_with_its_reduction_is_one_loop():
 
 
 def test_kernels_translate_for_arm():
-    """They cannot run here, but LLVM must turn them into NEON code."""
+    """`make arm` runs them. Here, LLVM must turn them into NEON code."""
     machine = Machine("aarch64-unknown-linux-gnu", "generic", "+neon")
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
