@@ -15,6 +15,7 @@ from graphkit.compiler.convolutions import as_thin_sum
 from graphkit.compiler.narrow_attention import NarrowAttend, in_bfloat16
 from graphkit.compiler.pairs import PairProduct, in_pairs
 from graphkit.compiler.planes import ToPlanes, through_planes
+from graphkit.compiler.sorting import in_a_network
 from graphkit.compiler.spelled_attention import as_attention
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
 from graphkit.compiler.target import Target
@@ -60,6 +61,7 @@ def _rules_for(target: Target) -> Rules:
     rules.on(ir.Composite)(functools.partial(_expand_composite, target))
     rules.on(*PRODUCTS, ir.Reduce, ir.ScatterAdd, ir.Pad)(_nothing_combines_to_the_identity)
     rules.on(ir.MatMul)(functools.partial(_thin_product_is_a_sum, target))
+    rules.on(ir.TopIndices)(functools.partial(in_a_network, target))
     return rules.followed_by(_rules)
 
 

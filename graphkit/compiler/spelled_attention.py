@@ -6,27 +6,34 @@ from collections import Counter
 from graphkit import ir
 from graphkit.compiler.attention import attended, suits_tiles
 from graphkit.ir import Node
+from graphkit.ir.sizes import estimate, symbols_of
 
 #: Adding any score to a number below this leaves it as it is. So a mask of it can be added.
 _FAR_BELOW = -1e30
 
 
 class _Chain:
-    """A walk from the weights back to the scores, through values that nothing else uses."""
+    """A walk from the weights back to the scores. It `is_plain` while nothing else uses a value."""
 
     def __init__(self, node: Node, uses: Counter[Node]) -> None:
-        self._uses, self.is_alone = uses, True
+        self._uses, self.is_plain, self._shape = uses, True, node.shape
         self.move_to(node)
 
     def move_to(self, node: Node, readers: int = 1) -> None:
         """Go to an operand, and on through views that leave its rows as they are."""
         while True:
-            self.is_alone &= self._uses[node] == readers
-            is_view = isinstance(node.op, (ir.Reshape, ir.AssumeShape, ir.Distinct))
-            if not (is_view and node.inputs[0].shape[-1:] == node.shape[-1:]):
-                self.node = node
-                return
+            self.is_plain &= self._uses[node] == readers
+            if isinstance(node.op, ir.AssumeShape) and node.shape == self._shape:
+                self._shape = node.inputs[0].shape
+            elif not (
+                isinstance(node.op, (ir.Reshape, ir.Distinct))
+                and node.inputs[0].shape[-1:] == node.shape[-1:]
+            ):
+                break
             node, readers = node.inputs[0], 1
+        self.node = node
+        # Old files flatten the rows for a softmax.
+        self.is_plain &= node.shape == self._shape or isinstance(node.op, ir.Softmax)
 
     @property
     def function(self) -> str | None:
@@ -43,9 +50,8 @@ def as_attention(product: Node, uses: Counter[Node]) -> Node | None:
     if chain.node.op != ir.Softmax((chain.node.rank - 1,)):
         return None
     chain.move_to(chain.node.inputs[0])
-    shapes, biases, scale = set[ir.Shape](), [], ir.literal(1, product.dtype)
+    biases, scale = [], ir.literal(1, product.dtype)
     while chain.function in ("add", "select"):
-        shapes.add(chain.node.shape)
         if (found := _scores_and_bias(chain.node)) is None:
             return None
         chain.move_to(found[0])
@@ -54,23 +60,31 @@ def as_attention(product: Node, uses: Counter[Node]) -> Node | None:
         scores, factor = chain.node.inputs
         scale = chain.node.op(scale, ir.reshape(factor, ()))
         chain.move_to(scores)
-    scores = chain.node
-    if not (scores.op == ir.MatMul() and chain.is_alone and shapes <= {scores.shape}):
+    if not ((scores := chain.node).op == ir.MatMul() and chain.is_plain):
         return None
     queries, keys = scores.inputs[0], ir.transpose_matrix(scores.inputs[1])
-    if scores.shape[-2:] != product.inputs[0].shape[-2:] or scores.size != product.inputs[0].size:
+    values = ir.assume_shape(values, (*keys.shape[:-1], values.shape[-1]))
+    if _has_cache(queries, keys) or not suits_tiles(queries, keys, values):
         return None
-    values = ir.reshape(values, (*scores.shape[:-2], *values.shape[-2:]))
-    # Free lengths that differ are those of a cache, which mostly serves a single query.
-    has_cache = scores.shape[-2] != scores.shape[-1] and not isinstance(scores.shape[-2], int)
-    if has_cache or not suits_tiles(queries, keys, values):
-        return None
-    queries = queries * (scale * math.sqrt(ir.sizes.estimate(keys.shape[-1])))
+    biases = [_restated(x, scores.shape) for x in biases]
+    queries = queries * (scale * math.sqrt(estimate(keys.shape[-1])))
     masks = [sum(biases[1:], biases[0])] if biases else []
     _, (result, _, share) = attended(queries, keys, values, masks)
     # For a query that sees no key, the kernel gives 0 where a softmax gives NaN.
     result = ir.select(share > 0, result, 0 if drops_nan else math.nan)
-    return ir.reshape(result, product.shape)
+    return ir.assume_shape(result, product.shape)
+
+
+def _has_cache(queries: Node, keys: Node) -> bool:
+    """Whether free queries are the last of more keys. There is then mostly just one of them."""
+    count, earlier = queries.shape[-2], keys.shape[-2] - queries.shape[-2]
+    names = symbols_of(count)
+    return bool(names) and earlier != 0 and names.isdisjoint(symbols_of(earlier))
+
+
+def _restated(bias: Node, shape: ir.Shape) -> Node:
+    pairs = zip(bias.shape, shape[len(shape) - bias.rank :], strict=True)
+    return ir.assume_shape(bias, tuple(1 if old == 1 else new for old, new in pairs))
 
 
 def _replaces_nan_by_0(node: Node) -> bool:

@@ -18,6 +18,8 @@ class Target:
     #: For a `PairProduct`, the columns of a panel, and whether it takes bfloat16 besides int16.
     panel_width: int = 0
     pairs_bfloat16: bool = False
+    #: The longest row that its kernel for `TopIndices` should get, if there is a limit.
+    longest_sorted: int | None = None
     #: What may be spent on an element each time it is read again, rather than store it.
     reread_budget: int = 3
     #: What a later nest may spend to compute a value again instead of loading it. Storing an array

@@ -131,6 +131,7 @@ FUNCTIONS: dict[str, Callable[..., Number]] = {
     "negative": operator.neg,
     "abs": abs,
     "floor": lambda x: x.intrinsic("floor"),
+    "round_to_even": lambda x: x.intrinsic("rint"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "add": operator.add,
     "subtract": operator.sub,

@@ -18,6 +18,9 @@ from graphkit.compiler.narrow_attention import NarrowAttend
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 
+#: Up to here, comparing all pairs in one launch beats a hundred small launches.
+_LONGEST_SORTED = 2**12
+
 
 @dataclasses.dataclass(frozen=True)
 class CudaBackend(CompilingBackend):
@@ -29,7 +32,11 @@ class CudaBackend(CompilingBackend):
     @property
     def target(self) -> Target:  # type: ignore[override]
         narrow = [NarrowAttend] * ("cuDNN's attention" in self.setting().libraries)
-        return Target(whole=(*WHOLE, ChannelsLast, *narrow), multiplies_bfloat16=True)
+        return Target(
+            whole=(*WHOLE, ChannelsLast, *narrow),
+            multiplies_bfloat16=True,
+            longest_sorted=_LONGEST_SORTED,
+        )
 
     def __post_init__(self) -> None:
         if self.chip is None:

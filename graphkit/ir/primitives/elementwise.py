@@ -157,6 +157,7 @@ FUNCTIONS: dict[str, ScalarFunction] = {
     "negative": _F(np.negative, lambda g, out, x: [-g]),
     "abs": _F(np.abs, lambda g, out, x: [g * sign(x)]),
     "floor": _F(np.floor),
+    "round_to_even": _F(np.rint),
     "add": _F(np.add, lambda g, out, x, y: [g, g]),
     "subtract": _F(np.subtract, lambda g, out, x, y: [g, -g]),
     "multiply": _F(np.multiply, lambda g, out, x, y: [g * y, g * x]),

@@ -21,7 +21,7 @@ from graphkit.ops.math.error_function import Erf
 _FUNCTIONS = {
     **{"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg"},
     **{"maximum": "Max", "minimum": "Min", "power": "Pow", "select": "Where"},
-    **{"less_equal": "LessOrEqual", "quotient": "Div"},
+    **{"less_equal": "LessOrEqual", "quotient": "Div", "round_to_even": "Round"},
 }
 _REDUCTIONS = {
     "add": "ReduceSum",

@@ -72,9 +72,7 @@ def _unrounded(x: Node) -> Node:
 
 def round_to_even(x: Node) -> Node:
     """The nearest integer, and of two the even one."""
-    below = ir.floor(x)
-    is_odd = ir.not_equal(ir.floor(below / 2) * 2, below)
-    return ir.select((x - below > 0.5) | (ir.equal(x - below, 0.5) & is_odd), below + 1, below)
+    return ir.elementwise("round_to_even", x)
 
 
 def _sign(x: Node) -> Node:
