@@ -19,7 +19,8 @@ MODULES = {
     for name in """
         C.variables C.axis C.core C.ops C.sequence C.random C.nested C.losses C.metrics
         C.initializer C.default_options C.layers C.learners C.distributed C.train C.eval C.io
-        C.io.transforms C.logging C.debugging C.device C.precision C.misc C.cntk_py C
+        C.io.transforms C.logging C.debugging C.device C.precision C.misc C.cntk_py
+        C.weights C.quantization C
     """.split()  # noqa: SIM905
 }
 STYLE = """

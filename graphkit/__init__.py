@@ -38,6 +38,8 @@ from graphkit.losses import *
 from graphkit.metrics import *
 from graphkit.ops import *
 from graphkit.precision import *
+from graphkit.quantization import *
 from graphkit.train import *
 from graphkit.variables import *
 from graphkit.version import __version__
+from graphkit.weights import *

@@ -14,13 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from graphkit.files import replacing, user_path
+from graphkit.files import is_stream, replacing, user_path
 from graphkit.formats.models import load_any
 from graphkit.graph.function import Function, traced_function
 from graphkit.graph.nodes import Variable, needed_inputs
 from graphkit.graph.saving import ModelFormat
 from graphkit.logging.graph import depth_first_search, get_node_outputs
 from graphkit.onnx.verification import difference, working_feeds
+from graphkit.quantization import quantize
+from graphkit.quantization.samples import read_npz
 from graphkit.version import __version__
 
 __all__ = ["main"]
@@ -62,6 +64,10 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--no-verify", dest="verify", action="store_false", help="do not run OUT to compare it"
     )
+    convert.add_argument("--quantize", action="store_true", help="write ONNX with 8-bit weights")
+    convert.add_argument(
+        "--data", metavar="NPZ", type=user_path, help="typical inputs, for 8-bit products too"
+    )
 
     inspect = commands.add_parser("inspect", help="list a model's inputs, outputs and ops")
     inspect.add_argument("model", metavar="MODEL", type=user_path)
@@ -73,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _one_line(error: Exception) -> str:
     message = "; ".join(line.strip().rstrip(".") for line in str(error).splitlines())
+    message = message.replace("pass data, or verify=False", "give --data, or use --no-verify")
     return message.replace(":; ", ": ").replace("pass data as `verify`", "use --no-verify")
 
 
@@ -90,13 +97,24 @@ def _convert(options: argparse.Namespace) -> None:
         raise ValueError(f"end {target} with {', '.join(_FORMAT_OF_EXTENSION)}, or give --format.")
     if format != "onnx" and options.opset is not None:
         raise ValueError("--opset is only for ONNX.")
-    if target.exists() and target.samefile(source):
+    if format != "onnx" and options.quantize:
+        raise ValueError("--quantize is only for ONNX.")
+    if options.data and not options.quantize:
+        raise ValueError("--data is only for --quantize.")
+    if target.exists() and any(target.samefile(x) for x in (source, options.data) if x):
         raise ValueError(f"{target} is the file that is read; choose another name.")
     model = Function.load(source)
+    data = options.data and read_npz(options.data, model.signature)
     if options.output:
         outputs = tuple(_output_called(name, model) for name in options.output)
         needed = needed_inputs(outputs)
         model = traced_function(outputs, [x for x in model.signature if x in needed])
+    if options.quantize:
+        report = sys.stderr if is_stream(target) else sys.stdout  # OUT may be /dev/stdout
+        print(
+            quantize(model, data, target, opset=options.opset, verify=options.verify), file=report
+        )
+        return
     if format == "onnx":
         model.save(target, ModelFormat.ONNX, opset=options.opset, verify=options.verify)
         return
