@@ -12,6 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 from scipy.spatial import KDTree
 
 import graphkit as C
@@ -49,7 +50,11 @@ def test_every_tutorial_has_a_test_and_is_in_the_manual():
 
 
 def test_digits(run):
-    assert run("digits")["accuracy"] >= 0.97
+    figures = run("digits")
+    assert figures["accuracy"] >= 0.97
+    assert figures["quantized"] == pytest.approx(figures["accuracy"], abs=0.005)
+    definitions("digits")["network"](0)(C.input_variable((1, 8, 8))).save("floats.onnx")
+    assert Path("output/digits.onnx").stat().st_size <= Path("floats.onnx").stat().st_size / 3
 
 
 def test_word_stress(run):
@@ -140,6 +145,24 @@ def test_mixture_density(run):
     assert figures["baseline"] + 0.3 <= figures["mixture"] <= 1.7
 
 
+def write_tokenizer(folder, vocabulary):
+    numbers = {word: number for number, word in enumerate(vocabulary)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Lowercase"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {
+            "type": "WordPiece",
+            "vocab": numbers,
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 def tiny_transformer(folder, requests, rng):
     """One attention layer. In place of pretraining, a word leans to the topics that use it."""
     words = [set(re.findall(r"\w+", " ".join(texts).lower())) for texts in requests.values()]
@@ -166,21 +189,7 @@ def tiny_transformer(folder, requests, rng):
         model.graph.initializer.append(onnx.numpy_helper.from_array(values.astype("f"), name))
     (folder / "onnx").mkdir()
     onnx.save(model, folder / "onnx/model.onnx")
-    numbers = {word: number for number, word in enumerate(vocabulary)}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": {"type": "Lowercase"},
-        "pre_tokenizer": {"type": "Whitespace"},
-        "model": {
-            "type": "WordPiece",
-            "vocab": numbers,
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    write_tokenizer(folder, vocabulary)
     return table.astype("f")
 
 
@@ -190,3 +199,33 @@ def test_fine_tune(run, tmp_path, rng):
     exported = map(onnx.numpy_helper.to_array, onnx.load("output/requests.onnx").graph.initializer)
     (tuned,) = [weights for weights in exported if weights.shape == table.shape]
     assert 0 < np.abs(tuned - table).max() < 1e-3
+
+
+def tiny_gpt2(folder, text, rng):
+    """Random weights under GPT-2's names, with its masks."""
+    vocabulary = ["[UNK]", *sorted(set(re.findall(r"\w+|\.", text.lower())))]
+    write_tokenizer(folder, vocabulary)
+    width, places = 64, 32
+    config = {"n_embd": width, "n_head": 2, "n_layer": 1, "n_positions": places}
+    config |= {"vocab_size": len(vocabulary), "layer_norm_epsilon": 1e-5}
+    (folder / "config.json").write_text(json.dumps(config))
+    arrays = {"h.0.attn.bias": np.tri(places)[None, None]}
+    for name, rows in {"wte": len(vocabulary), "wpe": places}.items():
+        arrays[f"{name}.weight"] = rng.normal(0, 0.2, (rows, width))
+    for name in ("h.0.ln_1", "h.0.ln_2", "ln_f"):
+        arrays[f"{name}.weight"], arrays[f"{name}.bias"] = rng.normal([[1], [0]], 0.1, (2, width))
+    sizes = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    for name, (rows, columns) in sizes.items():
+        arrays[f"h.0.{name}.weight"] = rng.normal(0, 0.1 / rows, (rows * width, columns * width))
+        arrays[f"h.0.{name}.bias"] = rng.normal(0, 0.1, columns * width)
+    arrays = {f"transformer.{name}": x.astype("f") for name, x in arrays.items()}
+    save_file(arrays, folder / "model.safetensors")
+
+
+def test_gpt2_lora(run, tmp_path, rng):
+    tiny_gpt2(tmp_path, definitions("gpt2_lora")["TEXT"], rng)
+    figures = run("gpt2_lora", ["--model", str(tmp_path)], picture="gpt2_lora")
+    assert figures["logits"] < 1e-4 and figures["loss"] < 0.5  # at first, about 4
+    adapters = load_file("output/gpt2_lora.safetensors")
+    assert set(adapters) == {f"h.0.attn.W{x}.{y}" for x in "qv" for y in ("down", "up")}
+    assert all(x.any() for x in adapters.values())

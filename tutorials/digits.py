@@ -1,4 +1,4 @@
-"""Train a convolutional network to read handwritten digits, and test it on unseen ones.
+"""Train a convolutional network to read handwritten digits, test it, and quantize it to 8 bits.
 
 The 1,797 images of 8 x 8 pixels come with scikit-learn. They are from "Optical Recognition of
 Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), in the UCI Machine Learning Repository.
@@ -6,8 +6,10 @@ Handwritten Digits" by E. Alpaydin and C. Kaynak (1998), in the UCI Machine Lear
 
 import argparse
 import sys
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tqdm import trange
@@ -17,6 +19,8 @@ import graphkit as C
 IMAGE, CLASSES, BRIGHTEST = (1, 8, 8), 10, 16
 GOAL, HELD_OUT = 0.97, 0.25
 MINIBATCH = 32
+#: In 8 bits: the share of the float file's size, and the change in accuracy.
+MAX_SIZE, MAX_CHANGE = 1 / 3, 0.005
 
 
 def network(seed: int) -> C.Function:
@@ -66,9 +70,10 @@ def train(images: np.ndarray, digits: np.ndarray, epochs: int, seed: int) -> C.F
 
 
 def main() -> None:
-    """Split the digits, train on most of them, and test on the rest."""
+    """Split the digits, train on most of them, and test on the rest, also in 8 bits."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="seed of the split and the training")
+    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the file")
     parser.add_argument("--short", action="store_true", help="fewer epochs")
     options = parser.parse_args()
     epochs, seed = 6 if options.short else 15, options.seed
@@ -81,9 +86,19 @@ def main() -> None:
     classifier = train(seen, seen_digits, epochs, seed)
     accuracy = np.mean(classifier.eval(unseen).argmax(axis=1) == unseen_digits)
 
-    print(f"accuracy: {accuracy:.4f} on {len(unseen)} held-out digits")
+    # The training images show the range of each inner value.
+    path = options.output / "digits.onnx"
+    small = C.quantize(classifier, seen, path)
+    (scores,) = onnxruntime.InferenceSession(path).run(None, {"image": unseen})
+    small_accuracy = np.mean(scores.argmax(axis=1) == unseen_digits)
+
+    print(f"accuracy:  {accuracy:.4f} on {len(unseen)} held-out digits")
+    print(f"quantized: {small_accuracy:.4f} in onnxruntime, from {path}")
+    print(small)
     if accuracy < GOAL:
         sys.exit(f"the classifier did not reach {GOAL}.")
+    if small.size > MAX_SIZE * small.float_size or abs(small_accuracy - accuracy) > MAX_CHANGE:
+        sys.exit(f"in 8 bits it is over {MAX_SIZE:.0%} of the size, or {MAX_CHANGE:.1%} off.")
 
 
 if __name__ == "__main__":
