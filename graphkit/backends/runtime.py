@@ -199,7 +199,8 @@ class _Kept:
         self._user.residents, self._user._idle = [*executable.residents, *own], []
         maker = copy.copy(self._user)
         maker.updated, maker.runs_on_host, maker.observer = own, [0], None
-        self._make = _Workspace().bind(place((), backend.setting()), maker)
+        self._workspace = _Workspace()
+        self._make = self._workspace.bind(place((), backend.setting()), maker)
 
     def up_to_date(self) -> Compiled:
         if (version := sum([x.version for x in self._sources])) != self._version:

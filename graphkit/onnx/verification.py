@@ -110,7 +110,7 @@ def verify(
                 path, providers=["CPUExecutionProvider"]
             )
             names = [declared.name for declared in session.get_inputs()]
-            results = _results(session, dict(zip(names, arrays, strict=True)))
+            results = results_of(session, dict(zip(names, arrays, strict=True)))
         except Exception as error:  # its errors have no common base
             raise ValueError(f"onnxruntime cannot run the exported model: {error}") from None
         for output, got in zip(function.outputs, results, strict=False):
@@ -122,7 +122,7 @@ def verify(
                 raise ValueError(f"in onnxruntime, {output!r} {problem}.")
 
 
-def _results(session: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+def results_of(session: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     """onnxruntime takes and gives bfloat16 only as raw memory."""
     from onnxruntime import OrtValue
 

@@ -12,7 +12,7 @@ import onnxruntime
 
 from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.reading.interpreter import nodes_in
-from graphkit.onnx.verification import _results
+from graphkit.onnx.verification import results_of
 
 Feeds: TypeAlias = Sequence[dict[str, np.ndarray]]
 #: A value stays a float if its typical element would be under this many steps from 0. That is so
@@ -47,7 +47,7 @@ def results(content: bytes, feeds: Feeds) -> Iterator[dict[str, np.ndarray]]:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         names = [x.name for x in session.get_outputs()]
         for feed in feeds:
-            yield dict(zip(names, _results(session, feed), strict=True))
+            yield dict(zip(names, results_of(session, feed), strict=True))
 
 
 def folded(content: bytes) -> onnx.ModelProto:
