@@ -1,19 +1,17 @@
 """Internal: the `graphkit` command. See docs/command-line.md."""
 
 import argparse
-import importlib.abc
-import importlib.machinery
 import importlib.util
 import runpy
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from graphkit import compat
 from graphkit.files import replacing, user_path
 from graphkit.formats.models import load_any
 from graphkit.graph.function import Function, traced_function
@@ -37,12 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif options.command == "inspect":
             print("\n".join(map(_printable, _summary(options.model))))
         else:
-            Path(options.script[0]).open("rb").close()
+            _require_runnable(options.script[0], options.is_module)
     except (ValueError, OSError, ImportError) as error:
         print(f"graphkit: {_printable(_one_line(error))}", file=sys.stderr)
         return 1
     if options.command == "run":  # a script's own errors keep their tracebacks
-        _run(options.script)
+        _run(options.script, options.is_module)
     return 0
 
 
@@ -67,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("model", metavar="MODEL", type=user_path)
 
     run = commands.add_parser("run", help="run a script in which `import cntk` gives graphkit")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     run.add_argument("script", metavar="SCRIPT", nargs=argparse.PARSER, help="with its arguments")
     return parser
 
@@ -120,7 +119,8 @@ def _output_called(name: str, model: Function) -> Variable:
 
 def _require_same_results(model: Function, copy: Function) -> None:
     def results(function: Function, data: list[Any]) -> list[np.ndarray]:
-        found = function.eval(dict(zip(function.signature, data, strict=True)), function.outputs)
+        feed = dict(zip(function.signature, data, strict=True))
+        found = function._with_dense_results().eval(feed, function.outputs)
         values = [found[x] if isinstance(found, dict) else found for x in function.outputs]
         return [np.concatenate(x) if isinstance(x, list) else x for x in values]
 
@@ -161,27 +161,20 @@ def _row(variable: Variable) -> str:
 # ---- run
 
 
-def _run(command: list[str]) -> None:
-    # Importing a module anew would hide a function of the same name, such as `default_options`.
-    loaded = {name: x for name, x in sys.modules.items() if name.split(".")[0] == "graphkit"}
-    sys.modules.update({name.replace("graphkit", "cntk", 1): x for name, x in loaded.items()})
-    sys.meta_path.insert(0, _CntkImporter())
+def _require_runnable(name: str, is_module: bool) -> None:
+    """Also puts the folder that Python would on the path."""
+    sys.path.insert(0, str(Path.cwd() if is_module else Path(name).resolve().parent))
+    if not is_module:
+        Path(name).open("rb").close()
+    # To look for a submodule would run its package.
+    elif not (package := name.partition(".")[0]) or not importlib.util.find_spec(package):
+        raise ImportError(f"there is no module named {name!r}.")
+
+
+def _run(command: list[str], is_module: bool) -> None:
+    compat.install()
     sys.argv = command
-    sys.path.insert(0, str(Path(command[0]).resolve().parent))
-    runpy.run_path(command[0], run_name="__main__")
-
-
-class _CntkImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Gives graphkit's own module for a name under `cntk`, and not a second copy of it."""
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if name.startswith("cntk.") and importlib.util.find_spec(_in_graphkit(name)):
-            return importlib.machinery.ModuleSpec(name, self)
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(_in_graphkit(module.__name__))
-
-
-def _in_graphkit(name: str) -> str:
-    return name.replace("cntk", "graphkit", 1)
+    if is_module:
+        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(command[0], run_name="__main__")

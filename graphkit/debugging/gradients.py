@@ -94,7 +94,7 @@ class _Problem:
     """A function and the point at which it is checked."""
 
     def __init__(self, function: Function, feed: Any) -> None:
-        self.function = function
+        self.function = function = function._with_dense_results()
         arguments = function.arguments
         self.data = function.forward(feed, arguments)[1] if arguments else {}
         self.stored = {x: x.value for x in function.inputs if isinstance(x, Stored)}

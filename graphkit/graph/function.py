@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from graphkit.device import running_on
 from graphkit.graph import upward
+from graphkit.graph.cntk_attributes import with_cntk_keys
 from graphkit.graph.data import Pause, paused_state, wrap
 from graphkit.graph.fitting import Fitting
+from graphkit.graph.lower import OperationNode
 from graphkit.graph.nodes import (
     Block,
     CloneMethod,
@@ -34,6 +36,7 @@ from graphkit.graph.nodes import (
     match_arguments,
     replace_placeholders,
     rooted,
+    search,
     serial_numbers,
     trace,
     walk,
@@ -41,6 +44,7 @@ from graphkit.graph.nodes import (
 from graphkit.graph.operators import Operators
 from graphkit.graph.run import Plans, evaluation
 from graphkit.graph.saving import Saving
+from graphkit.graph.sparse_results import as_sparse, is_sparse_result
 
 
 class Function(Operators, Fitting, Saving):
@@ -63,6 +67,8 @@ class Function(Operators, Fitting, Saving):
     _signature: list[Variable] | None = None
     #: The serial number at which its tracing began. What it uses from before then, it has captured.
     _start = 0
+    #: Whether sparse results come as arrays too.
+    _is_dense = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Trace a Python function. With `make_block=True`, it becomes one node called `op_name`."""
@@ -99,6 +105,11 @@ class Function(Operators, Fitting, Saving):
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self))
+        return twin
+
+    def _with_dense_results(self) -> Self:
+        twin = self.__copy__()
+        twin._is_dense = True
         return twin
 
     # ---- The graph
@@ -168,8 +179,9 @@ class Function(Operators, Fitting, Saving):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """A copy of the root operation's options."""
-        return dict(self.root_node.attributes)
+        """A copy of the root operation's options, under their Python names and under CNTK's."""
+        node = self.root_node
+        return with_cntk_keys(node) if isinstance(node, OperationNode) else dict(node.attributes)
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Change a node's "dropoutRate" or "rngSeed". It compiles nothing."""
@@ -179,6 +191,10 @@ class Function(Operators, Fitting, Saving):
     def custom_attributes(self) -> dict[str, Any]:
         """A dict for the user's own notes on the root node."""
         return self.root_node.custom_attributes
+
+    @custom_attributes.setter
+    def custom_attributes(self, notes: Mapping[str, Any]) -> None:
+        self.root_node.custom_attributes = dict(notes)
 
     @property
     def outputs(self) -> tuple[Variable, ...]:
@@ -233,16 +249,15 @@ class Function(Operators, Fitting, Saving):
         return tuple(x for x in self._leaves(False) if x.is_placeholder)
 
     def find_all_with_name(self, name: str, depth: int = 0) -> list[Any]:
-        """The nodes and leaves called `name`. Blocks are entered `depth` deep; with -1, all are."""
-        found = [item for item in walk(self.root_node, depth) if item.name == name]
-        return [item.handle if isinstance(item, GraphNode) else item for item in found]
+        """The nodes and leaves called `name`.
+
+        On each way from the root, the first `depth` blocks are entered; with -1, all are.
+        """
+        return _called(name, search(self.root_node, depth))
 
     def find_by_name(self, name: str, depth: int = 0) -> Any:
         """The one node or leaf called `name`, or None."""
-        found = self.find_all_with_name(name, depth)
-        if len(found) > 1:
-            raise ValueError(f"{len(found)} things are named {name!r}; use find_all_with_name.")
-        return found[0] if found else None
+        return _only(name, self.find_all_with_name(name, depth))
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
@@ -250,9 +265,12 @@ class Function(Operators, Fitting, Saving):
                 return getattr(self.output, name)
             # A layer's own parameters come before those of the layers under it.
             own = [x for x in self.root_node.inputs if x.name == name and x.producer is None]
-            is_block = isinstance(self.root_node, Block) and len(own) == 1
-            if (found := own[0] if is_block else self.find_by_name(name, depth=1)) is not None:
-                return found
+            if isinstance(self.root_node, Block) and len(own) == 1:
+                return own[0]
+            # CNTK's search comes first, and then the inside of every other layer.
+            for items in (search(self.root_node, 1), walk(self.root_node, 1)):
+                if found := _called(name, items):
+                    return _only(name, found)
         raise AttributeError(
             f"the function has no attribute {name!r}, and nothing in it has that name."
         )
@@ -401,10 +419,22 @@ class Function(Operators, Fitting, Saving):
             return self._plans[None].run(arguments)[0]
         wanted = self.outputs if outputs is None else as_variables(outputs)
         plan = evaluation.values_plan(self._plans, self.root_node, wanted)
-        if outputs is None and len(wanted) == 1 and not wanted[0].has_sequence_axis():
-            self._plans[None] = plan  # the shortest path, for policies that act on one sample
         with running_on(device):
-            return _one_or_dict(wanted, plan.run(arguments, as_numpy), as_numpy)
+            results = self._wrapped(wanted, plan.run(arguments, as_numpy), as_numpy)
+        if len(wanted) != 1:
+            return results
+        if outputs is None and not (wanted[0].has_sequence_axis() or self._plans.is_sparse[wanted[0]]):
+            self._plans[None] = plan  # the shortest path, for policies that act on one sample
+        return results[wanted[0]]
+
+    def _wrapped(self, variables: Any, arrays: Any, as_numpy: bool) -> dict[Variable, Any]:
+        """The values of variables, in the form that the user gets."""
+        results, sparse = {}, self._plans.is_sparse
+        for x, array in zip(variables, arrays, strict=True):
+            if x not in sparse:
+                sparse[x] = is_sparse_result(x)
+            results[x] = (as_sparse if sparse[x] and not self._is_dense else wrap)(array, as_numpy)
+        return results
 
     def grad(
         self,
@@ -452,10 +482,10 @@ class Function(Operators, Fitting, Saving):
                 state, results = evaluation.forward(
                     self._plans, self.root_node, arguments, wanted, kept, device, as_numpy
                 )
-                return state, _as_dict(wanted, results, as_numpy)
+                return state, self._wrapped(wanted, results, as_numpy)
             plan = evaluation.values_plan(self._plans, self.root_node, wanted)
             results = plan.run(arguments, as_numpy)
-        return None, _as_dict(wanted, results, as_numpy)
+        return None, self._wrapped(wanted, results, as_numpy)
 
     def backward(
         self, state: Any, root_gradients: Any, variables: Any, as_numpy: bool = True
@@ -496,6 +526,16 @@ def traced_function(
 
 
 upward.function_for_node = functools.partial(as_function, is_composite=False)
+
+
+def _called(name: str, items: Iterable[GraphNode | Variable]) -> list[Any]:
+    return [x.handle if isinstance(x, GraphNode) else x for x in items if x.name == name]
+
+
+def _only(name: str, found: list[Any]) -> Any:
+    if len(found) > 1:
+        raise ValueError(f"{len(found)} things are named {name!r}; use find_all_with_name.")
+    return found[0] if found else None
 
 
 def _as_substitutions(substitutions: Mapping[Any, Any]) -> dict[Variable, Variable]:

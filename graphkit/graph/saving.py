@@ -28,6 +28,8 @@ DESERIALIZERS: dict[str, Callable[..., Any]] = {}
 class Saving:
     """A base of `Function`. The work is done by `graphkit.formats` and `graphkit.onnx`."""
 
+    _with_dense_results: Callable[..., Any]
+
     def save(
         self,
         filename: FileName,
@@ -54,7 +56,8 @@ class Saving:
             format = ModelFormat.ONNX if is_onnx else ModelFormat.CNTKv2
         if ModelFormat(format) is ModelFormat.ONNX:
             external = use_external_files_to_store_parameters
-            upward.save_onnx(self, filename, external, opset=opset, verify=verify)
+            dense = self._with_dense_results()  # as onnxruntime's are
+            upward.save_onnx(dense, filename, external, opset=opset, verify=verify)
         elif opset is None and verify is False:
             upward.save(self, filename)
         else:

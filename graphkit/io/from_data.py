@@ -98,11 +98,11 @@ class MinibatchSourceFromData(UserMinibatchSource):
         self._cursor = 0 if sweep_end else end
         self._samples += int(max(b[end] - b[begin] for b in bounds))
         share = self._data[begin + rank : end : workers]
-        return {s: self._wrap(s.name, share, sweep_end) for s in self._infos} if len(share) else {}
+        return {s: self._wrap(s, share, sweep_end) for s in self._infos} if len(share) else {}
 
-    def _wrap(self, name: str, minibatch: Chunk, sweep_end: bool) -> MinibatchData:
-        if name in self._with_steps:
-            return sequence_data(minibatch.streams[name], sweep_end)
+    def _wrap(self, stream: StreamInformation, minibatch: Chunk, sweep_end: bool) -> MinibatchData:
+        if (name := stream.name) in self._with_steps:
+            return sequence_data(minibatch.streams[name], stream, sweep_end)
         value, count = Value.from_rows(minibatch.streams[name].rows, None), len(minibatch)
         return MinibatchData(value, count, count, sweep_end)
 

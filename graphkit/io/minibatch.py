@@ -6,6 +6,7 @@ import numpy as np
 
 from graphkit.graph.data import Value
 from graphkit.io.chunks import Sequences
+from graphkit.io.streams import StreamInformation
 from graphkit.ops import INFINITELY_REPEAT as INFINITELY_REPEAT
 
 #: As `max_samples`: all of the data, once.
@@ -32,6 +33,21 @@ class MinibatchData:
     def __repr__(self) -> str:
         return f"MinibatchData({self.shape}, samples={self.num_samples}, seqs={self.num_sequences})"
 
+    @property
+    def number_of_sequences(self) -> int:
+        """The same as `num_sequences`."""
+        return self.num_sequences
+
+    @property
+    def number_of_samples(self) -> int:
+        """The same as `num_samples`."""
+        return self.num_samples
+
+    @property
+    def sweep_end(self) -> bool:
+        """The same as `end_of_sweep`."""
+        return self.end_of_sweep
+
     def asarray(self) -> Any:
         """The data as an array."""
         return self.data.asarray()
@@ -56,11 +72,13 @@ class MinibatchData:
         return self.data.is_sparse
 
 
-def sequence_data(sequences: Sequences, sweep_end: bool, continues: bool = False) -> MinibatchData:
+def sequence_data(sequences: Sequences, stream: StreamInformation, sweep_end: bool, continues: bool = False) -> MinibatchData:
     """Internal: sequences as a user gets them. They may continue those of the minibatch before."""
     rows, lengths = sequences.rows, sequences.lengths
     starts = np.zeros(len(lengths), bool) if continues else None
     value = Value.from_rows(rows, lengths, starts)
+    if stream.is_sparse and len(stream.sample_shape) > 1:
+        value._row_shape = stream.sample_shape
     return MinibatchData(value, len(lengths), rows.shape[0], sweep_end)
 
 

@@ -147,7 +147,10 @@ class MinibatchSource:
         self._position, streams = cut.end, cut.chunk.streams
         if not len(cut.chunk):
             return {}
-        return {key: sequence_data(streams[n], cut.ends_sweep, continues) for key, n in names}
+        return {
+            key: sequence_data(streams[n], self.streams[n], cut.ends_sweep, continues)
+            for key, n in names
+        }
 
     def _names(self, input_map: Mapping[Any, Any] | None) -> list[tuple[Any, str]]:
         """Each key of a minibatch, with the name of its stream."""

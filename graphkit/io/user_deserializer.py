@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from graphkit.io.chunks import Chunk, Sequences
 from graphkit.io.deserializer import Deserializer
 from graphkit.io.minibatch import whole_number
@@ -60,6 +62,12 @@ class UserChunks(Deserializer):
 def _pack(data: Any, stream: StreamInformation) -> Sequences:
     data = plain(data, stream.name)
     if isinstance(data, (list, tuple)):
-        return as_sequences(data, stream)
+        return as_sequences([_with_steps(x, stream) for x in data], stream)
     # The copy lets the user fill the same array for the next chunk.
     return Sequences.of_single_steps(as_rows(data, stream).copy())
+
+
+def _with_steps(entry: Any, stream: StreamInformation) -> Any:
+    """In a list, an array in the shape of one sample is a sequence of one step."""
+    is_sample = isinstance(entry, np.ndarray) and entry.shape == tuple(stream.sample_shape)
+    return entry[None] if is_sample else entry

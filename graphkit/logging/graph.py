@@ -1,11 +1,14 @@
-"""Searching and drawing a graph. Searches enter blocks `depth` deep; with -1, all of them."""
+"""Searching and drawing a graph.
+
+On each way from the root, a search enters the first `depth` blocks; with -1, all of them.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphkit.files import FileName
 from graphkit.graph.function import Function
-from graphkit.graph.nodes import Combine, GraphNode, Variable, as_variable, walk
+from graphkit.graph.nodes import Combine, GraphNode, Variable, as_variable, search
 from graphkit.logging.drawing import draw
 
 __all__ = [
@@ -20,9 +23,9 @@ __all__ = [
 
 def _walk(root: Any, depth: int) -> Iterator[GraphNode | Variable]:
     if isinstance(root, Function):
-        return walk(root.root_node, depth)
+        return search(root.root_node, depth)
     variable = as_variable(root)
-    return walk(variable.producer or Combine([variable], ""), depth)
+    return search(variable.producer or Combine([variable], ""), depth)
 
 
 def depth_first_search(root: Any, visitor: Callable[[Any], Any], depth: int = 0) -> list[Any]:

@@ -3,7 +3,7 @@
 import operator
 
 from graphkit import ir
-from graphkit.graph.lower import Tensor, broadcast_together, settle_by_broadcasting
+from graphkit.graph.lower import Context, Tensor, broadcast_together, settle_by_broadcasting
 from graphkit.graph.operation import operation
 from graphkit.ir import FLOAT64, Node, ShapeError
 from graphkit.ops import composites
@@ -37,22 +37,32 @@ def cosine_distance(x: Tensor, y: Tensor) -> Tensor:
     settle=settle_by_broadcasting,
 )
 def cosine_distance_with_negative_samples(
-    x: Tensor, y: Tensor, shift: int, num_negative_samples: int
+    x: Tensor, y: Tensor, shift: int, num_negative_samples: int, *, context: Context
 ) -> Tensor:
     """The cosine of each `x` with its own `y`, and then with `num_negative_samples` others.
 
-    The others start `shift` samples further on in the batch, and wrap around its end.
+    The others start `shift` samples further on in the batch, and wrap around its end. Of
+    sequences, all first steps come first, then all second ones; a step that one lacks gives 0.
     """
     if min(operator.index(shift), operator.index(num_negative_samples)) < 0:
         raise ShapeError("needs a shift and a number of negative samples that are not negative.")
     x, y = _as_vectors(x, y)
-    if x.is_sequence:
-        raise ShapeError("needs operands without a sequence axis.")
-    samples, width = ir.product(x.dynamic_shape), num_negative_samples + 1
+    if not x.is_sequence:
+        return x.holding(_against_others(x.node, y.node, shift, num_negative_samples + 1))
+    steps, padded = x.whole_steps, x.node.shape[1]
+    longest = padded if steps.is_tight else context.lowering.longest(steps.lengths)
+    by_step = [ir.move_axis(each.padded_to(longest).masked(0), 1, 0) for each in (x, y)]
+    cosines = _against_others(by_step[0], by_step[1], shift, num_negative_samples + 1)
+    return x.holding(ir.move_axis(cosines, 0, 1)).repadded(padded)
+
+
+def _against_others(x: Node, y: Node, shift: int, width: int) -> Node:
+    """For each vector of `x`, its cosines with `width` of those of `y`."""
+    samples, length = ir.product(x.shape[:-1]), x.shape[-1]
     own, column = [ir.positions((samples, width), axis, FLOAT64) for axis in (0, 1)]
     ahead = own + ir.select(column > 0, column + (shift - 1), 0)
     lap = ir.size_value(samples, FLOAT64)
     wrapped = ahead - ir.floor((ahead + 0.5) / lap) * lap
-    partners = ir.Gather(0, 0)(ir.reshape(y.node, (samples, *y.shape)), ir.cast(wrapped, ir.INT64))
-    cosines = _cosine(ir.reshape(x.node, (samples, 1, *x.shape)), partners)
-    return x.holding(ir.reshape(cosines, (*x.dynamic_shape, width)))
+    partners = ir.Gather(0, 0)(ir.reshape(y, (samples, length)), ir.cast(wrapped, ir.INT64))
+    cosines = _cosine(ir.reshape(x, (samples, 1, length)), partners)
+    return ir.reshape(cosines, (*x.shape[:-1], width))

@@ -36,7 +36,7 @@ class Trainer:
         self, model: Any, criterion: Any, parameter_learners: Any, progress_writers: Any = None
     ) -> None:
         self._model, self._writers = model, as_writers(progress_writers)
-        self._loss, self._metric = _loss_and_metric(criterion)
+        self._loss, self._metric = loss_and_metric(criterion)
         criteria = [x.output for x in (self._loss, self._metric) if x is not None]
         is_list = isinstance(parameter_learners, (list, tuple))
         self._given = tuple(parameter_learners) if is_list else (parameter_learners,)
@@ -164,7 +164,8 @@ class Trainer:
         return updated, {x: wrap(y, True) for x, y in zip(wanted, values, strict=False)}
 
 
-def _loss_and_metric(criterion: Any) -> tuple[Function, Function | None]:
+def loss_and_metric(criterion: Any) -> tuple[Function, Function | None]:
+    """Internal: the two parts of a criterion."""
     parts = list(criterion) if isinstance(criterion, (list, tuple)) else [criterion]
     if len(parts) == 1 and len(flatten_outputs(parts)) > 1:
         parts = flatten_outputs(parts)

@@ -18,6 +18,7 @@ from graphkit.graph.data.arrays import (
 )
 from graphkit.graph.data.device_values import sequences_of, wrap
 from graphkit.graph.data.locks import Lock
+from graphkit.graph.data.native_values import native_value
 from graphkit.graph.data.pausing import (
     Pause,
     StepLock,

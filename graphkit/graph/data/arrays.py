@@ -176,10 +176,12 @@ class Wrapper:
 
     #: An array, or a CSR matrix.
     contents: Any
+    #: What a row of sparse data stands for, if not a vector.
+    _row_shape: tuple[int, ...] | None = None
 
     @property
     def _array(self) -> np.ndarray:
-        return self.contents.toarray() if self.is_sparse else self.contents
+        return self.contents.toarray().reshape(self.shape) if self.is_sparse else self.contents
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._array, dtype)
@@ -191,7 +193,8 @@ class Wrapper:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape, with any batch axis."""
-        return self.contents.shape
+        shape = self.contents.shape
+        return shape if self._row_shape is None else (shape[0], *self._row_shape)
 
     @property
     def dtype(self) -> type:
@@ -253,9 +256,11 @@ class NDArrayView(Wrapper):
                 f"from_csr takes a SciPy sparse matrix, not {type(csr_array).__name__}."
             )
         matrix = csr_array if shape is None else csr_array.reshape(shape[0], math.prod(shape[1:]))
-        return NDArrayView._around(
+        view = NDArrayView._around(
             matrix.tocsr().astype(own_dtype(matrix) or FLOAT32, copy=not borrow)
         )
+        view._row_shape = tuple(shape[1:]) if shape is not None and len(shape) > 2 else None
+        return view
 
     @staticmethod
     def from_dense(
@@ -277,6 +282,8 @@ class NDArrayView(Wrapper):
         borrow: bool = False,
     ) -> NDArrayView:
         """`from_dense` or `from_csr`, whichever suits `data`."""
+        if isinstance(data, NDArrayView) and data.is_sparse:
+            return NDArrayView.from_csr(data.contents, device, read_only, borrow, data.shape)
         data = data.contents if isinstance(data, NDArrayView) else data
         make = NDArrayView.from_csr if is_sparse(data) else NDArrayView.from_dense
         return make(data, device, read_only, borrow)

@@ -28,6 +28,7 @@ class Value(Wrapper):
 
     `batch` is an array, a SciPy sparse matrix, or a list with one of those for each sequence.
     `seq_starts` is False for a sequence that continues the one in its place in the last minibatch.
+    For a padded array it may also be a matrix, like `mask`.
     """
 
     #: In `one_hot`, the index of a row of zeros.
@@ -35,12 +36,14 @@ class Value(Wrapper):
 
     #: How many steps each sequence has, if there are sequences. `contents` then has all steps.
     lengths: np.ndarray | None
-    #: What a row of sparse data stands for, if not a vector.
-    _row_shape: tuple[int, ...] | None = None
 
     def __init__(self, batch: Any, seq_starts: Any = None, device: Any = None) -> None:
         require_device(device)
-        batch = by_position(batch)
+        batch = _unwrapped(by_position(batch))
+        if np.ndim(seq_starts) == 2:
+            mask = np.asarray(seq_starts)
+            batch = [x[is_real] for x, is_real in zip(np.asarray(batch), mask > 0, strict=True)]
+            seq_starts = mask[:, 0] == 2
         is_ragged = isinstance(batch, list) and any(
             is_sparse(item) or np.shape(item) != np.shape(batch[0]) for item in batch
         )
@@ -49,7 +52,8 @@ class Value(Wrapper):
             dtype = next((x for x in dtypes if not is_float(x)), dtypes[0] if dtypes else FLOAT32)
             self.contents, self.lengths = packed(list(batch), None, dtype, "the batch")
         else:
-            self.contents, self.lengths = NDArrayView.from_data(batch).contents, None
+            view = NDArrayView.from_data(batch)
+            self.contents, self.lengths, self._row_shape = view.contents, None, view._row_shape
         self._mark_starts(seq_starts)
 
     @staticmethod
@@ -92,14 +96,19 @@ class Value(Wrapper):
         what, dtype = DataFor(variable), np.dtype(variable.dtype)
         rank = len(variable.shape)
         data, starts = split_starts(data)
-        data = by_position(data)
+        data = _unwrapped(by_position(data))
+        if isinstance(data, NDArrayView) and data._row_shape:
+            data = Value(data)
         is_bare = isinstance(data, (Value, np.ndarray, np.generic))  # in bfloat16, `data` raises
         if not is_bare and isinstance(getattr(data, "data", None), Value):
             data = data.data  # a reader's minibatch. A Value's own `data` would make it dense
         if isinstance(data, Value) and (data.lengths is not None or data.is_sparse):
             rows, lengths = data.contents, data.lengths
             starts = data.starts if starts is None else starts
-            if lengths is None and variable.has_sequence_axis():
+            if lengths is None and variable.has_sequence_axis() and len(data.shape) == rank + 2:
+                lengths = np.full(len(data), data.shape[1])  # each row is a whole sequence
+                rows = rows.reshape(-1, math.prod(data.shape[2:])).tocsr()
+            elif lengths is None and variable.has_sequence_axis():
                 lengths = np.array(rows.shape[:1])
             elif rank > 1 and len(data._row_shape or ()) == 1 and starts is None:
                 # As in CNTK, a list of one sample's indices is a step of one sequence.
@@ -110,7 +119,9 @@ class Value(Wrapper):
         data = data.contents if isinstance(data, Wrapper) else data
         is_list = isinstance(data, (list, tuple)) and len(data) > 0
         if not variable.has_sequence_axis():
-            if is_list and is_sparse(data[0]):
+            if is_list and is_sparse(data[0]) and rank > 1 and min(variable.shape) < 0:
+                data = [as_array(x, dtype, what) for x in data]  # only they show a sample's length
+            elif is_list and is_sparse(data[0]):
                 rows, lengths = packed(data, rank, dtype, what)
                 return Value.from_rows(*_whole_samples(variable, rows, lengths), starts)
             rows = data if is_sparse(data) else as_array(data, dtype, what)
@@ -209,12 +220,23 @@ class Value(Wrapper):
     @property
     def data(self) -> NDArrayView:
         """The elements. Sequences are padded with zeros."""
-        return NDArrayView._around(self.contents if self.lengths is None else self._array)
+        if self.lengths is not None:
+            return NDArrayView._around(self._array)
+        view = NDArrayView._around(self.contents)
+        view._row_shape = self._row_shape
+        return view
 
     @property
     def is_valid(self) -> bool:
         """True: a value is never taken back."""
         return True
+
+
+def _unwrapped(data: Any) -> Any:
+    """A list of sparse views as a list of their matrices."""
+    if isinstance(data, list) and data and isinstance(data[0], NDArrayView) and data[0].is_sparse:
+        return [x.contents if isinstance(x, NDArrayView) else x for x in data]
+    return data
 
 
 def _whole_samples(variable: Any, rows: Any, lengths: Any) -> tuple[Any, Any]:

@@ -248,9 +248,17 @@ class Lowering:
 
     def longest(self, lengths: Node) -> Size:
         """The largest of some lengths as a size. Whatever they need is computed twice."""
+        return self.measured(ir.maximum(ir.reduce("maximum", lengths, range(lengths.rank)), 1))
+
+    @property
+    def can_measure(self) -> bool:
+        """Whether a size may depend on values here. Inside a loop or another body, none may."""
+        return self.step is None and len(self._stored) == 1
+
+    def measured(self, count: Node) -> Size:
+        """An integer as a size. A program of its own computes it first."""
         name = f"measured{len(self.questions)}"
-        largest = ir.reduce("maximum", lengths, range(lengths.rank))
-        self.questions.append(Question(ir.maximum(largest, 1), symbol=name))
+        self.questions.append(Question(count, symbol=name))
         return self._sizes.get(name, ir.symbol(name))
 
     def room_for_turns(self, limit: int) -> Size:

@@ -34,6 +34,7 @@ from graphkit.graph.nodes import (
     Takes,
     Type,
     Variable,
+    behind_blocks,
     sources_of,
     working_dtype,
 )
@@ -119,7 +120,7 @@ class OperationNode(Computation):
         shapes = [type.shape for type in types]
         with suppress(ShapeError):
             found = self._types_from(types, self._agree_on_dtype())
-            if found[0].is_settled:
+            if found[0].has_layout:
                 return found
         shape = None
         known = [type.shape or () for type in types if type.has_shape]
@@ -133,16 +134,28 @@ class OperationNode(Computation):
 
     def _types_from(self, types: list[Type], dtype: np.dtype | None) -> Sequence[Type]:
         if not all(type.has_shape for type in types):
-            return [UNKNOWN] * len(self.outputs)
-        self._dtype, is_final = dtype or FLOAT32, all(x.is_settled for x in types)
+            return [self._partial_type(types)] * len(self.outputs)
+        self._dtype, has_axes = dtype or FLOAT32, all(x.has_layout for x in types)
         stand_ins = self._converted([_stand_in(slot, type) for slot, type in enumerate(types)])
         results = self.run_definition(
             stand_ins, Lowering(Feed([])) if self.operation.takes_context else None
         )
         return [
-            Type(x.shape, self._dtype_of(x, dtype), _declared(x.axes) if is_final else None)
+            Type(x.shape, self._dtype_of(x, dtype), _declared(x.axes) if has_axes else None)
             for x in results
         ]
+
+    def _partial_type(self, types: list[Type]) -> Type:
+        """What is known of the result while an operand has dynamic axes, but no shape yet."""
+        all_axes = [x.axes for x in types if x.axes is not None]
+        if len(all_axes) < len(types) or not (self.delay or self.operation.is_elementwise):
+            return UNKNOWN
+        axes = max(all_axes, key=len)
+        # As in CNTK, a state is taken to have the shape that it starts with, unless that is a number.
+        if self.delay and types[0].shape is None and types[1].has_shape:
+            is_number = ir.product(types[1].shape or ()) == 1 and not types[1].axes
+            return Type(None if is_number else types[1].shape, None, types[0].axes)
+        return Type(None, None, types[0].axes if self.delay else axes)
 
     def _agree_on_dtype(self) -> np.dtype | None:
         """The dtype that it works in, if that is known yet. Numbers that wait for one get it."""
@@ -224,7 +237,8 @@ class OperationNode(Computation):
         settle = self.operation.settle or (self.operation.is_elementwise and settle_by_broadcasting)
         if not settle or None in shapes or all(x.known.has_shape for x in leaves):
             return
-        for leaf, shape in zip(leaves, settle(*shapes, **self.attributes), strict=True):
+        for operand, shape in zip(leaves, settle(*shapes, **self.attributes), strict=True):
+            leaf = behind_blocks(operand)
             if shape == leaf.known.shape or not (isinstance(leaf, Stored) or leaf.is_input):
                 continue
             if not all(isinstance(new, int) or new in leaf.known.shape for new in shape):  # type: ignore[operator]

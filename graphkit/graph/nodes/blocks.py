@@ -1,5 +1,6 @@
 """Blocks, and the search for names in and around them."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from graphkit.graph.nodes.cloning import Cloner
@@ -13,6 +14,8 @@ class Block(GraphNode):
 
     The inputs are the body's parameters and constants, then the arguments.
     """
+
+    only_groups = True
 
     def __init__(
         self,
@@ -96,3 +99,27 @@ def walk(root: GraphNode, depth: int) -> Iterator[GraphNode | Variable]:
             pending += [(variable, remaining) for variable in reversed(item.inputs)]
         if isinstance(item, Block) and remaining:
             pending.append((item.body, remaining - 1))
+
+
+def search(root: GraphNode, depth: int) -> Iterator[GraphNode | Variable]:
+    """`walk`, in CNTK's order and with its count: a block that is entered uses up one of `depth`.
+
+    That holds for the way on to its arguments too. Those, and its inside, wait for their turn.
+    """
+    pending: deque[tuple[GraphNode | Variable, int]] = deque([(root, depth)])
+    seen: set[GraphNode | Variable] = set()
+    while pending:
+        item, remaining = pending.popleft()
+        if isinstance(item, Variable):
+            if item.binding is not None:
+                continue
+            item = item.producer or item
+        if item in seen:
+            continue
+        seen.add(item)
+        yield item
+        if isinstance(item, Block) and remaining:
+            pending += [(actual, remaining - 1) for _, actual in item.arguments]
+            pending.append((item.body, remaining - 1))
+        elif isinstance(item, GraphNode):
+            pending.extendleft((variable, remaining) for variable in reversed(item.inputs))

@@ -22,6 +22,8 @@ from graphkit.graph.nodes.variables import (
 )
 from graphkit.graph.user_lines import user_line
 
+_STORED = ("Parameter", "Constant")
+
 
 class CloneMethod(enum.Enum):
     """What a clone does with parameters and constants."""
@@ -49,6 +51,8 @@ class GraphNode:
     delay = 0
     #: How many of its last inputs are the results of a body, which it lowers itself.
     body_results = 0
+    #: Whether each output is just its one source, as that of a block is.
+    only_groups = False
 
     def __init__(self, inputs: Sequence[Variable], name: str, output_count: int) -> None:
         self.inputs = list(inputs)
@@ -92,6 +96,10 @@ class GraphNode:
     def sources(self, output: Variable) -> Sequence[Variable]:
         """The variables that an output is computed from."""
         return self.inputs
+
+    def passes_gradient(self, output: Variable) -> bool:
+        """Whether an output needs a gradient if one of its sources does."""
+        return True
 
     def replace_inputs(self, inputs: Sequence[Variable]) -> None:
         """Rewire the node in place."""
@@ -153,7 +161,8 @@ class GraphNode:
         for output, type in zip(self.outputs, types, strict=True):
             sources = [source.resolved() for source in self.sources(output)]
             output.known = type
-            output.carries_gradient = any(source.carries_gradient for source in sources)
+            is_reached = any(source.carries_gradient for source in sources)
+            output.carries_gradient = is_reached and self.passes_gradient(output)
             output.is_from_constants = bool(sources) and all(x.is_from_constants for x in sources)
         return before != [(output.known, output.carries_gradient) for output in self.outputs]
 
@@ -208,7 +217,7 @@ def _infer_cycle(owners: dict[Variable, GraphNode]) -> None:
         # What a delay had before the cycle was closed is the best first guess.
         output.known = Type(output.known.shape if node.delay else None, None, None)
     sequences.sort(key=lambda type: type.dtype is None or not ir.is_float(type.dtype))
-    if not all(x.known.is_settled or x.is_parameter or x.is_constant for _, x in outside):
+    if not all(x.known.has_layout or behind_blocks(x).kind in _STORED for _, x in outside):
         return
     if not sequences:
         if batched := [x for node, x in outside if x.known.axes and not node.delay]:
@@ -262,6 +271,13 @@ def sources_of(variable: Variable) -> Sequence[Variable]:
     if variable.binding is not None:
         return [variable.binding]
     return () if variable.producer is None else variable.producer.sources(variable)
+
+
+def behind_blocks(variable: Variable) -> Variable:
+    """The variable that it is, past any blocks that only hand it in or out."""
+    while variable.binding is not None or (variable.producer and variable.producer.only_groups):
+        (variable,) = sources_of(variable)
+    return variable
 
 
 def outer_sources(variable: Variable) -> Sequence[Variable]:

@@ -46,7 +46,7 @@ class Stored(Variable):
         else:
             self.initial = as_array(init, dtype, what)
             if self.initial.ndim or shape is None:
-                if shape is not None and not fits(self.initial.shape, shape):
+                if shape is not None and not _fits_but_for_ones(self.initial.shape, shape):
                     raise ShapeError(f"{what} has shape {self.initial.shape}, but shape={shape}.")
                 shape = self.initial.shape
         self._declare(shape, dtype, (), name)
@@ -118,6 +118,12 @@ def fits(actual: tuple[int, ...], declared: tuple[int, ...]) -> bool:
     return len(actual) == len(declared) and all(b in (a, InferredDimension) for a, b in pairs)
 
 
+def _fits_but_for_ones(actual: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """As in CNTK, an array that differs only by axes of length 1 keeps its own shape."""
+    squeezed = [tuple(n for n in shape if n != 1) for shape in (actual, declared)]
+    return fits(actual, declared) or fits(*squeezed)
+
+
 class Parameter(Stored):
     """A trainable value. `init` is a number, an array or an initializer, and by default 0."""
 
@@ -152,8 +158,9 @@ class Constant(Stored):
         name: str = "",
     ) -> None:
         require_device(device)
-        if value is None:
-            raise ValueError("a Constant needs a value.")
+        if value is None and shape is None:
+            raise ValueError("a Constant needs a value, or a shape to fill with zeros.")
+        value = 0 if value is None else value
         dtype = default_dtype(dtype)
         if not isinstance(value, Initializer):
             value = as_numbers(value, "the value of a Constant")

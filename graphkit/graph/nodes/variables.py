@@ -62,6 +62,11 @@ class Type(NamedTuple):
         return self.shape is not None and InferredDimension not in self.shape
 
     @property
+    def has_layout(self) -> bool:
+        """Whether the shape and the dynamic axes are known, as those of a placeholder can be."""
+        return self.has_shape and self.axes is not None
+
+    @property
     def is_settled(self) -> bool:
         """Whether nothing is left to infer."""
         return self.has_shape and self.dtype is not None and self.axes is not None
@@ -119,6 +124,8 @@ def as_dynamic_axes(axes: Any) -> tuple[Axis, ...] | None:
 
 def default_dtype(dtype: Any = DEFAULT_DTYPE) -> np.dtype:
     """The dtype that the user gave, or that of the `default_options` in force."""
+    if dtype is True or (type(dtype) is int and dtype == 1):  # CNTK's number for float32
+        dtype = np.float32
     return as_dtype(get_default_override(None, dtype=DEFAULT_DTYPE if dtype is None else dtype))
 
 

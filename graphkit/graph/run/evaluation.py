@@ -143,7 +143,7 @@ def backward(
     plan.carried.update(state.carried)
     with running_on(state.device):
         given = dict(zip(seed_inputs, seeds.values(), strict=True))
-        call, arrays = plan.prepare(state.data | given)
+        call, arrays = plan.prepare(state.data | given, state.memory)
     for target, seed in zip(targets, arrays[len(plan.fed) - len(targets) :], strict=False):
         shape, lengths = state.extents[target]
         if seed.shape != shape or lengths != _extent(Value.for_variable(target, seeds[target]))[1]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -68,8 +69,11 @@ class Plan:
         call, arrays = self.prepare(arguments)
         return call(arrays if as_numpy else backends.Request(arrays))
 
-    def prepare(self, arguments: Any) -> tuple[ReadyProgram, list[np.ndarray]]:
-        """Check and convert the data, changing nothing. Data like the last needs neither."""
+    def prepare(self, arguments: Any, memory: Any = None) -> tuple[ReadyProgram, list[np.ndarray]]:
+        """Check and convert the data, changing nothing. Data like the last needs neither.
+
+        `memory` has what user functions gave in the pass that this one replays.
+        """
         if type(arguments) is np.ndarray and len(self.fed) == 1:
             arguments = {self.fed[0]: arguments}
         signature: Any = [backends.in_force()]
@@ -90,8 +94,8 @@ class Plan:
             self._feed = Feeder(self.fed)
         minibatch = self._feed.converted(given)
         if minibatch.continues is not None:
-            return self._resume(given, minibatch.continues)
-        return self._finish(minibatch, signature, given, keys)
+            return self._resume(given, minibatch.continues, memory)
+        return self._finish(minibatch, signature, given, keys, memory)
 
     def _feed_for(self, minibatch: Minibatch) -> Feeder:
         assert self._feed is not None
@@ -105,7 +109,7 @@ class Plan:
         return feed
 
     def _finish(
-        self, minibatch: Minibatch, signature: Any, given: list[Any], keys: list[Any]
+        self, minibatch: Minibatch, signature: Any, given: list[Any], keys: list[Any], memory: Any
     ) -> tuple[ReadyProgram, list[np.ndarray]]:
         feed, ready = self._feed_for(minibatch), self._ready
         groups = self._in_groups(feed) if is_very_ragged(minibatch) else None
@@ -114,12 +118,14 @@ class Plan:
         arrays = feed.laid_out(minibatch)
         sizes = feed.sizes(arrays)
         lowered = self._in_general(feed)
-        count = None
+        count, memory = None, {} if memory is None else memory
         for number in itertools.count():
             lowered, call = self._call(feed, lowered, number, sizes)
             if not (questions := lowered.stages[number].questions):
                 break
-            count = take_answers(questions, call(arrays), sizes)
+            count = take_answers(questions, call(arrays, memory), sizes)
+        if number and memory:  # a user function runs once, however many stages need it
+            call = call.remembering(memory)
         is_direct = number == 0 and len(arrays) == len(given)
         if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
             _remember(ready, signature, (call, keys))
@@ -170,7 +176,7 @@ class Plan:
         return found
 
     def _resume(
-        self, given: list[Any], continues: np.ndarray
+        self, given: list[Any], continues: np.ndarray, memory: Any
     ) -> tuple[ReadyProgram, list[np.ndarray]]:
         """Prepare a twin of this plan, which is also fed what the last minibatch left."""
         assert self._feed is not None
@@ -185,7 +191,7 @@ class Plan:
         twin, rows = self._resuming, np.minimum(np.arange(len(continues)), last)
         given = [*given, continues, *[self.carried[delay][rows] for delay in delays]]
         assert twin._feed is not None
-        return twin._finish(twin._feed.converted(given), None, given, [])
+        return twin._finish(twin._feed.converted(given), None, given, [], memory)
 
     def _resuming_twin(self, delays: list[GraphNode]) -> Plan:
         flags = Variable((), np.float32)
@@ -209,6 +215,11 @@ class Plan:
 
 class Plans(dict[Any, Plan]):
     """The plans of one owner. A copy starts empty, as plans point at the original's parameters."""
+
+    @functools.cached_property
+    def is_sparse(self) -> dict[Variable, bool]:
+        """For each result that they have given, whether the user gets it as a sparse matrix."""
+        return {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plans, ()

@@ -47,6 +47,16 @@ class ReadyProgram(NamedTuple):
         except MemoryError as error:
             raise self.explained(error) from None
 
+    def remembering(self, earlier: dict[Any, Any]) -> "ReadyProgram":
+        """The program for one run, in which user functions find what they left in `earlier`."""
+        callbacks: Any = self.callbacks
+
+        def with_earlier(memory: dict[Any, Any]) -> Sequence[backends.Callback]:
+            memory.update(earlier)
+            return callbacks(memory)
+
+        return self._replace(callbacks=with_earlier)
+
 
 class Stage:
     """One program, and the questions that its outputs answer.

@@ -56,6 +56,7 @@ def AttentionModel(
         scores = to_score(ops.tanh(of_decoder(decoder_hidden_state) + of_encoder(memory)))
         scores = ops.element_select(is_real, scores, float("-inf"))
         weights = ops.softmax(scores, axis, name="attention_weights")
-        return last_factor(ops.reduce_sum(weights * memory, axis, attention_span is not None))
+        mean = last_factor(ops.reduce_sum(weights * memory, axis, attention_span is not None))
+        return ops.alias(mean, name) if name else mean
 
-    return Function(attention, name=name)
+    return Function(attention)

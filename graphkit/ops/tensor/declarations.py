@@ -112,5 +112,4 @@ def constant(
     >>> scaled.eval()
     array([3., 6.], dtype=float32)
     """
-    value = 0 if value is None and shape is not None else value
     return Constant(value, shape, dtype or own_dtype(value), device, name)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
+from graphkit.default_options import default_override_or, get_default_override, get_global_option
 from graphkit.graph.function import Function
 from graphkit.graph.lower import Tensor
 from graphkit.graph.nodes import Takes, require_known
@@ -142,4 +143,20 @@ def subscript(x: Any, key: Any, as_numpy: bool = False) -> Function:
             )
     if as_numpy and sum(np.ndim(item) for item in items) > 1:
         raise TypeError("x.np[...] takes one list at most. To pair up indices, use C.gather_nd.")
+    if get_global_option("align_axis", 0) == 1 and not as_numpy:
+        items = _without_dynamic_axes(x, items)
     return _subscript(x, items, as_numpy)
+
+
+def _without_dynamic_axes(x: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Under the global option "align_axis", the first subscripts are for the dynamic axes."""
+    own = default_override_or(len(x.dynamic_axes))
+    for _ in range(get_default_override(None, axis_offset=own) if x.dynamic_axes else 0):
+        if not items or items[0] is ...:
+            break
+        if not isinstance(items[0], _Range) or items[0] not in (_Range(None), _Range(0, None)):
+            raise ValueError(
+                f'with the option "align_axis", a dynamic axis takes only `:`, not {items[0]!r}.'
+            )
+        items = items[1:]
+    return items

@@ -112,12 +112,16 @@ def assign(ref: Tensor, input: Tensor, *, context: Context) -> Tensor:
     >>> target.value
     array([6.], dtype=float32)
     """
-    if input.axes or (input.shape != ref.shape and ir.product(input.shape) != 1):
+    # A free length, such as that of an unpacked batch, is checked when the data comes.
+    is_alike = input.rank == ref.rank and all(
+        n == m or not isinstance(n, int) for n, m in zip(input.shape, ref.shape, strict=True)
+    )
+    if input.axes or not (is_alike or ir.product(input.shape) == 1):
         raise ShapeError(
             "needs a value of the target's shape, without a batch axis.\n"
             "Reduce over the batch with axis=C.Axis.default_batch_axis()."
         )
-    value = input.node if input.shape == ref.shape else ir.reshape(input.node, ())
+    value = ir.assume_shape(input.node, ref.shape) if is_alike else ir.reshape(input.node, ())
     target = np.dtype(context.node.inputs[0].dtype)
     if not ir.is_float(target) and target != value.dtype:
         raise ShapeError(f"cannot store {value.dtype} in {target}.\nConvert the value with C.cast.")
@@ -136,7 +140,8 @@ def combine(*operands: Any, **kw_name: str) -> Function:
     >>> results[least].item(), results[most].item()
     (4.0, 7.0)
     """
-    return _combine(listed(operands), **kw_name)
+    is_empty_list = len(operands) == 1 and isinstance(operands[0], (list, tuple)) and not operands[0]
+    return _combine([] if is_empty_list else listed(operands), **kw_name)
 
 
 def _combine(operands: Sequence[Any], name: str = "") -> Function:
