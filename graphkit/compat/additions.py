@@ -1,10 +1,7 @@
 """Internal: where each undocumented name of CNTK goes among graphkit's modules and classes."""
 
-import os
 import sys
 from typing import Any
-
-import numpy as np
 
 from graphkit.compat import (
     internal,
@@ -12,6 +9,7 @@ from graphkit.compat import (
     learner_helpers,
     native,
     native_learners,
+    reexports,
     switches,
 )
 from graphkit.eval import evaluator
@@ -35,7 +33,6 @@ def add_all() -> None:
             _add(sys.modules[f"graphkit.{target}"], {x: vars(source)[x] for x in source.__all__})
     graphkit: Any = sys.modules["graphkit"]
     _add(graphkit, {"internal": internal, "utils": internal, "evaluator": evaluator})
-    _add(graphkit, {"np": np, "os": os, "sys": sys})  # scripts get them from a star import
     _add(internal, dict.fromkeys(("sanitize", "swig_helper", "utils"), internal))
     _add(trainer.Trainer, {"_get_loss_metric": staticmethod(trainer.loss_and_metric)})
     _add(
@@ -46,6 +43,7 @@ def add_all() -> None:
             "ignored_minibatch_size": IGNORE,
         },
     )
+    reexports.add_all()
     graphkit.__version__ = "2.7"  # libraries choose what to call by it
 
 

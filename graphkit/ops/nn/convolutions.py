@@ -40,6 +40,8 @@ def _settle_convolution(
     filters: Shape, x: Shape, reduction_rank: int, sequential: bool, groups: int, **others: Any
 ) -> tuple[Shape, Shape]:
     axis = len(filters) - len(x) - sequential
+    if sequential and axis == 2 and filters[1] in (InferredDimension, 1):  # steps of one channel
+        return ir.with_axis(filters, 1, 1), x
     # Filters that are taken to have no axis of outputs cannot infer their second.
     if reduction_rank and axis != 1 and (axis != 0 or InferredDimension in filters[1:2]):
         raise _wrong_rank(len(filters) - 2 - sequential)
@@ -89,6 +91,8 @@ def convolution(
     >>> C.convolution(difference, signal, auto_padding=[False]).eval()
     array([[3., 5., 7.]], dtype=float32)
     """
+    if sequential and reduction_rank and convolution_map.rank == operand.rank + 3:
+        operand = operand.with_rank(operand.rank + 1)  # the window takes all axes of a step
     x = _with_channels(operand, reduction_rank)
     rank = x.rank - 1 + sequential
     if sequential and convolution_map.axes:

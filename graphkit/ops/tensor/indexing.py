@@ -156,8 +156,8 @@ def gather_nd(reference: Tensor, indices: Indices) -> Tensor:
 def one_hot(x: Indices, num_classes: int, sparse_output: bool = False, axis: Any = -1) -> Tensor:
     """A new axis of length `num_classes` at `axis`, with 1 at each index and 0 elsewhere.
 
-    An index that is negative or too large gives all zeros. Whatever `sparse_output` says, a
-    product with the result looks rows up, and `eval` returns it dense.
+    An index that is negative or too large gives all zeros. A product with the result looks
+    rows up. With `sparse_output`, `eval` gives a result of two axes as a CSR matrix.
 
     >>> C.one_hot([2, 0], 3).eval()
     array([[0., 0., 1.],
@@ -180,7 +180,10 @@ def one_hot(x: Indices, num_classes: int, sparse_output: bool = False, axis: Any
 
 @operation("EyeLikeOp/eye_like", takes=Takes.ANYTHING)
 def eye_like(x: Tensor, sparse_output: bool = True) -> Tensor:
-    """Ones on the diagonal of a matrix like `x`, counting a batch axis. It is dense either way."""
+    """Ones on the diagonal of a matrix like `x`, counting a batch axis.
+
+    With `sparse_output`, `eval` gives a CSR matrix.
+    """
     if x.node.rank != 2:
         raise ShapeError("needs an operand with exactly two axes, counting any batch axis.")
     rows, columns = [ir.positions(x.node.shape, axis, ir.INT64) for axis in (0, 1)]
