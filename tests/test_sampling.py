@@ -9,7 +9,7 @@ SHARES = WEIGHTS / 10
 
 
 def test_draws_with_duplicates_follow_the_weights(backend):
-    rows = C.random_sample(WEIGHTS, 20_000, True, seed=1).eval()
+    rows = C.random_sample(WEIGHTS, 20_000, True, seed=1).eval().toarray()
     assert rows.shape == (20_000, 5)
     assert_array_equal(np.sort(rows), np.broadcast_to([0, 0, 0, 0, 1], rows.shape))
     assert_allclose(rows.mean(0), SHARES, rtol=0.08)
@@ -17,7 +17,7 @@ def test_draws_with_duplicates_follow_the_weights(backend):
 
 def test_draws_without_duplicates_follow_the_remaining_weights(backend):
     sample = C.random_sample(WEIGHTS, 2, False, seed=1)
-    draws = np.array([sample.eval() for _ in range(1500)])
+    draws = np.array([sample.eval().toarray() for _ in range(1500)])
     assert draws.sum(1).max() == 1
     odds = SHARES / (1 - SHARES)
     assert_allclose(draws.mean(0), [SHARES, SHARES * (odds.sum() - odds)], atol=0.04)
@@ -29,7 +29,7 @@ def test_the_seed_decides_the_series_on_every_backend(allow_duplicates):
     def series(backend, seed):
         with C.debugging.use_backend(backend):
             sample = C.random_sample(WEIGHTS, 2, allow_duplicates, seed)
-            return np.array([sample.eval() for _ in range(10)])
+            return np.array([sample.eval().toarray() for _ in range(10)])
 
     assert_array_equal(series("cpu", 1), series("reference", 1))
     assert (series("cpu", 1) != series("cpu", 2)).any()

@@ -69,7 +69,7 @@ def data_type_to_dtype(data_type: int) -> type:
 def get_data_type(*args: Any) -> type:
     """The widest float dtype of the variables or, without any, of the arrays."""
     declared = [as_variable(x).dtype for x in args if is_symbolic(x)]
-    found = [x for x in declared if x] or [dtype for x in args if (dtype := own_dtype(x))]
+    found: list[Any] = [*filter(None, declared)] or [*filter(None, map(own_dtype, args))]
     return np.result_type(*found or [np.float32]).type
 
 

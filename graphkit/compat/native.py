@@ -1,4 +1,4 @@
-"""Internal: the classes and constants of `cntk_py`. They are graphkit's own, so isinstance works."""
+"""Internal: the classes and constants of `cntk_py`. The classes are graphkit's own."""
 
 import enum
 from typing import Any

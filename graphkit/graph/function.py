@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from graphkit.device import running_on
@@ -30,6 +30,7 @@ from graphkit.graph.nodes import (
     captured_results,
     clone_graph,
     declared_input,
+    find_one,
     flatten_outputs,
     is_symbolic,
     leaves_under,
@@ -39,7 +40,6 @@ from graphkit.graph.nodes import (
     search,
     serial_numbers,
     trace,
-    walk,
 )
 from graphkit.graph.operators import Operators
 from graphkit.graph.run import Plans, evaluation
@@ -253,11 +253,15 @@ class Function(Operators, Fitting, Saving):
 
         On each way from the root, the first `depth` blocks are entered; with -1, all are.
         """
-        return _called(name, search(self.root_node, depth))
+        found = [item for item in search(self.root_node, depth) if item.name == name]
+        return [item.handle if isinstance(item, GraphNode) else item for item in found]
 
     def find_by_name(self, name: str, depth: int = 0) -> Any:
-        """The one node or leaf called `name`, or None."""
-        return _only(name, self.find_all_with_name(name, depth))
+        """The one node or leaf called `name`, or None.
+
+        If `find_all_with_name` has none, it looks in every block that is nested `depth` deep.
+        """
+        return find_one(self.root_node, depth, "name", name)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
@@ -265,12 +269,9 @@ class Function(Operators, Fitting, Saving):
                 return getattr(self.output, name)
             # A layer's own parameters come before those of the layers under it.
             own = [x for x in self.root_node.inputs if x.name == name and x.producer is None]
-            if isinstance(self.root_node, Block) and len(own) == 1:
-                return own[0]
-            # CNTK's search comes first, and then the inside of every other layer.
-            for items in (search(self.root_node, 1), walk(self.root_node, 1)):
-                if found := _called(name, items):
-                    return _only(name, found)
+            is_block = isinstance(self.root_node, Block) and len(own) == 1
+            if (found := own[0] if is_block else self.find_by_name(name, depth=1)) is not None:
+                return found
         raise AttributeError(
             f"the function has no attribute {name!r}, and nothing in it has that name."
         )
@@ -423,7 +424,9 @@ class Function(Operators, Fitting, Saving):
             results = self._wrapped(wanted, plan.run(arguments, as_numpy), as_numpy)
         if len(wanted) != 1:
             return results
-        if outputs is None and not (wanted[0].has_sequence_axis() or self._plans.is_sparse[wanted[0]]):
+        if outputs is None and not (
+            wanted[0].has_sequence_axis() or self._plans.is_sparse[wanted[0]]
+        ):
             self._plans[None] = plan  # the shortest path, for policies that act on one sample
         return results[wanted[0]]
 
@@ -526,16 +529,6 @@ def traced_function(
 
 
 upward.function_for_node = functools.partial(as_function, is_composite=False)
-
-
-def _called(name: str, items: Iterable[GraphNode | Variable]) -> list[Any]:
-    return [x.handle if isinstance(x, GraphNode) else x for x in items if x.name == name]
-
-
-def _only(name: str, found: list[Any]) -> Any:
-    if len(found) > 1:
-        raise ValueError(f"{len(found)} things are named {name!r}; use find_all_with_name.")
-    return found[0] if found else None
 
 
 def _as_substitutions(substitutions: Mapping[Any, Any]) -> dict[Variable, Variable]:

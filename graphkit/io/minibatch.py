@@ -72,7 +72,9 @@ class MinibatchData:
         return self.data.is_sparse
 
 
-def sequence_data(sequences: Sequences, stream: StreamInformation, sweep_end: bool, continues: bool = False) -> MinibatchData:
+def sequence_data(
+    sequences: Sequences, stream: StreamInformation, sweep_end: bool, continues: bool = False
+) -> MinibatchData:
     """Internal: sequences as a user gets them. They may continue those of the minibatch before."""
     rows, lengths = sequences.rows, sequences.lengths
     starts = np.zeros(len(lengths), bool) if continues else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphkit.files import FileName
 from graphkit.graph.function import Function
-from graphkit.graph.nodes import Combine, GraphNode, Variable, as_variable, search
+from graphkit.graph.nodes import Combine, GraphNode, Variable, as_variable, find_one, search
 from graphkit.logging.drawing import draw
 
 __all__ = [
@@ -21,11 +21,15 @@ __all__ = [
 ]
 
 
-def _walk(root: Any, depth: int) -> Iterator[GraphNode | Variable]:
+def _node_of(root: Any) -> GraphNode:
     if isinstance(root, Function):
-        return search(root.root_node, depth)
+        return root.root_node
     variable = as_variable(root)
-    return search(variable.producer or Combine([variable], ""), depth)
+    return variable.producer or Combine([variable], "")
+
+
+def _walk(root: Any, depth: int) -> Iterator[GraphNode | Variable]:
+    return search(_node_of(root), depth)
 
 
 def depth_first_search(root: Any, visitor: Callable[[Any], Any], depth: int = 0) -> list[Any]:
@@ -52,10 +56,7 @@ def find_by_uid(node: Any, node_uid: str, depth: int = 0) -> Any:
 def _find_one(root: Any, attribute: str, wanted: str, depth: int) -> Any:
     if not isinstance(wanted, str):
         raise ValueError(f"a {attribute} is a string, not {wanted!r}.")
-    found = depth_first_search(root, lambda item: getattr(item, attribute) == wanted, depth)
-    if len(found) > 1:
-        raise ValueError(f"{len(found)} things have the {attribute} {wanted!r}.")
-    return found[0] if found else None
+    return find_one(_node_of(root), depth, attribute, wanted)
 
 
 def get_node_outputs(node: Any, depth: int = 0) -> list[Variable]:

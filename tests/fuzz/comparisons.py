@@ -50,7 +50,9 @@ def check(recipe):
 def evaluate(function, feed, is_training=False):
     """An array for each output. Sequences are padded with zeros."""
     outputs, data = function.outputs, {x: feed[x] for x in function.arguments}
-    values = function.forward(data, outputs, outputs if is_training else None)[1]
+    values = function._with_dense_results().forward(
+        data, outputs, outputs if is_training else None
+    )[1]
     return [_padded(x, values[x]) for x in outputs]
 
 

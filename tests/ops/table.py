@@ -350,8 +350,8 @@ INDEXING = [
     ),
     row("one_hot", one_hot, integers(MATRIX, 0, 4), num_classes=4),
     row("one_hot-axis", lambda x: one_hot(x).T, integers(VECTOR, 0, 4), num_classes=4, axis=0),
-    row("eye_like", lambda x: np.eye(2, 3), MATRIX, batched=WITHOUT_BATCH),
-    row("eye_like-batch", lambda x: np.eye(*x.shape), (4,), whole_batch=True),
+    row("eye_like", lambda x: np.eye(2, 3), MATRIX, batched=WITHOUT_BATCH, sparse_output=False),
+    row("eye_like-batch", lambda x: np.eye(*x.shape), (4,), whole_batch=True, sparse_output=False),
     Case("top_k", lambda x: C.top_k(x, 2)[0], lambda x: -np.sort(-x)[..., :2], CUBE),
     Case(
         "top_k-positions", lambda x: C.top_k(x, 2, 1)[1], lambda x: np.argsort(-x, 1)[:, :2], CUBE

@@ -14,7 +14,7 @@ from graphkit.device import DeviceDescriptor
 from graphkit.graph.data.arrays import NDArrayView, Wrapper
 from graphkit.graph.data.values import Value
 
-_DATA_TYPES = {np.float32: 1, np.float64: 2, np.float16: 4}
+_DATA_TYPES = {"float32": 1, "float64": 2, "float16": 4}
 
 
 class _Shape(tuple[int, ...]):
@@ -76,7 +76,7 @@ class _Native(Wrapper):
 
     def get_data_type(self) -> int:
         """CNTK's number for the dtype, or 0 if it has none."""
-        return _DATA_TYPES.get(self.dtype, 0)
+        return _DATA_TYPES.get(np.dtype(self.dtype).name, 0)
 
 
 class _NativeView(_Native, NDArrayView):

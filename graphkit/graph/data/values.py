@@ -40,7 +40,7 @@ class Value(Wrapper):
     def __init__(self, batch: Any, seq_starts: Any = None, device: Any = None) -> None:
         require_device(device)
         batch = _unwrapped(by_position(batch))
-        if np.ndim(seq_starts) == 2:
+        if seq_starts is not None and np.ndim(seq_starts) == 2:
             mask = np.asarray(seq_starts)
             batch = [x[is_real] for x, is_real in zip(np.asarray(batch), mask > 0, strict=True)]
             seq_starts = mask[:, 0] == 2
@@ -105,9 +105,10 @@ class Value(Wrapper):
         if isinstance(data, Value) and (data.lengths is not None or data.is_sparse):
             rows, lengths = data.contents, data.lengths
             starts = data.starts if starts is None else starts
-            if lengths is None and variable.has_sequence_axis() and len(data.shape) == rank + 2:
-                lengths = np.full(len(data), data.shape[1])  # each row is a whole sequence
-                rows = rows.reshape(-1, math.prod(data.shape[2:])).tocsr()
+            sample = data._row_shape or ()
+            if lengths is None and variable.has_sequence_axis() and len(sample) == rank + 1:
+                lengths, sample = np.full(len(data), sample[0]), sample[1:]  # a row is a sequence
+                rows = rows.reshape(-1, math.prod(sample)).tocsr()
             elif lengths is None and variable.has_sequence_axis():
                 lengths = np.array(rows.shape[:1])
             elif rank > 1 and len(data._row_shape or ()) == 1 and starts is None:
@@ -115,6 +116,8 @@ class Value(Wrapper):
                 are_steps = np.all(lengths == math.prod(variable.shape[:-1]))
                 if are_steps and variable.has_sequence_axis():
                     lengths = np.array(rows.shape[:1])
+            if len(sample) == rank > 1 and min(variable.shape) < 0:  # such an input is dense inside
+                rows = rows.toarray().reshape(rows.shape[0], *sample)
             return Value.from_rows(*_whole_samples(variable, rows, lengths), starts)
         data = data.contents if isinstance(data, Wrapper) else data
         is_list = isinstance(data, (list, tuple)) and len(data) > 0
@@ -212,6 +215,8 @@ class Value(Wrapper):
                 else rows.shape[: len(variable.dynamic_axes)]
             )
             rows = rows.reshape(*lead, *variable.shape)
+        if self.lengths is None and self._row_shape and len(self._row_shape) == 2:
+            return [row.reshape(self._row_shape).tocsr() for row in rows]
         if self.lengths is None:
             return list(rows)
         ends = np.cumsum(self.lengths).tolist()

@@ -71,6 +71,8 @@ class Lowering:
         self.host_functions: list[HostFunction] = []
         #: For each use of a `UserFunction`, whether a gradient may ask for what its calls gave.
         self.python_calls: dict[Any, bool] = {}
+        #: Whether a size is that of such a call's result, so that all stages must share the calls.
+        self.measures_python_calls = False
         self.questions: list[Question] = []
         #: By its symbol, the limit of each loop whose turns may be counted before the program runs.
         #: It is None if nobody will count them, as in an exported file.

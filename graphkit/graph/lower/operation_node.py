@@ -151,7 +151,7 @@ class OperationNode(Computation):
         if len(all_axes) < len(types) or not (self.delay or self.operation.is_elementwise):
             return UNKNOWN
         axes = max(all_axes, key=len)
-        # As in CNTK, a state is taken to have the shape that it starts with, unless that is a number.
+        # As in CNTK, a state is taken to keep its first shape, unless that is one number.
         if self.delay and types[0].shape is None and types[1].has_shape:
             is_number = ir.product(types[1].shape or ()) == 1 and not types[1].axes
             return Type(None if is_number else types[1].shape, None, types[0].axes)
@@ -237,7 +237,10 @@ class OperationNode(Computation):
         settle = self.operation.settle or (self.operation.is_elementwise and settle_by_broadcasting)
         if not settle or None in shapes or all(x.known.has_shape for x in leaves):
             return
-        for operand, shape in zip(leaves, settle(*shapes, **self.attributes), strict=True):
+        options = self.attributes
+        if options.get("infer_input_rank_to_map") == 0:
+            options = options | {"infer_input_rank_to_map": leaves[0].gained_axes}
+        for operand, shape in zip(leaves, settle(*shapes, **options), strict=True):
             leaf = behind_blocks(operand)
             if shape == leaf.known.shape or not (isinstance(leaf, Stored) or leaf.is_input):
                 continue

@@ -1,6 +1,6 @@
 """Internal: what a graph is made of: variables and nodes, their types, and copies of them."""
 
-from graphkit.graph.nodes.blocks import Block, search, walk
+from graphkit.graph.nodes.blocks import Block, find_one, search, walk
 from graphkit.graph.nodes.cloning import Cloner, clone_graph, replace_placeholders
 from graphkit.graph.nodes.cycles import components
 from graphkit.graph.nodes.dtypes import Takes, promoted, working_dtype

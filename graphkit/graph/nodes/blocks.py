@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from graphkit.graph.nodes.cloning import Cloner
 from graphkit.graph.nodes.node import CloneMethod, GraphNode, leaves_under, nodes_under
@@ -123,3 +124,14 @@ def search(root: GraphNode, depth: int) -> Iterator[GraphNode | Variable]:
             pending.append((item.body, remaining - 1))
         elif isinstance(item, GraphNode):
             pending.extendleft((variable, remaining) for variable in reversed(item.inputs))
+
+
+def find_one(root: GraphNode, depth: int, attribute: str, wanted: str) -> Any:
+    """The function or leaf with this "name" or "uid", or None. Beyond `search`, it tries `walk`."""
+    for items in (search(root, depth), walk(root, depth)):
+        found = [item for item in items if getattr(item, attribute) == wanted]
+        if len(found) > 1:
+            raise ValueError(f"{len(found)} things are named {wanted!r}; use find_all_with_name.")
+        if found:
+            return found[0].handle if isinstance(found[0], GraphNode) else found[0]
+    return None

@@ -163,6 +163,8 @@ class GraphNode:
             output.known = type
             is_reached = any(source.carries_gradient for source in sources)
             output.carries_gradient = is_reached and self.passes_gradient(output)
+            if gained := max([source.gained_axes for source in sources], default=0):
+                output.gained_axes = min(gained, _leading_ones(type))
             output.is_from_constants = bool(sources) and all(x.is_from_constants for x in sources)
         return before != [(output.known, output.carries_gradient) for output in self.outputs]
 
@@ -234,9 +236,27 @@ def _infer_cycle(owners: dict[Variable, GraphNode]) -> None:
             break
     for _ in rounds:
         if not [x for x in nodes if x._retype()]:
-            return
+            return _mark_gained_axes(owners, outside)
     with next(node for node in nodes if node.delay).explaining_errors():
         raise ir.ShapeError("is in a loop whose state changes shape with each step.")
+
+
+def _mark_gained_axes(cycle: Iterable[Variable], outside: list[tuple[GraphNode, Variable]]) -> None:
+    """Axes are gained if neither the steps nor the initial states have them, but a window does."""
+    own, most = 1, 0
+    for node, x in outside:
+        rank, dynamic = len(x.known.shape or ()), len(x.known.axes or ())
+        own = max(own, rank - x.gained_axes) if node.delay or dynamic > 1 else own
+        most = max(most, rank) if dynamic else most
+    for x in cycle:
+        if (rank := len(x.known.shape or ())) <= most:
+            x.gained_axes = max(min(rank - own, _leading_ones(x.known)), 0)
+
+
+def _leading_ones(type: Type) -> int:
+    """The last axis does not count."""
+    before_last = (type.shape or ())[:-1]
+    return next((k for k, length in enumerate(before_last) if length != 1), len(before_last))
 
 
 def _operands_of(variable: Variable) -> list[Variable]:

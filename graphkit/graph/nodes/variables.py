@@ -149,6 +149,9 @@ class Edge:
     is_open_argument = False
     #: Whether an index is computed from it, so that its whole numbers must not be rounded.
     is_index = False
+    #: How many first axes of length 1 it has only because a loop's state gained them from a window
+    #: of steps. CNTK infers the weights of later layers before it knows of those.
+    gained_axes = 0
     #: Set for a number written among operands of unknown dtype, which keeps all its digits.
     awaits_dtype = False
     #: For integers written in a formula, those integers. Among other integers they stay such.

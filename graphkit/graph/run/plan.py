@@ -118,13 +118,15 @@ class Plan:
         arrays = feed.laid_out(minibatch)
         sizes = feed.sizes(arrays)
         lowered = self._in_general(feed)
-        count, memory = None, {} if memory is None else memory
+        count = None
+        if memory is None and lowered.measures_python_calls:
+            memory = {}
         for number in itertools.count():
             lowered, call = self._call(feed, lowered, number, sizes)
             if not (questions := lowered.stages[number].questions):
                 break
             count = take_answers(questions, call(arrays, memory), sizes)
-        if number and memory:  # a user function runs once, however many stages need it
+        if number and memory:  # what was measured is what the last stage must get
             call = call.remembering(memory)
         is_direct = number == 0 and len(arrays) == len(given)
         if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):

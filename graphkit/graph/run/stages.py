@@ -123,6 +123,7 @@ class Stages:
     ) -> None:
         self._residents, self._functions = list(lowering.residents), lowering.host_functions
         self._sample_count = lowering.sample_count
+        self.measures_python_calls = lowering.measures_python_calls
         self._writing = StepLock(() if is_detached else lowering.written)
         self._shapes = lowering.shapes | {x: y.node.shape for x, y in lowering.tensors.items()}
         ragged = {k: x for k, x in enumerate(results) if isinstance(x, Tensor) and x.is_sequence}

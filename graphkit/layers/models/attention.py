@@ -29,7 +29,7 @@ def AttentionModel(
 
     The weights, named `attention_weights`, are the softmax of `tanh(e @ W1 + d @ W2) @ v`. With
     `attention_span`, only so many last steps count (first, with `go_backwards`), and they lie along
-    the static `attention_axis`.
+    the static `attention_axis`, which the result keeps with length 1.
     """
     init = get_default_override(AttentionModel, init=init)
     is_backwards = get_default_override(AttentionModel, go_backwards=go_backwards)

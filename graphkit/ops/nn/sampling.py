@@ -92,7 +92,7 @@ def random_sample(
     *,
     context: Context,
 ) -> Tensor:
-    """A dense (num_samples, classes) matrix of one-hot rows, drawn anew on every run."""
+    """A (num_samples, classes) matrix of one-hot rows, new on every run. `eval` gives it as CSR."""
     source = sampler(weights, context.node.inputs[0], num_samples, allow_duplicates)
     drawn = ir.expand_dims(source.draw(context, seed), 1)
     is_drawn = ir.equal(drawn, ir.Iota(source.classes, INT64)())

@@ -140,7 +140,9 @@ def combine(*operands: Any, **kw_name: str) -> Function:
     >>> results[least].item(), results[most].item()
     (4.0, 7.0)
     """
-    is_empty_list = len(operands) == 1 and isinstance(operands[0], (list, tuple)) and not operands[0]
+    is_empty_list = (
+        len(operands) == 1 and isinstance(operands[0], (list, tuple)) and not operands[0]
+    )
     return _combine([] if is_empty_list else listed(operands), **kw_name)
 
 
