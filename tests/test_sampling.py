@@ -61,7 +61,8 @@ def test_inclusion_frequency_without_duplicates_is_near_the_true_one(backend):
 @pytest.mark.parametrize("values", [[1, -1, 3], [0, 0, 0]])
 def test_invalid_weights_that_are_fed_give_nan(op, values, backend):
     weights = C.input_variable(3, dynamic_axes=[])
-    assert np.isnan(op(weights, 2, True).eval({weights: np.float32(values)})).all()
+    result = op(weights, 2, True).eval({weights: np.float32(values)}, as_numpy=False)
+    assert np.isnan(result.asarray()).all()
 
 
 @pytest.mark.parametrize(

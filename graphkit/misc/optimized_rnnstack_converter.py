@@ -36,7 +36,7 @@ def convert_optimized_rnnstack(cudnn_model: Function) -> Function:
         x, weights = stack.inputs
         if not isinstance(weights := weights.resolved(), Stored):
             raise ValueError(f"the weights {weights!r} must be a Parameter or a Constant.")
-        for layer in cells(weights, x.shape[0], **stack.attributes):
+        for layer in cells(weights, x.shape[0], **stack.root_node.attributes):
             outputs = [
                 layers.Recurrence(cell, is_backwards, 0)(x)
                 for is_backwards, cell in zip((False, True), layer, strict=False)
