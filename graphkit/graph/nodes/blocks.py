@@ -1,6 +1,8 @@
 """Blocks, and the search for names in and around them."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from graphkit.graph.nodes.cloning import Cloner
 from graphkit.graph.nodes.node import CloneMethod, GraphNode, leaves_under, nodes_under
@@ -13,6 +15,8 @@ class Block(GraphNode):
 
     The inputs are the body's parameters and constants, then the arguments.
     """
+
+    only_groups = True
 
     def __init__(
         self,
@@ -96,3 +100,38 @@ def walk(root: GraphNode, depth: int) -> Iterator[GraphNode | Variable]:
             pending += [(variable, remaining) for variable in reversed(item.inputs)]
         if isinstance(item, Block) and remaining:
             pending.append((item.body, remaining - 1))
+
+
+def search(root: GraphNode, depth: int) -> Iterator[GraphNode | Variable]:
+    """`walk`, in CNTK's order and with its count: a block that is entered uses up one of `depth`.
+
+    That holds for the way on to its arguments too. Those, and its inside, wait for their turn.
+    """
+    pending: deque[tuple[GraphNode | Variable, int]] = deque([(root, depth)])
+    seen: set[GraphNode | Variable] = set()
+    while pending:
+        item, remaining = pending.popleft()
+        if isinstance(item, Variable):
+            if item.binding is not None:
+                continue
+            item = item.producer or item
+        if item in seen:
+            continue
+        seen.add(item)
+        yield item
+        if isinstance(item, Block) and remaining:
+            pending += [(actual, remaining - 1) for _, actual in item.arguments]
+            pending.append((item.body, remaining - 1))
+        elif isinstance(item, GraphNode):
+            pending.extendleft((variable, remaining) for variable in reversed(item.inputs))
+
+
+def find_one(root: GraphNode, depth: int, attribute: str, wanted: str) -> Any:
+    """The function or leaf with this "name" or "uid", or None. Beyond `search`, it tries `walk`."""
+    for items in (search(root, depth), walk(root, depth)):
+        found = [item for item in items if getattr(item, attribute) == wanted]
+        if len(found) > 1:
+            raise ValueError(f"{len(found)} things are named {wanted!r}; use find_all_with_name.")
+        if found:
+            return found[0].handle if isinstance(found[0], GraphNode) else found[0]
+    return None

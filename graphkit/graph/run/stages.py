@@ -47,6 +47,16 @@ class ReadyProgram(NamedTuple):
         except MemoryError as error:
             raise self.explained(error) from None
 
+    def remembering(self, earlier: dict[Any, Any]) -> "ReadyProgram":
+        """The program for one run, in which user functions find what they left in `earlier`."""
+        callbacks: Any = self.callbacks
+
+        def with_earlier(memory: dict[Any, Any]) -> Sequence[backends.Callback]:
+            memory.update(earlier)
+            return callbacks(memory)
+
+        return self._replace(callbacks=with_earlier)
+
 
 class Stage:
     """One program, and the questions that its outputs answer.
@@ -113,6 +123,7 @@ class Stages:
     ) -> None:
         self._residents, self._functions = list(lowering.residents), lowering.host_functions
         self._sample_count = lowering.sample_count
+        self.measures_python_calls = lowering.measures_python_calls
         self._writing = StepLock(() if is_detached else lowering.written)
         self._shapes = lowering.shapes | {x: y.node.shape for x, y in lowering.tensors.items()}
         ragged = {k: x for k, x in enumerate(results) if isinstance(x, Tensor) and x.is_sequence}
