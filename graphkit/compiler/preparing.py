@@ -39,37 +39,44 @@ def split_off_preparation(schedule: Schedule, fed_count: int) -> Prepared | None
         return None
     barred = {*schedule.inputs, *[x for x, _ in schedule.outputs]}
     while True:  # what is barred may be needed by later steps, which are then barred too
-        sources = _sources_of(steps, weights, barred)
-        rest = [x for x in steps if not sources.keys() >= set(x.writes)]
+        first, rest, sources, unfit = _parted(steps, weights, barred)
         kept = [*dict.fromkeys(x for y in rest for x in y.reads if x in sources and x in written)]
-        unfit = [x for x in kept if _size([x]) > max(_ANY_RESULT, 2 * _size(sources[x]))]
-        unfit += [x for step in rest for x in step.writes if x in sources]
+        unfit += [x for x in kept if _size([x]) > max(_ANY_RESULT, 2 * _size(sources[x]))]
         if not unfit:
             break
         barred.update(unfit)
     if _size(kept) < _WORTH_KEEPING:
         return None
-    first = tuple(x for x in steps if sources.keys() >= set(x.writes))
     used = {x for buffer in kept for x in sources[buffer]}
     return Prepared(
-        Schedule((*residents, *kept), first, ()),
+        Schedule((*residents, *kept), tuple(first), ()),
         Schedule((*schedule.inputs, *kept), tuple(rest), schedule.outputs),
         tuple(kept),
         tuple(x for x in weights if x in used),
     )
 
 
-def _sources_of(
+def _parted(
     steps: Collection[Step], weights: list[Node], barred: set[Node]
-) -> dict[Node, frozenset[Node]]:
-    """For each buffer that is made from weights alone, those weights."""
-    sources = {x: frozenset([x]) for x in weights}
+) -> tuple[list[Step], list[Step], dict[Node, frozenset[Node]], list[Node]]:
+    """The steps that could run ahead, the others, and the weights behind each result of the former.
+
+    Last come the results that forbid this order, as a loop or a `Put` works on them in place.
+    """
+    first, rest, sources = list[Step](), list[Step](), {x: frozenset([x]) for x in weights}
+    used_by_rest, unfit = set[Node](), list[Node]()
     for step in steps:
         is_fixed = step.reads and sources.keys() >= set(step.reads) and _is_static(step)
         if is_fixed and barred.isdisjoint(step.writes):
+            first.append(step)
             own = functools.reduce(frozenset.union, [sources[x] for x in step.reads])
             sources |= {x: own | sources.get(x, own) for x in step.writes}
-    return sources
+            unfit += used_by_rest.intersection(step.writes)
+        else:
+            rest.append(step)
+            used_by_rest.update(step.reads, step.writes)
+            unfit += sources.keys() & step.writes
+    return first, rest, sources, unfit
 
 
 def _is_static(step: Step) -> bool:

@@ -197,3 +197,20 @@ def test_prompts_of_any_length_share_the_program_for_an_empty_cache(rng):
             data = rng.random((1, length, 2), "f")
             assert_array_equal(y.eval({x: data, cache: data[:, :0]})[0], data.max(1))
     assert lower.call_count == 2
+
+
+IN_PLACE = {
+    "loop": lambda table, row: C.scan(lambda x, _: (x / 2 + row, None), table, length=3)[0],
+    "scatter": lambda table, row: C.scatter(table, [3], row),
+    "read first": lambda table, row: table @ C.swapaxes(row) + C.scatter(table, [3], table[:1]),
+}
+
+
+@pytest.mark.parametrize("use", IN_PLACE)
+def test_what_follows_from_weights_may_be_changed_in_place(use, rng):
+    row, w = C.input_variable((1, 200), dynamic_axes=[]), C.parameter((200, 200), C.normal(0.1))
+    y = C.reduce_sum(IN_PLACE[use](w @ w, row), axis=1)
+    for data in rng.normal(size=(2, 1, 200)).astype("f"):
+        with C.debugging.use_backend("reference"):
+            wanted = y.eval({row: data})
+        assert_allclose(y.eval({row: data}), wanted, atol=1e-3)
