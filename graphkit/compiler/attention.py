@@ -19,12 +19,16 @@ from graphkit.ir.sizes import estimate
 
 #: A kernel's vectors run along the queries, and a few rows of each operand must fit into the cache.
 _MIN_QUERIES, MAX_WIDTH = 12, 512
+#: Adding any finite score to a number below this leaves it as it is. So it hides a key.
+FAR_BELOW = -1e30
 
 
 class Attend(Native):
     """The result, and for each query its largest score and 1 over its sum of exponentials."""
 
     results: tuple[TensorType, ...]
+    #: Whether a bias that is `FAR_BELOW` replaces its score, and so hides even NaN or infinity.
+    replaces: bool
     has_parts = True
 
     def infer(self, *inputs: Node) -> TensorType:
@@ -39,6 +43,7 @@ class AttendBack(Attend):
     """
 
     results: tuple[TensorType, ...]
+    replaces: bool
 
 
 class Layout(NamedTuple):
@@ -49,6 +54,7 @@ class Layout(NamedTuple):
     value_width: int
     flags: bool | None
     are_added: bool
+    replaces: bool
 
 
 def layout_of(node: Node) -> tuple[Layout, Shape]:
@@ -57,8 +63,10 @@ def layout_of(node: Node) -> tuple[Layout, Shape]:
     stack, own = queries.shape[:-2], flags[0].shape[:-2] if flags else ()
     end = max([axis + 1 for axis, size in enumerate(own) if size != 1], default=0)
     widths = estimate(keys.shape[-1]), estimate(values.shape[-1])
-    kind = (flags[0].shape[-1] != 1, flags[0].dtype != BOOL) if flags else (None, False)
-    layout = Layout(queries.dtype, *widths, *kind)
+    varies, are_added = (
+        (flags[0].shape[-1] != 1, flags[0].dtype != BOOL) if flags else (None, False)
+    )
+    layout = Layout(queries.dtype, *widths, varies, are_added, node.op.replaces)
     counts = stack, queries.shape[-2:-1], keys.shape[-2:-1], stack[end:], own
     return layout, tuple(map(ir.product, counts))
 
@@ -73,7 +81,7 @@ def tile_by_tile(node: Node) -> Node | None:
     operands, (result, *statistics) = attended(queries, keys, values, masks)
     if isinstance(node.op, ir.Attention):
         return result
-    grad, back = node.inputs[0], AttendBack((queries.type, keys.type, values.type))
+    grad, back = node.inputs[0], AttendBack((queries.type, keys.type, values.type), False)
     mean = ir.reduce_sum(grad * result, [grad.rank - 1])
     return ir.results_of(back(grad, *statistics, mean, *operands))[node.op.operand]
 
@@ -88,13 +96,13 @@ def suits_tiles(queries: Node, keys: Node, values: Node) -> bool:
 
 
 def attended(
-    queries: Node, keys: Node, values: Node, masks: Sequence[Node]
+    queries: Node, keys: Node, values: Node, masks: Sequence[Node], replaces: bool = False
 ) -> tuple[tuple[Node, ...], list[Node]]:
     """The operands of an `Attend`, and its results. The masks may instead be one bias."""
     operands = queries, keys, values, *_limits_and_flags(queries, keys, masks)
     column = TensorType((*queries.shape[:-1], 1), values.dtype)
     types = ir.Attention().infer(*operands), column, column
-    return operands, ir.results_of(Attend(types)(*operands))
+    return operands, ir.results_of(Attend(types, replaces)(*operands))
 
 
 def _limits_and_flags(queries: Node, keys: Node, masks: Sequence[Node]) -> list[Node]:

@@ -38,11 +38,11 @@ class NarrowAttend(Native):
         if self.is_back:
             (result, logarithm, grad), ones = others, ir.full(column.shape, 1, FLOAT32)
             mean = ir.reduce_sum(grad * result, [grad.rank - 1])
-            back = AttendBack((queries.type, keys.type, values.type))
+            back = AttendBack((queries.type, keys.type, values.type), False)
             found = ir.results_of(back(grad, logarithm, ones, mean, *operands))
         else:
             result, largest, share = ir.results_of(
-                Attend((queries.type, column, column))(*operands)
+                Attend((queries.type, column, column), False)(*operands)
             )
             found = [result, largest - ir.log(share)]
         return [ir.cast(x, kind.dtype) for x, kind in zip(found, self.results, strict=True)]

@@ -4,12 +4,9 @@ import math
 from collections import Counter
 
 from graphkit import ir
-from graphkit.compiler.attention import attended, suits_tiles
+from graphkit.compiler.attention import FAR_BELOW, attended, suits_tiles
 from graphkit.ir import Node
 from graphkit.ir.sizes import estimate, symbols_of
-
-#: Adding any score to a number below this leaves it as it is. So a mask of it can be added.
-_FAR_BELOW = -1e30
 
 
 class _Chain:
@@ -50,12 +47,12 @@ def as_attention(product: Node, uses: Counter[Node]) -> Node | None:
     if chain.node.op != ir.Softmax((chain.node.rank - 1,)):
         return None
     chain.move_to(chain.node.inputs[0])
-    biases, scale = [], ir.literal(1, product.dtype)
+    maskings, scale = [], ir.literal(1, product.dtype)
     while chain.function in ("add", "select"):
-        if (found := _scores_and_bias(chain.node)) is None:
+        if (place := _place_of_scores(chain.node)) is None:
             return None
-        chain.move_to(found[0])
-        biases.append(found[1])
+        maskings.append((chain.node, place))
+        chain.move_to(chain.node.inputs[place])
     while chain.function in ("multiply", "divide") and chain.node.inputs[1].size == 1:
         scores, factor = chain.node.inputs
         scale = chain.node.op(scale, ir.reshape(factor, ()))
@@ -66,10 +63,14 @@ def as_attention(product: Node, uses: Counter[Node]) -> Node | None:
     values = ir.assume_shape(values, (*keys.shape[:-1], values.shape[-1]))
     if _has_cache(queries, keys) or not suits_tiles(queries, keys, values):
         return None
-    biases = [_restated(x, scores.shape) for x in biases]
     queries = queries * (scale * math.sqrt(estimate(keys.shape[-1])))
-    masks = [sum(biases[1:], biases[0])] if biases else []
-    _, (result, _, share) = attended(queries, keys, values, masks)
+    bias = ir.literal(0, product.dtype)  # what the maskings make of scores of 0
+    for node, place in reversed(maskings):
+        bias = node.op(
+            *[bias if k == place else _restated(x, scores.shape) for k, x in enumerate(node.inputs)]
+        )
+    replaces = any(node.op.name == "select" for node, _ in maskings)
+    _, (result, _, share) = attended(queries, keys, values, [bias] if maskings else [], replaces)
     # For a query that sees no key, the kernel gives 0 where a softmax gives NaN.
     result = ir.select(share > 0, result, 0 if drops_nan else math.nan)
     return ir.assume_shape(result, product.shape)
@@ -92,14 +93,11 @@ def _replaces_nan_by_0(node: Node) -> bool:
     return flags is ir.is_nan(weights) and _number_in(fill) == 0
 
 
-def _scores_and_bias(node: Node) -> tuple[Node, Node] | None:
+def _place_of_scores(node: Node) -> int | None:
+    """Which operand they are, if the node adds to them or hides some."""
     if node.op.name == "add":
-        first, second = node.inputs
-        return (first, second) if first.shape == node.shape else (second, first)
-    flags, first, second = node.inputs
-    if _number_in(second) <= _FAR_BELOW:
-        return first, ir.select(flags, 0, second)
-    return (second, ir.select(flags, first, 0)) if _number_in(first) <= _FAR_BELOW else None
+        return 0 if node.inputs[0].shape == node.shape else 1
+    return next((k for k in (1, 2) if _number_in(node.inputs[3 - k]) <= FAR_BELOW), None)
 
 
 def _number_in(node: Node) -> float:

@@ -214,3 +214,27 @@ def test_what_follows_from_weights_may_be_changed_in_place(use, rng):
         with C.debugging.use_backend("reference"):
             wanted = y.eval({row: data})
         assert_allclose(y.eval({row: data}), wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        "once = Where(seen, scores, lowest) masked = Where(seen, once, lowest)",
+        "bias = Mul(mask, lowest) once = Add(scores, bias) masked = Where(seen, once, lowest)",
+    ],
+)
+def test_a_chosen_mask_replaces_whatever_it_hides(hiding, rng):
+    f = imported(
+        f"""(float[20, 8] q, float[8, 20] k, float[20, 8] v, float[20, 20] mask)
+        => (float[20, 8] y) {{
+            scores = MatMul(q, k) seen = Equal(mask, zero) {hiding}
+            weights = Softmax(masked) y = MatMul(weights, v)
+        }}""",
+        zero=np.float32(0),
+        lowest=np.finfo("f").min,
+    )
+    feed = {x.name: rng.normal(size=x.shape).astype("f") for x in f.arguments}
+    feed["mask"][:] = 0
+    feed["mask"][3] = feed["mask"][:, 5] = 1
+    feed["k"][:, 5] = np.nan
+    assert "Attend" in kinds(compared(lambda: [f.eval(feed)]))

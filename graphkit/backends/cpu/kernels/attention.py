@@ -32,7 +32,7 @@ from graphkit.backends.cpu.kernels.small_products import (
     copy_transposed,
     multiply,
 )
-from graphkit.compiler.attention import MAX_WIDTH, AttendBack, Layout, layout_of
+from graphkit.compiler.attention import FAR_BELOW, MAX_WIDTH, AttendBack, Layout, layout_of
 from graphkit.ir import BOOL, INT64, Node
 from graphkit.ir.sizes import evaluate
 
@@ -45,7 +45,8 @@ class _Tiles(Kernel):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        self._dtype, self._width, self._value_width, self._flags, self._are_added = layout
+        self._dtype, self._width, self._value_width, self._flags = layout[:4]
+        self._are_added, self._replaces = layout.are_added, layout.replaces
 
     def _begin(self, code: Code, words: Iterator[Number], scratch: Number) -> None:
         self._code, self._lanes = code, code.machine.lanes(self._dtype)
@@ -94,7 +95,8 @@ class _Tiles(Kernel):
     def _masked(self, score: Number, key: Number, query: Number, flags: Sequence[Number]) -> Number:
         is_seen = (self._limits + query).load(self._lanes) > key.to(self._limits.dtype)
         if self._are_added:
-            score += self._flags_at(flags[0].pointer(self._dtype), key, query)
+            bias = self._flags_at(flags[0].pointer(self._dtype), key, query)
+            score = ((bias <= FAR_BELOW).select(0, score) if self._replaces else score) + bias
         elif flags:
             is_seen &= self._flags_at(flags[0].pointer(BOOL), key, query)
         return is_seen.select(score, -math.inf)

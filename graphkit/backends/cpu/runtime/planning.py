@@ -1,7 +1,7 @@
 """From the steps of a schedule to launches, for known sizes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphkit import ir
 from graphkit.backends.cpu.codegen.code import Inside, Launch
@@ -14,7 +14,7 @@ from graphkit.backends.cpu.kernels.running_sum import running_sum_launches
 from graphkit.backends.cpu.kernels.tile_maps import tile_map_launches
 from graphkit.backends.cpu.kernels.top import Top
 from graphkit.backends.cpu.runtime.host_calls import host_launches
-from graphkit.backends.cpu.runtime.loops import LoopPlanner, Planner
+from graphkit.backends.cpu.runtime.loops import LoopPlanner, Planner, Sizes
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.compiler.attention import Attend, AttendBack
 from graphkit.compiler.nest import Nest, without_starts
@@ -26,12 +26,17 @@ _fused = functools.lru_cache(maxsize=1024)(Fused)
 _without_starts = functools.lru_cache(maxsize=1024)(without_starts)
 _top = functools.cache(Top)
 
+
+def _pair_launches(node: ir.Node, buffers: Sequence[ir.Node], sizes: Sizes) -> list[Launch]:
+    return pair_launches(node, buffers, sizes, thread_count())
+
+
 #: The ops that have kernels of their own: from a node, its buffers and the sizes to launches.
 WHOLE: dict[type[ir.Op], Callable[..., list[Launch]]] = {
     ir.Put: put_launches,
     ir.Unset: lambda *_: [],
     ir.RunningSum: running_sum_launches,
-    PairProduct: lambda node, buffers, sizes: pair_launches(node, buffers, sizes, thread_count()),
+    PairProduct: _pair_launches,
     ToPlanes: tile_map_launches,
     FromPlanes: tile_map_launches,
     Attend: attention_launches,
