@@ -67,6 +67,12 @@ def _blend(average: Node, value: Node, weight: Node) -> Node:
     return average + weight * (value - average)
 
 
+def root(x: Node) -> Node:
+    """The square root, with slope 0 at 0. A step can so be differentiated where a gradient is 0."""
+    is_zero = ir.equal(x, 0)
+    return ir.select(is_zero, 0, ir.sqrt(ir.select(is_zero, 1, x)))
+
+
 def _normalised(step: Node, multipliers: Node, is_wanted: bool) -> Node:
     return step / ir.reduce_mean(multipliers, range(multipliers.rank)) if is_wanted else step
 
@@ -149,9 +155,9 @@ class FsAdaGrad(Rule):
     def step(self, g: Node, rate: Node, numbers: Nodes, state: Nodes) -> Nodes:
         decay, gain, weight, smoothed_count = numbers
         squares = _blend(state[1], g * g, weight)
-        scale = ir.select(
-            ir.equal(squares, 0), 1, ir.minimum(ir.sqrt(smoothed_count / squares), 10)
-        )
+        # The floor is beyond the cap of 10, so it only keeps the step's own derivative finite.
+        ratio = smoothed_count / ir.maximum(squares, smoothed_count / 200)
+        scale = ir.select(ir.equal(squares, 0), 1, ir.minimum(ir.sqrt(ratio), 10))
         mean = decay * state[0] + gain * g * scale
         # As in CNTK, steps without momentum leave nothing behind for later ones that have it.
         return [rate * mean, ir.select(decay > 0, mean, state[0]), squares]
@@ -194,7 +200,7 @@ class Adam(Rule):
             spread = size = ir.maximum(state[1] - weight * state[1], ir.absolute(g))
         else:
             spread = _blend(state[1], g * g, weight)
-            size = ir.sqrt(spread)
+            size = root(spread)
         return [rate * correction * mean / (size + epsilon), mean, spread]
 
 

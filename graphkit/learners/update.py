@@ -10,7 +10,7 @@ import numpy as np
 
 from graphkit import ir
 from graphkit.ir import Node
-from graphkit.learners.rules import Nodes, Progress, Rule
+from graphkit.learners.rules import Nodes, Progress, Rule, root
 from graphkit.learners.scalars import Scalar
 from graphkit.learners.schedules import IGNORE, TrainingSchedule, as_schedule
 from graphkit.ops import composites
@@ -113,13 +113,18 @@ class Update(NamedTuple):
         if self.options.gradient_clipping_with_truncation:
             return composites.clip(gradient, -threshold, threshold)
         length = composites.Norm(tuple(range(gradient.rank)))(gradient)
-        return gradient * ir.select(length <= threshold, 1, threshold / length)
+        return gradient * _shrinkage(length, threshold)
+
+
+def _shrinkage(length: Node, limit: Node) -> Node:
+    """The factor that brings a length within a limit. Its slope is 0 there, even at length 0."""
+    is_within = length <= limit
+    return ir.select(is_within, 1, limit / ir.select(is_within, 1, length))
 
 
 def _clipped_together(gradients: Sequence[Node], limit: Node) -> list[Node]:
     # In float64, since the gradients that need clipping may overflow float32 when squared.
     precise = [ir.cast(gradient, ir.FLOAT64) for gradient in gradients]
     squares = [ir.reshape(ir.reduce_sum(x * x, range(x.rank)), ()) for x in precise]
-    length = ir.sqrt(functools.reduce(operator.add, squares))
-    factor = ir.select(length <= limit, 1, limit / length)
+    factor = _shrinkage(root(functools.reduce(operator.add, squares)), limit)
     return [gradient * ir.cast(factor, gradient.dtype) for gradient in gradients]

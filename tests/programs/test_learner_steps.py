@@ -131,3 +131,15 @@ ADAM = C.adamw([W], 0.1)
 def test_a_slip_is_named(misuse, message):
     with pytest.raises((TypeError, ValueError), match=message):
         misuse()
+
+
+@pytest.mark.parametrize("make", [C.adam, C.fsadagrad])
+@pytest.mark.parametrize("slopes", [[1, 0], [0, 0]])
+def test_a_step_has_a_derivative_where_a_gradient_is_0(make, slopes):
+    w, rate = C.parameter(init=F64([1, 2]), dtype=F64), C.parameter((), 0.1, F64)
+    clipping = {"gradient_clipping_threshold_per_sample": 9, "gradient_clipping_global_norm": 9}
+    learner = make([w], 0.1, 0.9, gradient_clipping_with_truncation=False, **clipping)
+    now, state = w, learner.initial_state()
+    for _ in range(2):
+        now, state = learner.step(now, now * F64(slopes), state, learning_rate=rate)
+    C.debugging.check_gradients(C.square(now), {}, [w, rate])
