@@ -1,11 +1,14 @@
 """Changing a few rows costs those rows, and inputs are overwritten only when that is safe."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import graphkit as C
+from graphkit.backends.cpu.runtime import planning
+from graphkit.compiler.nest import Nest
 from tests.compiler.listings import compared, kinds
 
 ROWS = 2**17
@@ -151,3 +154,15 @@ def test_a_loop_reads_a_table_that_was_overwritten_in_place(use, rng):
     }[use]()
     data = rng.normal(size=(4, 3)).astype("f")
     assert "Put" in kinds(compared(lambda: [y.eval(data), y.grad(data)]))
+
+
+def test_a_while_loop_fills_a_table_where_it_lies():
+    def fill(state):
+        row, table = state
+        return row + 1, C.scatter(table, C.reshape(row, 1), np.ones((1, 8), "f"))
+
+    y = C.while_loop(lambda s: s[0] < 5, fill, (0, C.constant(0, (ROWS, 8))), 99)[1]
+    with mock.patch.object(planning, "LoopPlanner", wraps=planning.LoopPlanner) as spy:
+        assert y.eval().sum() == 40
+    nests = [x for x in spy.call_args.args[0].body.steps if isinstance(x.work, Nest)]
+    assert max(buffer.size for step in nests for buffer in step.writes) < ROWS

@@ -275,7 +275,9 @@ def _while_loop(
     again = _is_true(*context.enter([*nexts, *arguments[count:]], slice(count, None), step=turn))
     goes_on = active.node & ir.assume_shape(repeated_along(again, active).node, active.node.shape)
     for state, value in zip(states, nexts, strict=True):
-        loop.update(state.node, _chosen(active.node, value.node, state.node))
+        # With one condition for all, every turn counts, and a scatter can work in place.
+        kept = _chosen(active.node, value.node, state.node) if active.axes else value.node
+        loop.update(state.node, kept)
     loop.update(active.node, goes_on)
     loop.update(turn, turn + 1)
     loop.update(loop.stop, ir.select(_any(goes_on), loop.stop, turn + 1))
