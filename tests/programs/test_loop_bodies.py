@@ -223,3 +223,10 @@ def test_a_dict_state_is_matched_by_its_keys():
     final = C.while_loop(lambda s: s["a"] < 3, step, {"a": 0, "b": [C.constant([1, 2]), None]}, 9)
     found = C.nested.evaluate(C.cond(1, lambda s: s, step, final))
     assert (found["a"], found["b"][0].tolist(), found["b"][1]) == (3, [8, 16], None)
+
+
+def test_a_model_in_a_fixed_mode_continues_and_shortens_sequences():
+    x, ones = C.sequence.input_variable(1), np.ones((1, 3, 1), "f")
+    y = C.apply(C.sequence.slice(L.Recurrence(C.plus)(x), 1, 0), [], x, training=False)
+    y.eval((ones, [True]))
+    assert_array_equal(y.eval((ones, [False]))[0], [[5], [6]])

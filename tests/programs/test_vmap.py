@@ -252,3 +252,25 @@ def test_its_work_is_linear_in_the_batch(make, rng):
     (stages,) = next(iter(each._plans.values()))._general.values()
     loops = [x.op for x in stages.stages[0].program.nodes() if isinstance(x.op, C.ir.Scan)]
     assert not any("batch" in str(loop.length) for loop in loops)
+
+
+def test_an_entry_has_no_value_outside():
+    kept = []
+    C.vmap(lambda x: kept.append(x + 1) or x)([1, 2])
+    with pytest.raises(ValueError, match="used outside"):
+        kept[0].eval()
+
+
+def test_as_the_step_of_a_recurrence(rng):
+    x, data = C.sequence.input_variable(2), rng.normal(size=(1, 3, 2)).astype("f")
+    y = L.Recurrence(lambda h, u: C.vmap(C.plus)(h, u), initial_state=C.constant(0, 2))(x)
+    assert_allclose(y.eval(data), data.cumsum(1), atol=1e-6)
+
+
+def test_each_entry_continues_its_own_sequences(rng):
+    x, data = C.sequence.input_variable((2, 3)), rng.normal(size=(2, 6, 2, 3)).astype("f")
+    y = C.vmap(C.vmap(lambda entry: L.Recurrence(C.plus, initial_state=C.constant(0))(entry)))(x)
+    y.eval((data[:, :4], [True, True]))
+    continued, fresh = y.eval((data[:, 4:], [False, True]))
+    assert_allclose(continued, data[0].cumsum(0)[4:], atol=1e-6)
+    assert_allclose(fresh, data[1, 4:].cumsum(0), atol=1e-6)

@@ -50,6 +50,7 @@ class Context(NamedTuple):
         wanted: slice = slice(None),
         step: Node | None = None,
         wrap: Callable[[Node], Node] | None = None,
+        runs_once: bool = False,
     ) -> list[Tensor]:
         """Some results of the node's body. `wrap` is applied to its parameters and constants."""
         if self.stand_ins:
@@ -61,7 +62,7 @@ class Context(NamedTuple):
             reached = ir.postorder(results, lambda x: () if x in given else sources_of(x))
             stored = [x for x in reached if isinstance(x, Stored)]
             given |= {x: Tensor(wrap(self.lowering.stored(x))) for x in stored}
-        return [self.node.converted(x) for x in self.lowering.body(given, results, step)]
+        return [self.node.converted(x) for x in self.lowering.body(given, results, step, runs_once)]
 
     def positions(self, found: Node, length: ir.Size, source: Node | None = None) -> Node:
         """Positions on an axis as floats like the first operand's, or as int64 if those round.

@@ -83,6 +83,8 @@ class Lowering:
         self.sample_count: Size | Node = 1
         #: The current step or entry, while the body of a loop or a `vmap` is being lowered.
         self.step: Node | None = None
+        #: The number of the entry in each `vmap` around it, from the outside in.
+        self.entries: list[Node] = []
         #: The `Statistics` of that body.
         self.statistics: Any = None
         #: For each node with a state, such as `past_value`, what a later minibatch continues from.
@@ -181,9 +183,16 @@ class Lowering:
             self.tensors, self.step = outer
 
     def body(
-        self, arguments: Mapping[Variable, Tensor], results: Sequence[Variable], step: Node | None
+        self,
+        arguments: Mapping[Variable, Tensor],
+        results: Sequence[Variable],
+        step: Node | None,
+        runs_once: bool = False,
     ) -> list[Tensor]:
-        """The `results` of a body, for these values of its arguments."""
+        """The `results` of a body, for these values of its arguments.
+
+        If it `runs_once`, in all or for each entry, a later minibatch can continue its recurrences.
+        """
         asked, carried = len(self.questions), dict(self.carried)
         with self.scope(self._fed | dict(arguments), step):
             self._keep_apart([x for x in self.tensors if x.is_distinct])
@@ -192,9 +201,10 @@ class Lowering:
                 found = [self.tensor(result) for result in results]
             finally:
                 self._stored.pop()
-        if len(self.questions) > asked:
+        if len(self.questions) > asked and not (runs_once and step is None):
             raise ir.ShapeError("has a body that changes or compares the lengths of sequences.")
-        self.carried = carried  # a recurrence in a body starts afresh each time
+        if not runs_once:
+            self.carried = carried  # a recurrence in a loop starts afresh each time
         return found
 
     def result(self, variable: Variable, node: Node | None = None) -> Tensor:
@@ -243,6 +253,8 @@ class Lowering:
         if node not in self.resumed:
             return fresh
         continues, earlier = [self.tensors[variable].node for variable in self.resumed[node]]
+        for number in self.entries:
+            earlier = ir.Gather(1, 0)(earlier, number)
         earlier = ir.assume_shape(earlier, fresh.shape)
         return ir.select(per_step(continues > 0, fresh), earlier, fresh)
 

@@ -32,7 +32,7 @@ def _in_mode(
 ) -> list[Tensor]:
     lowering = context.lowering
     outer, lowering.is_training = lowering.is_training, is_training
-    found = context.enter(operands)
+    found = context.enter(operands, runs_once=True)
     lowering.is_training = outer
     return found
 

@@ -17,6 +17,22 @@ from graphkit.ir.bodies import downstream
 __all__ = ["vmap"]
 
 
+class _NoValue(ir.Composite):
+    """An entry as seen from outside its `vmap`. Only a program that uses it expands it."""
+
+    def infer(self, *inputs: Node) -> ir.TensorType:
+        return ir.TensorType((), inputs[0].dtype)
+
+    def vjp(self, *nodes: Node) -> list[Node]:
+        return [self.expand()]
+
+    def expand(self, *operands: Node) -> Node:
+        raise ValueError(
+            "a value from inside the function of a vmap is used outside it, where it has no entry. "
+            "Return it from that function, and use the result of the vmap."
+        )
+
+
 @operation("Slice/entry", takes=Takes.ANYTHING)
 def _entry(x: Tensor, axis: int) -> Tensor:
     """It gives the body's argument its type, and is never computed."""
@@ -27,7 +43,7 @@ def _entry(x: Tensor, axis: int) -> Tensor:
         )
     along = x.node_axis(axis)
     shape = (*x.node.shape[:along], *x.node.shape[along + 1 :])
-    return x.holding(ir.full(shape, 0, x.node.dtype))
+    return x.holding(ir.broadcast(_NoValue()(x.node), shape))
 
 
 @operation(
@@ -44,17 +60,25 @@ def _vmap(
         raise ShapeError(f"needs one length for the axes that it maps over, not {lengths}.")
     number = ir.hole((), INT64)  # it makes each entry's random draws its own
     entries = [x.holding(ir.hole(y.shape[1:], y.dtype)) for x, y in zip(wholes, nodes, strict=True)]
-    statistics = Statistics(context.lowering)
-    found = context.enter([*entries, *operands[len(entries) : bound]], step=number)
+    lowering = context.lowering
+    statistics, earlier = Statistics(lowering), dict(lowering.carried)
+    lowering.entries.append(number)
+    found = context.enter([*entries, *operands[len(entries) : bound]], step=number, runs_once=True)
+    lowering.entries.pop()
+    carried = {delay: x for delay, x in lowering.carried.items() if earlier.get(delay) is not x}
 
     holes = [number, *[x.node for x in entries]]
-    roots = [*[y.node for y in found], *statistics.values.values()]
+    roots = [*[y.node for y in found], *carried.values(), *statistics.values.values()]
     has_loop = any(isinstance(x.op, ir.Scan) for x in downstream(holes, roots))
-    count = context.lowering.divisible(length) if has_loop else length
+    count = lowering.divisible(length) if has_loop else length
     stacks = [ir.assume_shape(x, (count, *x.shape[1:])) for x in (ir.Iota(length, INT64)(), *nodes)]
     stacks = ir.batched(roots, dict(zip(holes, stacks, strict=True)), count)
-    statistics.close([ir.reshape(ir.reduce_mean(x, [0]), x.shape[1:]) for x in stacks[results:]])
+    updated = stacks[results + len(carried) :]
+    statistics.close([ir.reshape(ir.reduce_mean(x, [0]), x.shape[1:]) for x in updated])
     stacks = [ir.assume_shape(x, (length, *x.shape[1:])) for x in stacks]
+    lowering.carried.update(
+        zip(carried, [ir.move_axis(x, 0, 1) for x in stacks[results:][: len(carried)]], strict=True)
+    )
     return list(map(_placed, found, stacks, out_axes))
 
 
