@@ -79,7 +79,7 @@ class Body:
         self.results: list[Variable] = []
         self._captured: list[Variable] = []
         for variable in self.arguments:
-            variable.is_open_argument = True
+            variable.is_argument = variable.is_open_argument = True
 
     def add(self, results: Sequence[Any]) -> list[Variable]:
         """Record results. Numbers and arrays among them become constants."""

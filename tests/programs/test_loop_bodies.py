@@ -166,6 +166,14 @@ def test_a_value_that_a_step_function_captures_has_its_gradient():
     assert C.gradients(y, w).eval([[[1], [2]]]) == 3
 
 
+def test_a_value_that_leaves_a_loop_by_a_side_effect_is_refused():
+    seen = []
+    C.scan(lambda s, _: (s + 1, seen.extend([s, 2 * s])), 0, length=3)
+    for leaked in seen:
+        with pytest.raises(ValueError, match="inside a loop, a branch or a vmap is used outside"):
+            C.combine(leaked).eval()
+
+
 def descent(w, x, extra=lambda: 0):
     def step(w, _):
         return w - 0.1 * C.gradients(C.square(w * x), w) + extra(), None

@@ -133,6 +133,7 @@ class Lowering:
         def pending(item: Variable) -> Sequence[Variable]:
             return () if item in self.tensors else outer_sources(item)
 
+        self.require_in_scope([variable])
         variable.known_now()  # the first data may have settled lengths that parameters wait for
         for group in components([variable], pending):
             if len(group) > 1:
@@ -142,14 +143,24 @@ class Lowering:
                 self.lower_one(group[0])
         return self.tensors[variable]
 
+    def require_in_scope(self, variables: Iterable[Variable]) -> None:
+        """Outside its body, an argument has a type but no value."""
+        if any(x.is_argument and x not in self._stored[-1] for x in variables):
+            raise ValueError(
+                "a value from inside a loop, a branch or a vmap is used outside it, where it has "
+                "no turn or entry. Return it from that function, and use the result."
+            )
+
     def lower_one(self, variable: Variable) -> None:
         """Record the tensor of a variable whose sources have theirs."""
         if variable in self.tensors:
             return
         siblings = [variable] if variable.producer is None else variable.producer.outputs
         distinct = [x for x in siblings if x.is_distinct and x not in self.tensors]
-        if isinstance(variable.producer, Computation):
-            variable.producer.lower(self)
+        if isinstance(owner := variable.producer, Computation):
+            if owner.op_name != "Argument" and not owner.body_results:
+                self.require_in_scope(map(Variable.resolved, owner.inputs))
+            owner.lower(self)
         elif isinstance(variable, Stored):
             self.tensors[variable], distinct = Tensor(self.stored(variable)), []
         else:  # the way into a block, or out of one
@@ -256,7 +267,7 @@ class Lowering:
             return fresh
         continues, earlier = [self.tensors[variable].node for variable in self.resumed[node]]
         for number in self.entries:
-            earlier = ir.Gather(1, 0)(earlier, number)
+            earlier = ir.Gather(1, 0)(earlier, ir.ToIndex(earlier.shape[1])(number))
         earlier = ir.assume_shape(earlier, fresh.shape)
         return ir.select(per_step(continues > 0, fresh), earlier, fresh)
 

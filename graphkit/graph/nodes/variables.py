@@ -145,8 +145,8 @@ class Edge:
     is_from_constants = False
     #: Whether a derivative is taken for it, so that it must not be merged with an equal value.
     is_distinct = False
-    #: Whether it is an argument of a body that is being traced. A copy would not be one.
-    is_open_argument = False
+    #: Whether it is an argument of a body, and one that is being traced. A copy would not be one.
+    is_argument = is_open_argument = False
     #: Whether an index is computed from it, so that its whole numbers must not be rounded.
     is_index = False
     #: How many first axes of length 1 it has only because a loop's state gained them from a window

@@ -17,22 +17,6 @@ from graphkit.ir.bodies import downstream
 __all__ = ["vmap"]
 
 
-class _NoValue(ir.Composite):
-    """An entry as seen from outside its `vmap`. Only a program that uses it expands it."""
-
-    def infer(self, *inputs: Node) -> ir.TensorType:
-        return ir.TensorType((), inputs[0].dtype)
-
-    def vjp(self, *nodes: Node) -> list[Node]:
-        return [self.expand()]
-
-    def expand(self, *operands: Node) -> Node:
-        raise ValueError(
-            "a value from inside the function of a vmap is used outside it, where it has no entry. "
-            "Return it from that function, and use the result of the vmap."
-        )
-
-
 @operation("Slice/entry", takes=Takes.ANYTHING)
 def _entry(x: Tensor, axis: int) -> Tensor:
     """It gives the body's argument its type, and is never computed."""
@@ -43,7 +27,7 @@ def _entry(x: Tensor, axis: int) -> Tensor:
         )
     along = x.node_axis(axis)
     shape = (*x.node.shape[:along], *x.node.shape[along + 1 :])
-    return x.holding(ir.broadcast(_NoValue()(x.node), shape))
+    return x.holding(ir.full(shape, 0, x.node.dtype))
 
 
 @operation(
