@@ -8,10 +8,11 @@ import onnx
 from onnx.backend import base
 
 from graphkit.graph.function import Function
-from graphkit.onnx.reading.call import NotKnown, Unsupported, array_of
-from graphkit.onnx.reading.interpreter import nodes_in
+from graphkit.onnx.reading.call import NotKnown, Unsupported
+from graphkit.onnx.reading.graphs import nodes_in
 from graphkit.onnx.reading.loading import with_functions_inlined
 from graphkit.onnx.reading.model import to_function
+from graphkit.onnx.reading.tensors import array_of
 
 __all__ = ["Backend", "BackendRep", "prepare", "run_model", "run_node", "supports_device"]
 

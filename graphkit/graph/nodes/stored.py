@@ -33,6 +33,15 @@ from graphkit.ir import ShapeError
 class Stored(Variable):
     """What `Parameter` and `Constant` share. Compiled programs use the value in place."""
 
+    @classmethod
+    def holding(cls, buffer: Buffer, name: str) -> "Stored":
+        """Internal: one whose value is this very buffer, for a loader that has filled it."""
+        variable = cls.__new__(cls)
+        variable._declare(buffer.shape, buffer.dtype, (), name)
+        variable.buffer, variable.initial = buffer, None
+        variable.carries_gradient = cls.kind == "Parameter"
+        return variable
+
     def _hold(self, shape: Any, init: Any, dtype: np.dtype, name: str) -> None:
         what = f"the value of a {self.kind}"
         shape = None if shape is None else as_shape(shape)

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import onnx
 
 from graphkit import ir
 from graphkit.backends.buffer import Buffer
@@ -14,10 +13,9 @@ from graphkit.graph.lower import Lowering, common_size
 from graphkit.ir import Node, ShapeError, Size
 from graphkit.ir.comparisons import Comparisons
 from graphkit.onnx.reading.known import Known
-
-
-class Unsupported(ValueError):
-    """Valid ONNX that graphkit cannot run. The message completes "the node ..."."""
+from graphkit.onnx.reading.standard import protos
+from graphkit.onnx.reading.tensors import Unsupported as Unsupported
+from graphkit.onnx.reading.tensors import dtype_of as dtype_of
 
 
 class NotKnown(Unsupported):
@@ -79,11 +77,11 @@ class Scope(Protocol):
 
     def is_fixed(self, root: Node) -> bool: ...
 
-    def run_if(self, condition: Node, graph: onnx.GraphProto) -> list[Node]: ...
+    def run_if(self, condition: Node, graph: protos.GraphProto) -> list[Node]: ...
 
     def constant(self, array: np.ndarray) -> Node: ...
 
-    def run(self, graph: onnx.GraphProto, inputs: Sequence[Node]) -> list[Node]: ...
+    def run(self, graph: protos.GraphProto, inputs: Sequence[Node]) -> list[Node]: ...
 
     def random_uniform(self, shape: ir.Shape, dtype: np.dtype, seed: float | None) -> Node: ...
 
@@ -95,7 +93,7 @@ class Call(NamedTuple):
     opset: int
     output_count: int
     scope: Scope
-    node: onnx.NodeProto
+    node: protos.NodeProto
 
     def constant(self, value: Any, dtype: np.dtype | None = None) -> Node:
         """An array as a node."""
@@ -162,26 +160,3 @@ def aligned(*nodes: Node) -> list[Node]:
     }
     shapes = [[1 if n == 1 else common[k] for k, n in enumerate(x.shape, -x.rank)] for x in nodes]
     return [ir.stretch(x, tuple(shape)) for x, shape in zip(nodes, shapes, strict=True)]
-
-
-def dtype_of(element_type: int) -> np.dtype:
-    """The dtype for one of ONNX's element types."""
-    names = onnx.TensorProto.DataType
-    name = names.Name(element_type) if element_type in names.values() else str(element_type)
-    if name not in _ELEMENT_TYPES:
-        raise Unsupported(f"has elements of type {name}")
-    return onnx.helper.tensor_dtype_to_np_dtype(element_type)
-
-
-_INTEGERS = [f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
-_ELEMENT_TYPES = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS}
-
-
-def array_of(tensor: onnx.TensorProto) -> np.ndarray:
-    """A tensor's elements."""
-    dtype_of(tensor.data_type)
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:  # loading a file has brought it all in
-        raise ValueError(f"the tensor {tensor.name!r} is in another file; load the model by path")
-    if min(tensor.dims, default=0) < 0:
-        raise ValueError(f"the tensor {tensor.name!r} has a negative length")
-    return np.array(onnx.numpy_helper.to_array(tensor), order="C")

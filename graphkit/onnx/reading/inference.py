@@ -26,6 +26,10 @@ class Outline(NamedTuple):
     #: Its elements for typical sizes, if they vary with the sizes but cannot be written in them.
     guess: np.ndarray | None = None
 
+    def is_same(self, other: Outline) -> bool:
+        """Whether the two are known to agree, without a look at any element."""
+        return self[:2] == other[:2] and self.value is other.value and self.guess is other.guess
+
     def changed(self, change: Callable[[Size], Size]) -> Outline:
         """With `change` applied to each size."""
         value = self.guess if self.value is None else self.value

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import hashlib
 import weakref
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
-from onnx import defs, helper
 
 from graphkit import ir
 from graphkit.backends.buffer import Buffer
@@ -21,11 +20,25 @@ from graphkit.graph.nodes import working_dtype
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, ShapeError
 from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
-from graphkit.onnx.reading.call import RULES, Call, Unsupported, array_of, dtype_of
+from graphkit.onnx.reading.call import RULES, Call, Unsupported, dtype_of
 from graphkit.onnx.reading.gate import Gate
+from graphkit.onnx.reading.graphs import nodes_in
 from graphkit.onnx.reading.known import Known
+from graphkit.onnx.reading.standard import defaults_of, has_schema, protos, schema_of
+from graphkit.onnx.reading.tensors import array_of, element_type_of
 
 _KINDS = {"(float": "f", "(double": "f", "(int": "i", "(uint": "u", "(bool": "b"}
+_ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
+    protos.AttributeProto.FLOAT: lambda x: x.f,
+    protos.AttributeProto.INT: lambda x: x.i,
+    protos.AttributeProto.STRING: lambda x: x.s.decode(),
+    protos.AttributeProto.TENSOR: lambda x: array_of(x.t),
+    protos.AttributeProto.GRAPH: lambda x: x.g,
+    protos.AttributeProto.TYPE_PROTO: lambda x: x.tp,
+    protos.AttributeProto.FLOATS: lambda x: list(x.floats),
+    protos.AttributeProto.INTS: lambda x: list(x.ints),
+    protos.AttributeProto.STRINGS: lambda x: [item.decode() for item in x.strings],
+}
 _known: weakref.WeakKeyDictionary[Lowering, Known] = weakref.WeakKeyDictionary()
 
 
@@ -48,7 +61,7 @@ class Interpreter:
         self.stored: dict[Node, Buffer] = {}
         #: For each of the node's operands, whether it is the same for all data.
         self.operands: dict[Node, bool] = {}
-        self.known = _known.setdefault(lowering, Known(lowering))
+        self.known = _known.get(lowering) or _known.setdefault(lowering, Known(lowering))
         self.is_wanted: Node | None = None
         self._values: ChainMap[str, Node] = ChainMap()
 
@@ -71,9 +84,10 @@ class Interpreter:
         """An array as a node whose value is known."""
         if array.size == 1:
             return ir.full(array.shape, array.item(), array.dtype)
-        key = array.shape, array.dtype, array.tobytes()
-        buffer = self._state.constants.setdefault(key, Buffer(array))
-        node = ir.cast(self.lowering.read(buffer), array.dtype)
+        key = array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._state.constants:
+            self._state.constants[key] = Buffer(array)
+        node = ir.cast(self.lowering.read(self._state.constants[key]), array.dtype)
         self.known.define(node, array)
         return node
 
@@ -94,7 +108,7 @@ class Interpreter:
         leaves = [node for node in ir.postorder([root], sources) if not sources(node)]
         return all(self.operands.get(x, isinstance(x.op, (ir.Input, ir.Literal))) for x in leaves)
 
-    def run_if(self, condition: Node, graph: onnx.GraphProto) -> list[Node]:
+    def run_if(self, condition: Node, graph: protos.GraphProto) -> list[Node]:
         """A branch's outputs. Unless `condition` holds, it raises nothing and adds no gradient."""
         floats = {name: x for name, x in self._values.items() if ir.is_float(x.dtype)}
         gated = {name: Gate()(x, condition) for name, x in floats.items()}
@@ -104,14 +118,14 @@ class Interpreter:
         with self.only_if(condition):
             return self._with(self._values.new_child(gated), self._opset).run(graph, [])
 
-    def run(self, graph: onnx.GraphProto, inputs: Sequence[Node]) -> list[Node]:
+    def run(self, graph: protos.GraphProto, inputs: Sequence[Node]) -> list[Node]:
         """The outputs of a graph, which also sees the names of this scope."""
         values = {x.name: self.constant(array_of(x)) for x in graph.initializer}
         values.update(zip([x.name for x in graph.input], inputs, strict=True))
         inner = self._with(self._values.new_child(values), self._opset)
         return inner._run_nodes(graph.node, [x.name for x in graph.output])
 
-    def _run_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Node]:
+    def _run_nodes(self, nodes: Sequence[protos.NodeProto], outputs: Sequence[str]) -> list[Node]:
         for node in nodes:
             results = self._apply(
                 node, [self._values[name] if name else None for name in node.input]
@@ -121,7 +135,7 @@ class Interpreter:
             self._values.update(zip(node.output, results, strict=False))
         return [self._values[name] for name in outputs]
 
-    def _apply(self, node: onnx.NodeProto, inputs: list[Node | None]) -> Sequence[Node]:
+    def _apply(self, node: protos.NodeProto, inputs: list[Node | None]) -> Sequence[Node]:
         if problem := obstacle(node, self._opset):
             raise Unsupported(f"is defined by {node.op_type}, which {problem}")
         _require_allowed_types(node.op_type, self._opset, inputs)
@@ -138,13 +152,10 @@ class Interpreter:
             return [ir.cast(x, floats[0]) if x.dtype == FLOAT32 else x for x in results]
         return results
 
-    def _through_definition(self, node: onnx.NodeProto, inputs: list[Node | None]) -> list[Node]:
-        schema = defs.get_schema(node.op_type, self._opset)
+    def _through_definition(self, node: protos.NodeProto, inputs: list[Node | None]) -> list[Node]:
+        schema = schema_of(node.op_type, self._opset)
         body = _definition(schema, node, inputs, self._opset)
-        attributes = {
-            name: x.default_value for name, x in schema.attributes.items() if x.default_value.type
-        }
-        attributes |= {x.name: x for x in node.attribute}
+        attributes = defaults_of(schema) | {x.name: x for x in node.attribute}
         given = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
         for inner in nodes_in(body.node):
             inner.input[:] = ["" if x in body.input and x not in given else x for x in inner.input]
@@ -155,15 +166,15 @@ class Interpreter:
         return [next(results) if name else ir.literal(0, FLOAT32) for name in node.output]
 
 
-def obstacle(node: onnx.NodeProto, opset: int) -> str | None:
+def obstacle(node: protos.NodeProto, opset: int) -> str | None:
     """Why a node cannot be run, as far as that shows without its inputs."""
     if node.domain not in ("", "ai.onnx"):
         return f"is from the domain {node.domain!r}"
-    if not defs.has(node.op_type, opset):
+    if not has_schema(node.op_type, opset):
         return f"is not an operator of opset {opset}"
     if node.op_type not in RULES:
-        schema = defs.get_schema(node.op_type, opset)
-        has_definition = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+        schema = schema_of(node.op_type, opset)
+        has_definition = schema.has_function or schema.has_context_dependent_function
         return None if has_definition else "is not implemented"
     if unknown := [x.name for x in node.attribute if x.name not in RULES[node.op_type].attributes]:
         return f"has the attribute {unknown[0]!r}"
@@ -193,7 +204,7 @@ def _kind_of(dtype: np.dtype) -> str:
 def _allowed_kinds(operator: str, opset: int, position: int) -> set[str]:
     """NumPy's letters for them. Exporters often used a type before ONNX allowed it."""
     kinds = set()
-    for schema in (defs.get_schema(operator, opset), defs.get_schema(operator)):
+    for schema in (schema_of(operator, opset), schema_of(operator)):
         for formal in schema.inputs[position : position + 1] or schema.inputs[-1:]:
             kinds |= {k for name, k in _KINDS.items() if any(name in x for x in formal.types)}
             if formal.type_str == "Tind":  # a clone may get its indices from graphkit's own ops
@@ -201,44 +212,34 @@ def _allowed_kinds(operator: str, opset: int, position: int) -> set[str]:
     return kinds
 
 
-def nodes_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those in the graphs that they hold."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from nodes_in(attribute.g.node)
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    if attribute.type == attribute.STRINGS:
-        return [item.decode() for item in value]
-    if attribute.type == attribute.TENSOR:
-        return array_of(value)
-    return value.decode() if attribute.type == attribute.STRING else value
+def _attribute(attribute: protos.AttributeProto) -> Any:
+    if attribute.ref_attr_name or attribute.type not in _ATTRIBUTES:
+        raise ShapeError(f"has no usable value for the attribute {attribute.name!r}.")
+    return _ATTRIBUTES[attribute.type](attribute)
 
 
 def _definition(
-    schema: Any, node: onnx.NodeProto, inputs: list[Node | None], opset: int
-) -> onnx.FunctionProto:
+    schema: Any, node: protos.NodeProto, inputs: list[Node | None], opset: int
+) -> protos.FunctionProto:
     versions = schema.all_function_opset_versions
     version = max([x for x in versions if x <= opset], default=min(versions))
     if version in schema.function_opset_versions:
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        return protos.FunctionProto.FromString(schema.get_function_with_opset_version(version))
     types = [b"" if x is None else _type(x).SerializeToString() for x in inputs]
     build = schema.get_context_dependent_function_with_opset_version
-    body = onnx.FunctionProto.FromString(build(version, node.SerializeToString(), types))
+    body = protos.FunctionProto.FromString(build(version, node.SerializeToString(), types))
     if not body.node:
         raise Unsupported("has inputs or attributes for which ONNX gives no definition")
     return body
 
 
-def _type(node: Node) -> onnx.TypeProto:
-    shape = [size if isinstance(size, int) else str(size) for size in node.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype), shape)
+def _type(node: Node) -> protos.TypeProto:
+    dims = [{"dim_value": n} if isinstance(n, int) else {"dim_param": str(n)} for n in node.shape]
+    tensor: Any = {"elem_type": element_type_of(node.dtype), "shape": {"dim": dims}}
+    return protos.TypeProto(tensor_type=tensor)
 
 
-def _fill_in(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:
+def _fill_in(node: protos.NodeProto, given: dict[str, protos.AttributeProto]) -> None:
     """Replace the attributes that refer to those of the caller."""
     for attribute in [x for x in node.attribute if x.ref_attr_name]:
         if attribute.ref_attr_name in given:

@@ -4,18 +4,34 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from graphkit import ops
 from graphkit.axis import Axis, FreeDimension
+from graphkit.backends.buffer import Buffer
 from graphkit.graph.function import Function, traced_function
 from graphkit.graph.nodes import BATCH_AXIS, Constant, Parameter, Type, Variable, new_variable
 from graphkit.ir import INT64, is_float
 from graphkit.onnx.metadata import Metadata
-from graphkit.onnx.reading.call import NotKnown, Unsupported, array_of, dtype_of
-from graphkit.onnx.reading.interpreter import nodes_in, obstacle
+from graphkit.onnx.reading.call import NotKnown, Unsupported
+from graphkit.onnx.reading.graphs import (
+    cast_node,
+    names_used,
+    needed_nodes,
+    nodes_in,
+    tensor_constant,
+)
+from graphkit.onnx.reading.interpreter import obstacle
 from graphkit.onnx.reading.node import OnnxNode
+from graphkit.onnx.reading.standard import NEWEST_OPSET, protos
+from graphkit.onnx.reading.tensors import (
+    array_of,
+    dtype_of,
+    element_type_of,
+    is_external,
+    size_of,
+    tensor_of,
+)
+from graphkit.onnx.reading.weights import Weights
 from graphkit.onnx.training import Averaging
 from graphkit.ops import sequence
 
@@ -25,16 +41,21 @@ _NOT_TRAINED = {
     **dict.fromkeys(["Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "OneHot"], (1, 2)),
     **dict.fromkeys(["Range", "QuantizeLinear", "DequantizeLinear"], (0, 1, 2)),
 }
-#: A float constant up to this size is part of the node that takes it, as all integers are.
+#: A float constant up to this size is part of the node that takes it.
 _MAX_EMBEDDED = 16
+#: So are integers that might decide a shape. More of them are weights.
+_MAX_EMBEDDED_INTEGER_BYTES = 2**15
 
 
 def to_function(
-    model: onnx.ModelProto, mode: str, fixed: Mapping[str, np.ndarray] | None = None
+    model: protos.ModelProto,
+    mode: str,
+    fixed: Mapping[str, np.ndarray] | None = None,
+    weights: Weights | None = None,
 ) -> Function:
     """The model's graph, in one of the `MODES`. The inputs in `fixed` become constants."""
-    builder = _Builder(model, mode, fixed or {})
-    for node in _needed(model.graph):
+    builder = _Builder(model, mode, fixed or {}, weights)
+    for node in needed_nodes(model.graph):
         builder.add(node)
     builder.raise_problems()
     outputs = [builder.output(declared.name) for declared in builder.declared_outputs]
@@ -44,15 +65,21 @@ def to_function(
 
 
 class _Builder:
-    def __init__(self, model: onnx.ModelProto, mode: str, fixed: Mapping[str, np.ndarray]) -> None:
-        self._mode = mode
+    def __init__(
+        self,
+        model: protos.ModelProto,
+        mode: str,
+        fixed: Mapping[str, np.ndarray],
+        weights: Weights | None,
+    ) -> None:
+        self._mode, self._weights = mode, weights
         graph, self._metadata = model.graph, Metadata.read(model)
         versions = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
-        self._opset = max(versions, default=onnx.defs.onnx_opset_version())
+        self._opset = max(versions, default=NEWEST_OPSET)
         self._problems: dict[str, list[str]] = defaultdict(list)
         self._has_unknown_shape = False
         self._variables: dict[str, Variable] = {}
-        self._embedded = {name: numpy_helper.from_array(x, name) for name, x in fixed.items()}
+        self._embedded = {name: tensor_of(x, name) for name, x in fixed.items()}
         #: The values that are missing because of a problem that has been noted.
         self._lost: set[str] = set()
         self._sequences: dict[str, Variable] = {}
@@ -61,7 +88,7 @@ class _Builder:
         self.declared_outputs = [x for x in graph.output if x.name not in lengths]
         if not self.declared_outputs:
             raise ValueError("the model has no outputs")
-        if self._opset > onnx.defs.onnx_opset_version():
+        if self._opset > NEWEST_OPSET:
             self._problems["is newer than the installed onnx package"].append(
                 f"opset {self._opset}"
             )
@@ -102,20 +129,28 @@ class _Builder:
             kind = NotKnown if self._has_unknown_shape else Unsupported
             raise kind("\n  ".join(["graphkit cannot run all of this ONNX model:", *lines]))
 
-    def _add_tensor(self, name: str, tensor: onnx.TensorProto, is_trained: bool) -> None:
+    def _add_tensor(self, name: str, tensor: protos.TensorProto, is_trained: bool) -> None:
         try:
-            array = array_of(tensor)
+            dtype, size = dtype_of(tensor.data_type), size_of(tensor)
         except Unsupported as error:
             return self._note(str(error), "the tensor", name)
-        if is_float(array.dtype) and is_trained:
-            own_name = (self._metadata.parameters or {}).get(name, name)
-            self._variables[name] = Parameter(init=array, dtype=array.dtype, name=own_name)
-        elif is_float(array.dtype) and (array.size > _MAX_EMBEDDED or name in self._statistics):
-            self._variables[name] = Constant(array, dtype=array.dtype, name=name)
+        weights = self._weights if is_external(tensor) else None
+        if is_float(dtype):
+            is_embedded = not is_trained and size <= _MAX_EMBEDDED and name not in self._statistics
         else:
-            self._embedded[name] = numpy_helper.from_array(array, name)
+            is_embedded = size * dtype.itemsize <= _MAX_EMBEDDED_INTEGER_BYTES
+        if is_embedded:
+            array = weights.buffer(tensor).read() if weights else array_of(tensor)
+            self._embedded[name] = tensor_of(array, name)
+            return
+        buffer = weights.buffer(tensor) if weights else Buffer(array_of(tensor))
+        if is_float(dtype) and is_trained:
+            own_name = (self._metadata.parameters or {}).get(name, name)
+            self._variables[name] = Parameter.holding(buffer, own_name)
+        else:
+            self._variables[name] = Constant.holding(buffer, name)
 
-    def _add_inputs(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
+    def _add_inputs(self, inputs: Sequence[protos.ValueInfoProto]) -> None:
         batch_name = None
         for declared in inputs:
             name, tensor = declared.name, declared.type.tensor_type
@@ -148,15 +183,13 @@ class _Builder:
         lengths = self._metadata.sequences[variable.name][1]
         if self._sequences.setdefault(lengths, variable) is variable:
             counted = sequence.reduce_sum(ops.cast(sequence.is_last(variable) >= 0, np.float64))
-            cast = helper.make_node(
-                "Cast", ["count"], [lengths], to=helper.np_dtype_to_tensor_dtype(INT64)
-            )
+            cast = cast_node("count", lengths, element_type_of(INT64))
             self._variables[lengths] = self._apply(cast, {"count": counted.output}).outputs[0]
         return sequence.unpack(variable, 0, no_mask_output=True).output
 
-    def add(self, node: onnx.NodeProto) -> None:
+    def add(self, node: protos.NodeProto) -> None:
         """Build a node, or note why not."""
-        outputs, names = [name for name in node.output if name], _names_used(node)
+        outputs, names = [name for name in node.output if name], names_used(node)
         for inner in nodes_in([node]):
             if problem := obstacle(inner, self._opset):
                 self._note(problem, inner.op_type)
@@ -167,8 +200,8 @@ class _Builder:
             raise ValueError(
                 f"{node.op_type} takes {missing[0]!r}, which nothing before it computes"
             )
-        if node.op_type == "Constant" and [x.name for x in node.attribute] == ["value"]:
-            return self._add_tensor(outputs[0], node.attribute[0].t, is_trained=False)
+        if tensor := tensor_constant(node):
+            return self._add_tensor(outputs[0], tensor, is_trained=False)
         try:
             applied = self._apply(
                 node, {x: self._variables[x] for x in names if x in self._variables}
@@ -178,11 +211,15 @@ class _Builder:
             return self._note(str(error), f"the {node.op_type} for", *outputs)
         self._variables.update(zip(outputs, applied.outputs, strict=True))
 
-    def _apply(self, node: onnx.NodeProto, operands: Mapping[str, Variable]) -> OnnxNode:
+    def _apply(self, node: protos.NodeProto, operands: Mapping[str, Variable]) -> OnnxNode:
         outputs = [name for name in node.output if name]
-        constants = [self._embedded[name] for name in _names_used(node) if name not in operands]
-        takes, gives = [[onnx.ValueInfoProto(name=x) for x in side] for side in (operands, outputs)]
-        graph = helper.make_graph([node], "", takes, gives, constants)
+        constants = [self._embedded[name] for name in names_used(node) if name not in operands]
+        takes, gives = [
+            [protos.ValueInfoProto(name=x) for x in side] for side in (operands, outputs)
+        ]
+        graph = protos.GraphProto(
+            node=[node], name="", input=takes, output=gives, initializer=constants
+        )
         applied = OnnxNode(graph, self._opset, list(operands.values()), outputs[0], self._mode)
         applied.refresh()
         return applied
@@ -194,9 +231,8 @@ class _Builder:
         variable = self._variables.get(name)
         if variable is None or not isinstance(variable.producer, OnnxNode):
             operands = {} if variable is None else {name: variable}
-            variable = self._apply(helper.make_node("Identity", [name], [name]), operands).outputs[
-                0
-            ]
+            copy = protos.NodeProto(op_type="Identity", input=[name], output=[name])
+            (variable,) = self._apply(copy, operands).outputs
         if name not in self._metadata.sequences:
             return variable
         variable.given_name = variable.producer.name = ""  # type: ignore[union-attr]
@@ -206,26 +242,3 @@ class _Builder:
         counted = ops.cast(self._variables[lengths], variable.dtype)
         self._sequences[lengths] = ops.to_sequence(variable, counted, name=name).output
         return self._sequences[lengths]
-
-
-def _names_used(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and the values from outside that its graphs use."""
-    names = list(node.input)
-    for graph in [attribute.g for attribute in node.attribute]:
-        own = {x.name for x in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [
-            *[x for inner in graph.node for x in _names_used(inner)],
-            *[x.name for x in graph.output],
-        ]
-        names += [name for name in used if name not in own]
-    return [name for name in dict.fromkeys(names) if name]
-
-
-def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    wanted, nodes = {x.name for x in graph.output}, []
-    for node in reversed(graph.node):
-        if not wanted.isdisjoint(node.output):
-            wanted.update(_names_used(node))
-            nodes.append(node)
-    return nodes[::-1]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from graphkit import ir
@@ -25,8 +24,10 @@ from graphkit.graph.nodes import (
 from graphkit.ir import Node, ShapeError
 from graphkit.ir.comparisons import guessed
 from graphkit.onnx.reading.call import MODES, Unsupported
+from graphkit.onnx.reading.graphs import nodes_in
 from graphkit.onnx.reading.inference import Outline, infer
-from graphkit.onnx.reading.interpreter import Interpreter, State, nodes_in
+from graphkit.onnx.reading.interpreter import Interpreter, State
+from graphkit.onnx.reading.standard import protos
 
 
 class OnnxNode(Computation):
@@ -36,7 +37,7 @@ class OnnxNode(Computation):
     """
 
     def __init__(
-        self, graph: onnx.GraphProto, opset: int, inputs: Sequence[Variable], name: str, mode: str
+        self, graph: protos.GraphProto, opset: int, inputs: Sequence[Variable], name: str, mode: str
     ) -> None:
         super().__init__(inputs, name, len(graph.output))
         self.graph, self.opset, self.op_name = graph, opset, graph.node[0].op_type
@@ -45,7 +46,9 @@ class OnnxNode(Computation):
         self.mode = mode
         self._state = State({}, {}, {})
         self._normalizes = any(x.op_type == "BatchNormalization" for x in nodes_in(graph.node))
+        #: Those of its results, and those of the operands that they were inferred from.
         self._outlines: list[Outline] = []
+        self._given: list[Outline] | None = None
         #: Whether its results are the same for all data.
         self._is_fixed = False
         for output, declared in zip(self.outputs, graph.output, strict=True):
@@ -55,7 +58,7 @@ class OnnxNode(Computation):
     def from_entry(entry: Mapping[str, Any], inputs: Sequence[Variable]) -> OnnxNode:
         """The node of a saved model. One that was saved without a mode had that of its file."""
         try:
-            graph = onnx.GraphProto.FromString(entry["graph"])
+            graph = protos.GraphProto.FromString(entry["graph"])
         except DecodeError as error:
             raise ValueError(f"an ONNX node is damaged: {error}") from None
         if (mode := entry.get("mode", "file")) not in MODES:
@@ -94,6 +97,8 @@ class OnnxNode(Computation):
         if method is not CloneMethod.share:
             statistics = {key: Buffer(x.read()) for key, x in statistics.items()}
         twin._state = State({}, {}, statistics)
+        if mode == self.mode and not self._state.streams:  # inferring is what seeds a stream
+            twin._outlines, twin._given = self._outlines, self._given
         return twin
 
     def output_types(self) -> Sequence[Type]:
@@ -103,7 +108,9 @@ class OnnxNode(Computation):
         if any(operand.has_sequence_axis() for operand in operands):
             raise ShapeError("cannot take a sequence.\nPad it first, with C.sequence.unpack.")
         self._is_fixed = all(map(_is_fixed, operands))
-        self._outlines = infer(self._outline_results, [*map(_outline, operands)])
+        given = [*map(_outline, operands)]
+        if self._given is None or not all(map(Outline.is_same, given, self._given)):
+            self._outlines, self._given = infer(self._outline_results, given), given
         has_batch = [[*map(guessed, x.shape[:1])] == [ir.symbol(BATCH)] for x in self._outlines]
         return [
             Type(x.shape[n:], x.dtype, (BATCH_AXIS,) * n)

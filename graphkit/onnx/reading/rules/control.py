@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from onnx import GraphProto
-
 from graphkit import ir
 from graphkit.ir import BOOL, INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, NotKnown, Unsupported, axis_of, rule, same_size
+from graphkit.onnx.reading.standard import protos
 
 #: A loop whose shapes change from turn to turn is unrolled, up to this many turns.
 _MAX_UNROLLED = 256
@@ -32,7 +31,7 @@ def _flag(x: Node) -> Node:
 
 @rule("If", sees_halves=True)
 def _if(
-    call: Call, condition: Node, *, then_branch: GraphProto, else_branch: GraphProto
+    call: Call, condition: Node, *, then_branch: protos.GraphProto, else_branch: protos.GraphProto
 ) -> list[Node]:
     if (known := call.scope.known.value(condition)) is not None:
         return call.scope.run(then_branch if known.item() else else_branch, [])
@@ -61,7 +60,7 @@ def _stepping(call: Call, loop: ir.Loop, varying: Sequence[Node]) -> Iterator[No
 def _scan(
     call: Call,
     *inputs: Node,
-    body: GraphProto,
+    body: protos.GraphProto,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -100,7 +99,7 @@ def _scan(
 
 @rule("Loop", sees_halves=True)
 def _loop(
-    call: Call, limit: Node | None, condition: Node | None, *firsts: Node, body: GraphProto
+    call: Call, limit: Node | None, condition: Node | None, *firsts: Node, body: protos.GraphProto
 ) -> list[Node]:
     goes_on = ir.literal(True, BOOL) if condition is None else _flag(condition)
     questions = call.scope.lowering.questions
@@ -121,7 +120,7 @@ def _rolled(
     goes_on: Node,
     can_stop: bool,
     firsts: Sequence[Node],
-    body: GraphProto,
+    body: protos.GraphProto,
 ) -> list[Node]:
     """One compiled loop, which ends with its limit or its condition."""
     known, lowering = call.scope.known, call.scope.lowering
@@ -169,7 +168,7 @@ def _unrolled(
     goes_on: Node,
     can_stop: bool,
     states: Sequence[Node],
-    body: GraphProto,
+    body: protos.GraphProto,
 ) -> list[Node]:
     most = _MAX_TURNS if limit is None else call.numbers(limit)[0]
     turns: list[list[Node]] = []
