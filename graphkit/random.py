@@ -227,6 +227,19 @@ def bernoulli_like(x: Any, mean: Any = 0.5, seed: int = _AUTOMATIC, name: str = 
     return _drawn_like("bernoulli", x, (mean, 0), seed, name)
 
 
+def drawn_positions(
+    scores: Node, along: int, count: int, draw_like: Callable[[Node], Node]
+) -> tuple[Node, Node]:
+    """Internal: `count` draws from `softmax(scores)`, and the largest score. Both gain an axis."""
+    x = ir.expand_dims(composites.stop_gradient(scores), along)
+    # Shifted, so that large logits do not round the noise away.
+    largest = ir.reduce("maximum", x, [along + 1])
+    shifted = ir.select(ir.equal(x, largest), 0, x - largest)
+    shifted = ir.broadcast(shifted, ir.with_axis(x.shape, along, count))
+    noise = -ir.log(-ir.log(draw_like(shifted)))
+    return composites.first_extreme("maximum", shifted + noise, along + 1), largest
+
+
 @operation("Categorical/categorical", takes=Takes.A_MIX)
 def categorical(
     logits: Tensor,
@@ -245,13 +258,9 @@ def categorical(
         raise ShapeError(f"needs at least one sample, not {num_samples}.")
     along = logits.node_axis(axis)
     scores = logits.node if ir.is_float(logits.node.dtype) else ir.cast(logits.node, ir.FLOAT32)
-    x = ir.expand_dims(composites.stop_gradient(scores), along)
-    # Shifted, so that large logits do not round the noise away.
-    largest = ir.reduce("maximum", x, [along + 1])
-    shifted = ir.select(ir.equal(x, largest), 0, x - largest)
-    shifted = ir.broadcast(shifted, ir.with_axis(x.shape, along, num_samples))
-    noise = -ir.log(-ir.log(draws_like(logits.holding(shifted), seed, context)))
-    winner = composites.first_extreme("maximum", shifted + noise, along + 1)
+    winner, largest = drawn_positions(
+        scores, along, num_samples, lambda like: draws_like(logits.holding(like), seed, context)
+    )
     drawn = context.positions(
         winner, scores.shape[along], ir.select(largest > -math.inf, largest, math.nan)
     )

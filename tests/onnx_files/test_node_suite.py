@@ -22,18 +22,32 @@ def cases():
         return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
 
 
-def check(case):
-    def arrays(values):
-        return [
-            onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values
-        ]
+def unpacked(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return [*map(unpacked, value)] if isinstance(value, (list, tuple)) else value
 
+
+def assert_same(got, want, case):
+    if isinstance(want, list):
+        assert isinstance(got, list)
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair, case)
+    elif want is None:
+        assert got is None
+    elif want.dtype.itemsize == 1:  # NumPy has no arithmetic for the narrow types
+        assert got.dtype == want.dtype
+        np.testing.assert_array_equal(got.astype("f"), want.astype("f"), strict=True)
+    else:
+        # The cases state one tolerance for all types. ONNX's runner has its own for bfloat16.
+        rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+        np.testing.assert_allclose(got, want, rtol, case.atol, strict=True)
+
+
+def check(case):
     prepared = onnx_backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
-        for got, want in zip(prepared.run(arrays(inputs)), arrays(outputs), strict=True):
-            # The cases state one tolerance for all types. ONNX's runner has its own for bfloat16.
-            rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
-            np.testing.assert_allclose(got, want, rtol, case.atol, strict=True)
+        assert_same(list(prepared.run(unpacked(inputs))), unpacked(outputs), case)
 
 
 @pytest.mark.parametrize(("name", "every", "least"), [("reference", 1, 1400), ("cpu", 10, 135)])

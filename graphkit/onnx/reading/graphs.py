@@ -1,6 +1,7 @@
 """Questions about the structure of ONNX graphs."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from graphkit.onnx.reading.standard import protos
 
@@ -40,13 +41,33 @@ def needed_nodes(graph: protos.GraphProto) -> list[protos.NodeProto]:
 
 def tensor_constant(node: protos.NodeProto) -> protos.TensorProto | None:
     """The tensor that the node stands for, if it is a `Constant` with one."""
-    is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+    is_constant = operator_of(node) == "Constant"
     if is_constant and len(node.output) == 1 and [x.name for x in node.attribute] == ["value"]:
         return node.attribute[0].t
     return None
 
 
-def cast_node(source: str, result: str, element_type: int) -> protos.NodeProto:
-    """A `Cast`."""
-    to = protos.AttributeProto(name="to", type=protos.AttributeProto.INT, i=element_type)
-    return protos.NodeProto(op_type="Cast", input=[source], output=[result], attribute=[to])
+def node_of(
+    operator: str, inputs: Sequence[str], outputs: Sequence[str], /, **attributes: Any
+) -> protos.NodeProto:
+    """A node whose attributes are numbers, strings, or lists of integers."""
+    domain, _, name = operator.rpartition(".")
+    node = protos.NodeProto(op_type=name, input=inputs, output=outputs)
+    if domain:
+        node.domain = domain
+    kinds = protos.AttributeProto
+    for key, value in attributes.items():
+        if isinstance(value, str):
+            node.attribute.add(name=key, type=kinds.STRING, s=value.encode())
+        elif isinstance(value, float):
+            node.attribute.add(name=key, type=kinds.FLOAT, f=value)
+        elif isinstance(value, int):
+            node.attribute.add(name=key, type=kinds.INT, i=value)
+        else:
+            node.attribute.add(name=key, type=kinds.INTS, ints=value)
+    return node
+
+
+def operator_of(node: protos.NodeProto) -> str:
+    """The node's operator, after its domain unless that is the default."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"

@@ -20,12 +20,15 @@ from graphkit.graph.nodes import working_dtype
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, ShapeError
 from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
-from graphkit.onnx.reading.call import RULES, Call, Unsupported, dtype_of
+from graphkit.onnx.reading.call import NARROW_RULES, RULES, Call, Unsupported, dtype_of
 from graphkit.onnx.reading.gate import Gate
-from graphkit.onnx.reading.graphs import nodes_in
+from graphkit.onnx.reading.graphs import nodes_in, operator_of
 from graphkit.onnx.reading.known import Known
+from graphkit.onnx.reading.narrow_types import NARROW_TYPES
+from graphkit.onnx.reading.rules.unofficial import UNOFFICIAL
 from graphkit.onnx.reading.standard import defaults_of, has_schema, protos, schema_of
-from graphkit.onnx.reading.tensors import array_of, element_type_of
+from graphkit.onnx.reading.tensors import array_of, element_type_of, name_of
+from graphkit.onnx.reading.values import Items, Narrow, Stack, Value
 
 _KINDS = {"(float": "f", "(double": "f", "(int": "i", "(uint": "u", "(bool": "b"}
 _ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
@@ -63,9 +66,10 @@ class Interpreter:
         self.operands: dict[Node, bool] = {}
         self.known = _known.get(lowering) or _known.setdefault(lowering, Known(lowering))
         self.is_wanted: Node | None = None
-        self._values: ChainMap[str, Node] = ChainMap()
+        self.may_measure = True
+        self._values: ChainMap[str, Any] = ChainMap()
 
-    def _with(self, values: ChainMap[str, Node], opset: int) -> Interpreter:
+    def _with(self, values: ChainMap[str, Any], opset: int) -> Interpreter:
         inner = copy.copy(self)
         inner._values, inner._opset = values, opset
         return inner
@@ -108,19 +112,30 @@ class Interpreter:
         leaves = [node for node in ir.postorder([root], sources) if not sources(node)]
         return all(self.operands.get(x, isinstance(x.op, (ir.Input, ir.Literal))) for x in leaves)
 
-    def run_if(self, condition: Node, graph: protos.GraphProto) -> list[Node]:
+    def run_if(self, condition: Node, graph: protos.GraphProto) -> list[Any]:
         """A branch's outputs. Unless `condition` holds, it raises nothing and adds no gradient."""
-        floats = {name: x for name, x in self._values.items() if ir.is_float(x.dtype)}
+        floats = {
+            name: x
+            for name, x in self._values.items()
+            if isinstance(x, Node) and ir.is_float(x.dtype)
+        }
         gated = {name: Gate()(x, condition) for name, x in floats.items()}
         self.stored.update(
             {x: self.stored[x.inputs[0]] for x in gated.values() if x.inputs[0] in self.stored}
         )
+        lists = {
+            name: _gated(x, condition)
+            for name, x in self._values.items()
+            if isinstance(x, (Items, Stack))
+        }
         with self.only_if(condition):
-            return self._with(self._values.new_child(gated), self._opset).run(graph, [])
+            return self._with(self._values.new_child({**gated, **lists}), self._opset).run(
+                graph, []
+            )
 
-    def run(self, graph: protos.GraphProto, inputs: Sequence[Node]) -> list[Node]:
+    def run(self, graph: protos.GraphProto, inputs: Sequence[Value]) -> list[Any]:
         """The outputs of a graph, which also sees the names of this scope."""
-        values = {x.name: self.constant(array_of(x)) for x in graph.initializer}
+        values: dict[str, Value] = {x.name: self.constant(array_of(x)) for x in graph.initializer}
         values.update(zip([x.name for x in graph.input], inputs, strict=True))
         inner = self._with(self._values.new_child(values), self._opset)
         return inner._run_nodes(graph.node, [x.name for x in graph.output])
@@ -135,25 +150,37 @@ class Interpreter:
             self._values.update(zip(node.output, results, strict=False))
         return [self._values[name] for name in outputs]
 
-    def _apply(self, node: protos.NodeProto, inputs: list[Node | None]) -> Sequence[Node]:
+    def apply(self, node: protos.NodeProto, inputs: list[Any], opset: int) -> Sequence[Any]:
+        """The results of a node that is in no graph."""
+        return self._with(self._values, opset)._apply(node, inputs)
+
+    def _apply(self, node: protos.NodeProto, inputs: list[Any]) -> Sequence[Value]:
         if problem := obstacle(node, self._opset):
             raise Unsupported(f"is defined by {node.op_type}, which {problem}")
-        _require_allowed_types(node.op_type, self._opset, inputs)
-        if node.op_type not in RULES:
+        operator = operator_of(node)
+        _require_allowed_types(operator, self._opset, inputs)
+        call = Call(node.op_type, self._opset, len(node.output), self, node)
+        if operator in NARROW_RULES and _has_narrow_type(node, inputs):
+            return [NARROW_RULES[operator](call, *inputs, **_attributes(node))]
+        others = [x for x in inputs if x is not None and not isinstance(x, Node)]
+        if others and not (operator in RULES and RULES[operator].sees_all):
+            if isinstance(others[0], Narrow):
+                raise Unsupported(f"has elements of type {name_of(others[0].element_type)}")
+            raise ShapeError(f"has a sequence or an optional where {operator} takes a tensor.")
+        if operator not in RULES:
             return self._through_definition(node, inputs)
-        function, _, sees_halves = RULES[node.op_type]
-        floats = [x.dtype for x in inputs if x is not None and ir.is_float(x.dtype)]
+        function, _, sees_halves, _ = RULES[operator]
+        floats = [x.dtype for x in inputs if isinstance(x, Node) and ir.is_float(x.dtype)]
         if not sees_halves:
             inputs = [x if x is None else ir.cast(x, working_dtype(x.dtype)) for x in inputs]
-        call = Call(node.op_type, self._opset, len(node.output), self, node)
-        found = function(call, *inputs, **{x.name: _attribute(x) for x in node.attribute})
-        results = [found] if isinstance(found, Node) else found
+        found = function(call, *inputs, **_attributes(node))
+        results: Sequence[Any] = found if isinstance(found, (list, tuple)) else [found]
         if floats and ir.is_half(floats[0]) and not sees_halves:
             return [ir.cast(x, floats[0]) if x.dtype == FLOAT32 else x for x in results]
         return results
 
     def _through_definition(self, node: protos.NodeProto, inputs: list[Node | None]) -> list[Node]:
-        schema = schema_of(node.op_type, self._opset)
+        schema = _schema(node.op_type, self._opset, node.domain)
         body = _definition(schema, node, inputs, self._opset)
         attributes = defaults_of(schema) | {x.name: x for x in node.attribute}
         given = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
@@ -166,18 +193,40 @@ class Interpreter:
         return [next(results) if name else ir.literal(0, FLOAT32) for name in node.output]
 
 
+def _gated(sequence: Items | Stack, condition: Node) -> Value:
+    def gated(x: Node) -> Node:
+        return Gate()(x, condition) if ir.is_float(x.dtype) else x
+
+    if isinstance(sequence, Stack):
+        return Stack(gated(sequence.array))
+    return Items(tuple(map(gated, sequence.items)))
+
+
+@functools.lru_cache(1024)
+def _schema(operator: str, opset: int, domain: str) -> Any:
+    """That of the opset, or in another domain the newest. None if ONNX has none."""
+    key = (operator, opset, "") if domain in ("", "ai.onnx") else (operator, domain)
+    return schema_of(*key) if has_schema(*key) else None
+
+
+def _has_narrow_type(node: protos.NodeProto, inputs: Sequence[Value | None]) -> bool:
+    wanted = [x.i for x in node.attribute if x.name == "output_dtype"]
+    return any(isinstance(x, Narrow) for x in inputs) or any(x in NARROW_TYPES for x in wanted)
+
+
 def obstacle(node: protos.NodeProto, opset: int) -> str | None:
     """Why a node cannot be run, as far as that shows without its inputs."""
-    if node.domain not in ("", "ai.onnx"):
-        return f"is from the domain {node.domain!r}"
-    if not has_schema(node.op_type, opset):
+    operator, schema = operator_of(node), _schema(node.op_type, opset, node.domain)
+    if operator == node.op_type and schema is None and operator not in UNOFFICIAL:
         return f"is not an operator of opset {opset}"
-    if node.op_type not in RULES:
-        schema = schema_of(node.op_type, opset)
+    if operator not in RULES:
+        if schema is None:
+            return f"is from the domain {node.domain!r}, and is not implemented"
         has_definition = schema.has_function or schema.has_context_dependent_function
         return None if has_definition else "is not implemented"
-    if unknown := [x.name for x in node.attribute if x.name not in RULES[node.op_type].attributes]:
-        return f"has the attribute {unknown[0]!r}"
+    if unknown := [x.name for x in node.attribute if x.name not in RULES[operator].attributes]:
+        is_text = unknown[0].endswith("_strings")
+        return f"has the attribute {unknown[0]!r}{', and strings are not supported' * is_text}"
     try:
         for attribute in node.attribute:
             if attribute.type == attribute.TENSOR:
@@ -187,10 +236,14 @@ def obstacle(node: protos.NodeProto, opset: int) -> str | None:
     return None
 
 
-def _require_allowed_types(operator: str, opset: int, inputs: Sequence[Node | None]) -> None:
+def _require_allowed_types(operator: str, opset: int, inputs: Sequence[Value | None]) -> None:
     """Rules trust a flag to be boolean, a count to be an integer, and so on."""
+    if _schema(operator, opset, "") is None:
+        return
     for position, x in enumerate(inputs):
-        if x is not None and _kind_of(x.dtype) not in _allowed_kinds(operator, opset, position):
+        if isinstance(x, Node) and _kind_of(x.dtype) not in _allowed_kinds(
+            operator, opset, position
+        ):
             raise ShapeError(
                 f"has {x.dtype} for input {position} of {operator}, which ONNX forbids."
             )
@@ -210,6 +263,10 @@ def _allowed_kinds(operator: str, opset: int, position: int) -> set[str]:
             if formal.type_str == "Tind":  # a clone may get its indices from graphkit's own ops
                 kinds.add("f")
     return kinds
+
+
+def _attributes(node: protos.NodeProto) -> dict[str, Any]:
+    return {x.name: _attribute(x) for x in node.attribute}
 
 
 def _attribute(attribute: protos.AttributeProto) -> Any:

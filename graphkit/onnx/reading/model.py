@@ -1,7 +1,8 @@
 """An ONNX model as a function."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,18 +11,19 @@ from graphkit.axis import Axis, FreeDimension
 from graphkit.backends.buffer import Buffer
 from graphkit.graph.function import Function, traced_function
 from graphkit.graph.nodes import BATCH_AXIS, Constant, Parameter, Type, Variable, new_variable
-from graphkit.ir import INT64, is_float
+from graphkit.ir import INT64, Node, is_float, postorder
 from graphkit.onnx.metadata import Metadata
 from graphkit.onnx.reading.call import NotKnown, Unsupported
 from graphkit.onnx.reading.graphs import (
-    cast_node,
     names_used,
     needed_nodes,
+    node_of,
     nodes_in,
     tensor_constant,
 )
 from graphkit.onnx.reading.interpreter import obstacle
-from graphkit.onnx.reading.node import OnnxNode
+from graphkit.onnx.reading.narrow_types import NARROW_TYPES, widened
+from graphkit.onnx.reading.node import NotTensors, OnnxNode
 from graphkit.onnx.reading.standard import NEWEST_OPSET, protos
 from graphkit.onnx.reading.tensors import (
     array_of,
@@ -31,6 +33,7 @@ from graphkit.onnx.reading.tensors import (
     size_of,
     tensor_of,
 )
+from graphkit.onnx.reading.values import Items, Narrow, Stack, Value
 from graphkit.onnx.reading.weights import Weights
 from graphkit.onnx.training import Averaging
 from graphkit.ops import sequence
@@ -40,7 +43,14 @@ _NOT_TRAINED = {
     "BatchNormalization": (3, 4),
     **dict.fromkeys(["Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "OneHot"], (1, 2)),
     **dict.fromkeys(["Range", "QuantizeLinear", "DequantizeLinear"], (0, 1, 2)),
+    "NonMaxSuppression": (3, 4),
+    "DynamicQuantizeMatMul": (2,),
+    "MatMulIntegerToFloat": (2, 3),
+    "QAttention": (3, 4),
 }
+#: What the names of the operators that may draw random numbers start with.
+DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_GIVE_SEQUENCES = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert")
 #: A float constant up to this size is part of the node that takes it.
 _MAX_EMBEDDED = 16
 #: So are integers that might decide a shape. More of them are weights.
@@ -58,7 +68,10 @@ def to_function(
     for node in needed_nodes(model.graph):
         builder.add(node)
     builder.raise_problems()
-    outputs = [builder.output(declared.name) for declared in builder.declared_outputs]
+    outputs = [x for declared in builder.declared_outputs for x in builder.outputs(declared.name)]
+    builder.raise_problems()
+    if not outputs:
+        raise Unsupported("the model gives only empty sequences and optionals.")
     owner = outputs[0].producer
     is_whole = len(outputs) == 1 and owner is not None and len(owner.outputs) == 1
     return traced_function(owner.handle if owner and is_whole else tuple(outputs), builder.inputs)
@@ -80,6 +93,8 @@ class _Builder:
         self._has_unknown_shape = False
         self._variables: dict[str, Variable] = {}
         self._embedded = {name: tensor_of(x, name) for name, x in fixed.items()}
+        #: For each value that is no plain tensor, the node that gives it.
+        self._deferred: dict[str, protos.NodeProto] = {}
         #: The values that are missing because of a problem that has been noted.
         self._lost: set[str] = set()
         self._sequences: dict[str, Variable] = {}
@@ -113,7 +128,7 @@ class _Builder:
             self._add_tensor(
                 tensor.name, tensor, is_weight if trained is None else tensor.name in trained
             )
-        given = {*self._variables, *self._embedded, *self._lost, *lengths}
+        given = {*self._variables, *self._embedded, *self._deferred, *self._lost, *lengths}
         self._add_inputs([x for x in graph.input if x.name not in given])
 
     def _note(self, problem: str, subject: str, *names: str) -> None:
@@ -130,6 +145,12 @@ class _Builder:
             raise kind("\n  ".join(["graphkit cannot run all of this ONNX model:", *lines]))
 
     def _add_tensor(self, name: str, tensor: protos.TensorProto, is_trained: bool) -> None:
+        if tensor.data_type in NARROW_TYPES:
+            whole = self._weights.whole(tensor) if self._weights else tensor
+            size_of(whole)
+            wide = self._narrowed(name, "graphkit.Widened", to=tensor.data_type)
+            self._variables[wide] = Constant.holding(Buffer(widened(whole)), name)
+            return
         try:
             dtype, size = dtype_of(tensor.data_type), size_of(tensor)
         except Unsupported as error:
@@ -150,14 +171,26 @@ class _Builder:
         else:
             self._variables[name] = Constant.holding(buffer, name)
 
+    def _narrowed(self, name: str, operator: str, **attributes: int) -> str:
+        """The name of the plain tensor that a value of a narrow type is made from."""
+        self._deferred[name] = node_of(
+            operator, [wide := f"graphkit: wide {name}"], [name], **attributes
+        )
+        return wide
+
     def _add_inputs(self, inputs: Sequence[protos.ValueInfoProto]) -> None:
         batch_name = None
         for declared in inputs:
-            name, tensor = declared.name, declared.type.tensor_type
+            kind = declared.type
+            kind = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+            name, tensor = declared.name, kind.tensor_type
+            form = NARROW_TYPES.get(tensor.elem_type)
             try:
+                if kind.HasField("sequence_type"):
+                    raise Unsupported("is a sequence of tensors")
                 if not tensor.HasField("shape"):
                     raise Unsupported("is not a tensor of known rank")
-                dtype = dtype_of(tensor.elem_type)
+                dtype = form.wide if form else dtype_of(tensor.elem_type)
             except Unsupported as error:
                 self._note(str(error), "the input", name)
                 continue
@@ -176,6 +209,8 @@ class _Builder:
             variable.is_declared_sparse = name in self._metadata.sparse
             variable.carries_gradient = name in self._metadata.differentiable
             self.inputs.append(variable)
+            if form:
+                name = self._narrowed(name, "Cast", to=tensor.elem_type, saturate=0)
             self._variables[name] = self._padded(variable) if len(axes) > 1 else variable
 
     def _padded(self, variable: Variable) -> Variable:
@@ -183,8 +218,10 @@ class _Builder:
         lengths = self._metadata.sequences[variable.name][1]
         if self._sequences.setdefault(lengths, variable) is variable:
             counted = sequence.reduce_sum(ops.cast(sequence.is_last(variable) >= 0, np.float64))
-            cast = cast_node("count", lengths, element_type_of(INT64))
-            self._variables[lengths] = self._apply(cast, {"count": counted.output}).outputs[0]
+            cast = node_of("Cast", ["count"], [lengths], to=element_type_of(INT64))
+            (self._variables[lengths],) = self._built(
+                [cast], {"count": counted.output}, [], [lengths]
+            )
         return sequence.unpack(variable, 0, no_mask_output=True).output
 
     def add(self, node: protos.NodeProto) -> None:
@@ -196,43 +233,100 @@ class _Builder:
                 self._lost.update(outputs)
         if not self._lost.isdisjoint([*names, *outputs]):
             return self._lost.update(outputs)
-        if missing := [x for x in names if x not in self._variables and x not in self._embedded]:
+        if missing := [x for x in names if not self._has(x)]:
             raise ValueError(
                 f"{node.op_type} takes {missing[0]!r}, which nothing before it computes"
             )
         if tensor := tensor_constant(node):
             return self._add_tensor(outputs[0], tensor, is_trained=False)
+        if node.op_type in _GIVE_SEQUENCES:
+            return self._deferred.update(dict.fromkeys(outputs, node))
+        with self._noting_problems(node.op_type, outputs):
+            try:
+                results = self._apply(node, outputs)
+            except NotTensors as found:
+                if any(x.op_type.startswith(DRAWING) for x in nodes_in([node])):
+                    raise Unsupported("draws random numbers into a sequence") from None
+                others = [
+                    x
+                    for x, y in zip(outputs, found.results, strict=True)
+                    if not isinstance(y, Node)
+                ]
+                self._deferred.update(dict.fromkeys(others, node))
+                outputs = [name for name in outputs if name not in others]
+                results = self._apply(node, outputs) if outputs else []
+            self._variables.update(zip(outputs, results, strict=True))
+
+    @contextmanager
+    def _noting_problems(self, operator: str, outputs: Sequence[str]) -> Iterator[None]:
         try:
-            applied = self._apply(
-                node, {x: self._variables[x] for x in names if x in self._variables}
-            )
+            yield
         except Unsupported as error:
             self._has_unknown_shape |= isinstance(error, NotKnown)
-            return self._note(str(error), f"the {node.op_type} for", *outputs)
-        self._variables.update(zip(outputs, applied.outputs, strict=True))
+            self._note(str(error), f"the {operator} for", *outputs)
 
-    def _apply(self, node: protos.NodeProto, operands: Mapping[str, Variable]) -> OnnxNode:
-        outputs = [name for name in node.output if name]
-        constants = [self._embedded[name] for name in names_used(node) if name not in operands]
+    def _has(self, name: str) -> bool:
+        return name in self._variables or name in self._embedded or name in self._deferred
+
+    def _apply(self, node: protos.NodeProto, outputs: Sequence[str]) -> list[Variable]:
+        """Some of a node's results."""
+
+        def sources(name: str) -> list[str]:
+            return names_used(self._deferred[name]) if name in self._deferred else []
+
+        names = postorder(names_used(node), sources)
+        earlier = {id(x): x for name in names if (x := self._deferred.get(name)) is not None}
+        operands = {x: self._variables[x] for x in names if x in self._variables}
+        constants = [self._embedded[x] for x in names if x in self._embedded]
+        return self._built([*earlier.values(), node], operands, constants, outputs)
+
+    def _built(
+        self,
+        nodes: Sequence[protos.NodeProto],
+        operands: Mapping[str, Variable],
+        constants: Sequence[protos.TensorProto],
+        outputs: Sequence[str],
+    ) -> list[Variable]:
         takes, gives = [
             [protos.ValueInfoProto(name=x) for x in side] for side in (operands, outputs)
         ]
         graph = protos.GraphProto(
-            node=[node], name="", input=takes, output=gives, initializer=constants
+            node=nodes, name="", input=takes, output=gives, initializer=constants
         )
         applied = OnnxNode(graph, self._opset, list(operands.values()), outputs[0], self._mode)
         applied.refresh()
-        return applied
+        return applied.outputs
 
-    def output(self, name: str) -> Variable:
-        """One of the model's results, under its name."""
-        if name not in self._variables and name not in self._embedded:
+    def outputs(self, name: str) -> list[Variable]:
+        """One of the model's results under its name, or for a sequence, `name[0]` and so on."""
+        if not self._has(name):
             raise ValueError(f"nothing computes the output {name!r}")
-        variable = self._variables.get(name)
-        if variable is None or not isinstance(variable.producer, OnnxNode):
-            operands = {} if variable is None else {name: variable}
-            copy = protos.NodeProto(op_type="Identity", input=[name], output=[name])
-            (variable,) = self._apply(copy, operands).outputs
+        variable, found = self._variables.get(name), []
+        if variable is not None and isinstance(variable.producer, OnnxNode):
+            return [self._as_declared(name, variable)]
+        with self._noting_problems("output", [name]):
+            try:
+                found = [
+                    self._as_declared(
+                        name, *self._apply(node_of("Identity", [name], [name]), [name])
+                    )
+                ]
+            except NotTensors as other:
+                found = self._as_tensors(name, *other.results)
+        return found
+
+    def _as_tensors(self, name: str, value: Value) -> list[Variable]:
+        if isinstance(value, Narrow):
+            to = element_type_of(value.wide.dtype)
+            return self._apply(node_of("Cast", [name], [name], to=to), [name])
+        count = value.length if isinstance(value, (Items, Stack)) else 0
+        if not isinstance(count, int):
+            raise NotKnown("is a sequence whose length is not fixed")
+        names = [f"{name}[{k}]" for k in range(count)]
+        return self._apply(node_of("graphkit.Items", [name], names), names) if names else []
+
+    def _as_declared(self, name: str, variable: Variable) -> Variable:
+        """An output with the sequence axis that it had in graphkit, if any."""
         if name not in self._metadata.sequences:
             return variable
         variable.given_name = variable.producer.name = ""  # type: ignore[union-attr]

@@ -28,10 +28,20 @@ from graphkit.onnx.reading.graphs import nodes_in
 from graphkit.onnx.reading.inference import Outline, infer
 from graphkit.onnx.reading.interpreter import Interpreter, State
 from graphkit.onnx.reading.standard import protos
+from graphkit.onnx.reading.values import Value
+
+
+class NotTensors(Unsupported):
+    """Some of a node's results cannot be variables of the user's graph."""
+
+    def __init__(self, results: Sequence[Value]) -> None:
+        super().__init__("has a result that is not a plain tensor")
+        self.results = results
 
 
 class OnnxNode(Computation):
-    """`graph` holds one ONNX node, and the small constants that it takes.
+    """`graph` ends in an ONNX node. Before it are the small constants that it takes, and the nodes
+    for those of its operands that are no plain tensors.
 
     It sees a batch axis as its operands' first axis, and a result has one if that is its first.
     """
@@ -40,8 +50,8 @@ class OnnxNode(Computation):
         self, graph: protos.GraphProto, opset: int, inputs: Sequence[Variable], name: str, mode: str
     ) -> None:
         super().__init__(inputs, name, len(graph.output))
-        self.graph, self.opset, self.op_name = graph, opset, graph.node[0].op_type
-        self.origin = f"ONNX node {graph.node[0].name or name!r}"
+        self.graph, self.opset, self.op_name = graph, opset, graph.node[-1].op_type
+        self.origin = f"ONNX node {graph.node[-1].name or name!r}"
         #: One of `MODES`.
         self.mode = mode
         self._state = State({}, {}, {})
@@ -118,7 +128,9 @@ class OnnxNode(Computation):
         ]
 
     def _outline_results(self, operands: Sequence[Outline]) -> list[Outline]:
-        interpreter = Interpreter(Lowering(Feed([])), self.opset, self.mode, self._state)
+        lowering = Lowering(Feed([]), _OwnSymbols(self.serial))
+        interpreter = Interpreter(lowering, self.opset, self.mode, self._state)
+        interpreter.may_measure = all(x.guess is None for x in operands)  # a guess says more
         stand_ins = [ir.Input(-1 - k, x.shape, x.dtype)() for k, x in enumerate(operands)]
         for stand_in, operand in zip(stand_ins, operands, strict=True):
             if operand.value is not None:
@@ -141,11 +153,24 @@ class OnnxNode(Computation):
             if self._normalizes and isinstance(variable, Stored) and variable.is_constant:
                 interpreter.stored[ir.cast(node, working_dtype(node.dtype))] = variable.storage()
         try:
-            return interpreter.run(self.graph, operands)
+            results = interpreter.run(self.graph, operands)
         except (ShapeError, Unsupported):
             raise
         except Exception as error:  # rules trust a node to be what its operator's schema allows
             raise ShapeError(f"is not a valid node: {type(error).__name__}: {error}") from error
+        if not all(isinstance(x, Node) for x in results):
+            raise NotTensors(results)
+        return results
+
+
+class _OwnSymbols(dict[str, Any]):
+    """Names for what a node measures, so that the lengths of two nodes do not pass for equal."""
+
+    def __init__(self, serial: int) -> None:
+        super().__init__(serial=serial)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return ir.symbol(f"{name}_{self['serial']}")
 
 
 def _copies(buffers: Mapping[str, Buffer]) -> dict[str, np.ndarray]:

@@ -63,12 +63,15 @@ class Weights(contextlib.ExitStack):
             np.minimum(target, 1, out=target)
         return buffer
 
-    def bring_in(self, tensor: protos.TensorProto) -> None:
-        """Have a tensor hold its elements."""
+    def whole(self, tensor: protos.TensorProto) -> protos.TensorProto:
+        """The tensor, or if its elements are elsewhere, a copy that holds them."""
+        if not is_external(tensor):
+            return tensor
         data, start, length = self._place(tensor)
-        tensor.raw_data, tensor.data_location = data[start : start + length], tensor.DEFAULT
-        del tensor.external_data[:]
+        copy = protos.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        copy.raw_data = data[start : start + length]
         _release(data)
+        return copy
 
     def _place(self, tensor: protos.TensorProto) -> tuple[Any, int, int]:
         entries = {x.key: x.value for x in tensor.external_data}
@@ -132,7 +135,7 @@ def lift_external_tensors(graph: protos.GraphProto, weights: Weights) -> None:
                 node.CopyFrom(lift(tensor, node.output[0]))
             for attribute in node.attribute:
                 if is_external(attribute.t):
-                    weights.bring_in(attribute.t)
+                    attribute.t.CopyFrom(weights.whole(attribute.t))
                 tensors = attribute.g.initializer
                 for position in reversed(range(len(tensors))):
                     if is_external(tensor := tensors[position]):

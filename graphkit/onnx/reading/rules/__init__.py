@@ -2,11 +2,16 @@
 
 from graphkit.onnx.reading.rules import (
     arithmetic,
+    casts,
+    classical,
     control,
     convolutions,
     cumulative,
     einsum,
     fourier,
+    fused,
+    fused_attention,
+    fused_integers,
     indexing,
     normalization,
     patterns,
@@ -18,6 +23,9 @@ from graphkit.onnx.reading.rules import (
     resizing,
     sampling,
     scattering,
+    selection,
+    sequences,
     shapes,
     training,
+    unofficial,
 )

@@ -10,7 +10,7 @@ from graphkit import ir
 from graphkit.graph.nodes import working_dtype
 from graphkit.ir import BOOL, FLOAT16, FLOAT32, FLOAT64, Node, ShapeError
 from graphkit.onnx.metadata import MENDING
-from graphkit.onnx.reading.call import Call, aligned, dtype_of, rule, same_size
+from graphkit.onnx.reading.call import Call, aligned, rule, same_size
 from graphkit.ops import composites
 from graphkit.ops.math.error_function import Erf
 
@@ -193,19 +193,6 @@ def converted(x: Node, dtype: np.dtype) -> Node:
     if FLOAT16 in (x.dtype, dtype) and x.dtype != dtype:
         x = ir.cast(x, FLOAT32)
     return ir.not_equal(x, 0) if dtype == BOOL != x.dtype else ir.cast(x, dtype)
-
-
-# `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
-@rule("Cast", sees_halves=True)
-def _cast(call: Call, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    return converted(x, dtype_of(to))
-
-
-@rule("CastLike", sees_halves=True)
-def _cast_like(
-    call: Call, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up"
-) -> Node:
-    return converted(x, like.dtype)
 
 
 def matrix_product(a: Node, b: Node) -> Node:

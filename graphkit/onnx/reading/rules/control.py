@@ -1,12 +1,15 @@
 """If, Loop and Scan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from graphkit import ir
 from graphkit.ir import BOOL, INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, NotKnown, Unsupported, axis_of, rule, same_size
+from graphkit.onnx.reading.rules.sequences import joined, stacks_of
 from graphkit.onnx.reading.standard import protos
+from graphkit.onnx.reading.values import Growing, Items, Stack, Value
 
 #: A loop whose shapes change from turn to turn is unrolled, up to this many turns.
 _MAX_UNROLLED = 256
@@ -14,8 +17,10 @@ _MAX_UNROLLED = 256
 _MAX_TURNS = 2**24
 
 
-def _like(x: Node, model: Node) -> Node:
+def _like(x: Value, model: Value) -> Node:
     """`x` with the shape of `model`, which only symbols may keep it from having."""
+    if not (isinstance(x, Node) and isinstance(model, Node)):
+        raise NotKnown("has a sequence or an optional whose form depends on the data")
     pairs = list(zip(x.shape, model.shape, strict=False))
     differs = any(isinstance(a - b, int) and a != b for a, b in pairs)
     if differs or (x.rank, x.dtype) != (model.rank, model.dtype):
@@ -29,15 +34,24 @@ def _flag(x: Node) -> Node:
     return ir.reshape(x, ())
 
 
-@rule("If", sees_halves=True)
+@rule("If", sees_halves=True, sees_all=True)
 def _if(
     call: Call, condition: Node, *, then_branch: protos.GraphProto, else_branch: protos.GraphProto
-) -> list[Node]:
+) -> list[Value]:
     if (known := call.scope.known.value(condition)) is not None:
         return call.scope.run(then_branch if known.item() else else_branch, [])
     flag = _flag(condition)
     if_true, if_false = call.scope.run_if(flag, then_branch), call.scope.run_if(~flag, else_branch)
-    return [ir.select(flag, a, _like(b, a)) for a, b in zip(if_true, if_false, strict=True)]
+    return [_either(flag, a, b) for a, b in zip(if_true, if_false, strict=True)]
+
+
+def _either(flag: Node, a: Any, b: Value) -> Value:
+    if isinstance(a, Items) and isinstance(b, Items) and a.length == b.length:
+        pairs = zip(a.items, b.items, strict=True)
+        return Items(tuple(ir.select(flag, x, _like(y, x)) for x, y in pairs))
+    if isinstance(a, Stack) and isinstance(b, Stack):
+        return Stack(ir.select(flag, a.array, _like(b.array, a.array)))
+    return ir.select(flag, a, _like(b, a))
 
 
 @contextmanager
@@ -66,9 +80,12 @@ def _scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
+    directions: Sequence[int] = (),
 ) -> list[Node]:
     if call.opset < 9:
-        raise Unsupported("is from before opset 9")
+        return _scan_of_each_sample(call, inputs, body, num_scan_inputs, directions)
+    if directions:
+        raise Unsupported("has the attribute 'directions', which only opset 8 has")
     if not 0 < num_scan_inputs <= len(inputs):
         raise ShapeError(f"cannot scan {num_scan_inputs} of {len(inputs)} inputs.")
     count, sliced = len(inputs) - num_scan_inputs, []
@@ -97,10 +114,34 @@ def _scan(
     return [*map(finals.__getitem__, states), *stacks]
 
 
-@rule("Loop", sees_halves=True)
-def _loop(
-    call: Call, limit: Node | None, condition: Node | None, *firsts: Node, body: protos.GraphProto
+def _scan_of_each_sample(
+    call: Call,
+    inputs: Sequence[Node],
+    body: protos.GraphProto,
+    count: int,
+    directions: Sequence[int],
 ) -> list[Node]:
+    """In opset 8, the first input is the sequences' lengths, and all others have a batch axis."""
+    lengths, *operands = inputs
+    if lengths is not None:
+        raise Unsupported("has sequence_lens")
+    loop = ir.Loop(same_size(*[x.shape[0] for x in operands]))
+    sample = [loop.slice(ir.assume_shape(x, (loop.length, *x.shape[1:]))) for x in operands]
+    with _stepping(call, loop, sample):
+        results = _scan(
+            call._replace(opset=9),
+            *sample,
+            body=body,
+            num_scan_inputs=count,
+            scan_input_directions=directions,
+        )
+    return loop.finish(results)[0]
+
+
+@rule("Loop", sees_halves=True, sees_all=True)
+def _loop(
+    call: Call, limit: Node | None, condition: Node | None, *firsts: Value, body: protos.GraphProto
+) -> list[Value]:
     goes_on = ir.literal(True, BOOL) if condition is None else _flag(condition)
     questions = call.scope.lowering.questions
     asked = len(questions)
@@ -119,10 +160,48 @@ def _rolled(
     limit: Node | None,
     goes_on: Node,
     can_stop: bool,
-    firsts: Sequence[Node],
+    firsts: Sequence[Value],
     body: protos.GraphProto,
+) -> list[Value]:
+    """One compiled loop. What its body appends to a sequence is stacked, as its results are."""
+    if not all(isinstance(x, (Node, Items, Stack)) for x in firsts):
+        raise NotKnown("has a state that is an optional, or that an outer loop is growing")
+    growing = {k: Growing(object()) for k, x in enumerate(firsts) if not isinstance(x, Node)}
+    grows: set[int] = set()
+
+    def turn(now: Node, states: Sequence[Node]) -> list[Node]:
+        given = iter(states)
+        arguments = [growing.get(k) or next(given) for k in range(len(firsts))]
+        again, *results = call.scope.run(body, [now, ir.literal(True, BOOL), *arguments])
+        added = []
+        for k, before in growing.items():
+            if not isinstance(after := results[k], Growing) or after.origin is not before.origin:
+                raise NotKnown("does more to a sequence than add to its end")
+            if after.added:
+                grows.add(k)
+                added.append(joined(stacks_of(Items(after.added))))
+        return [again, *[x for k, x in enumerate(results) if k not in growing], *added]
+
+    tensors = [x for x in firsts if isinstance(x, Node)]
+    found: list[Any] = _repeated(call, limit, goes_on, can_stop, tensors, turn)
+    added = {k: found.pop() for k in sorted(grows, reverse=True)}
+    for k in growing:
+        found.insert(k, firsts[k])
+        if (x := added.get(k)) is not None:
+            flat = ir.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+            found[k] = Stack(joined([*stacks_of(firsts[k]), flat]))
+    return found
+
+
+def _repeated(
+    call: Call,
+    limit: Node | None,
+    goes_on: Node,
+    can_stop: bool,
+    firsts: Sequence[Node],
+    turn: Callable[[Node, Sequence[Node]], list[Node]],
 ) -> list[Node]:
-    """One compiled loop, which ends with its limit or its condition."""
+    """The last states and the stacked results of a loop that ends with its limit or condition."""
     known, lowering = call.scope.known, call.scope.lowering
     limit = ir.literal(_MAX_TURNS, INT64) if limit is None else ir.reshape(limit, ())
     stop = ir.select(goes_on, ir.maximum(limit, 0), 0)
@@ -131,7 +210,7 @@ def _rolled(
         loop = ir.Loop(length, stop=stop)
         states = [loop.state(first) for first in firsts]
         with _stepping(call, loop, states) as now, call.scope.only_if(stop > 0):
-            again, *results = call.scope.run(body, [now, ir.literal(True, BOOL), *states])
+            again, *results = turn(now, states)
         if can_stop:
             loop.update(loop.stop, ir.select(_flag(again), loop.stop, now + 1))
         for state, value in zip(states, results, strict=False):
@@ -167,9 +246,9 @@ def _unrolled(
     limit: Node | None,
     goes_on: Node,
     can_stop: bool,
-    states: Sequence[Node],
+    states: Sequence[Value],
     body: protos.GraphProto,
-) -> list[Node]:
+) -> list[Value]:
     most = _MAX_TURNS if limit is None else call.numbers(limit)[0]
     turns: list[list[Node]] = []
     while len(turns) < most and call.numbers(goes_on)[0]:

@@ -88,7 +88,8 @@ def _reverse_sequence(
     return ir.move_axis(ir.Gather(1, 1)(x, call.positions(source, steps)), 0, batch_axis)
 
 
-def _largest(keys: Node, count: Size) -> Node:
+def top_positions(keys: Node, count: Size) -> Node:
+    """The positions of the largest keys along the last axis."""
     return ir.full((*keys.shape[:-1], 0), 0, INT64) if count == 0 else ir.TopIndices(count)(keys)
 
 
@@ -104,11 +105,11 @@ def _top_k(
     sorted: int = 1,  # without it any order will do, so the sorted one does
 ) -> list[Node]:
     axis, last = axis_of(axis, x.rank), x.rank - 1
-    (count,) = call.sizes([k] if given is None else given)  # type: ignore[list-item]
+    (count,) = call.lengths([k] if given is None else given)  # type: ignore[list-item]
     if not (call.allows(count, 0) and call.allows(x.shape[axis], count)):
         raise ShapeError(f"cannot take {count} of {x.shape[axis]} elements.")
     keys = x if largest else -x if ir.is_float(x.dtype) else ~x
-    found = ir.move_axis(_largest(ir.move_axis(keys, axis, last), count), last, axis)
+    found = ir.move_axis(top_positions(ir.move_axis(keys, axis, last), count), last, axis)
     return [ir.take_along_axis(x, found, axis), found]
 
 
@@ -118,13 +119,14 @@ def count_of_true(call: Call, flags: Node) -> Size:
     return call.scope.lowering.longest(ir.reduce_sum(ir.cast(flags, INT64), [0]) + 1) - 1
 
 
-def _places_of_true(call: Call, flags: Node) -> Node:
-    return _largest(ir.cast(flags, INT64), count_of_true(call, flags))
+def places_of_true(call: Call, flags: Node) -> Node:
+    """The positions of those of a vector's elements that are True."""
+    return top_positions(ir.cast(flags, INT64), count_of_true(call, flags))
 
 
 @rule("NonZero")
 def _non_zero(call: Call, x: Node) -> Node:
-    places = _places_of_true(call, ir.reshape(ir.not_equal(x, 0), (x.size,)))
+    places = places_of_true(call, ir.reshape(ir.not_equal(x, 0), (x.size,)))
     rows = [
         wrapped(ir.elementwise("quotient", places, length_of(stride)), size)
         for size, stride in zip(x.shape, ir.sizes.contiguous_strides(x.shape), strict=True)
@@ -138,5 +140,5 @@ def _non_zero(call: Call, x: Node) -> Node:
 def _compress(call: Call, x: Node, condition: Node, *, axis: int | None = None) -> Node:
     x = ir.reshape(x, (x.size,)) if axis is None else x
     axis = axis_of(axis or 0, x.rank)
-    places = _places_of_true(call, with_shape(condition, (condition.size,)))
+    places = places_of_true(call, with_shape(condition, (condition.size,)))
     return ir.Gather(axis, 0)(x, call.positions(places, x.shape[axis]))

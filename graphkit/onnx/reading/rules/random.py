@@ -7,7 +7,7 @@ from graphkit.ir import FLOAT32, FLOAT64, Node, ShapeError
 from graphkit.onnx.reading.call import Call, dtype_of, rule
 from graphkit.onnx.reading.rules.arithmetic import converted
 from graphkit.onnx.reading.rules.shapes import lengths_in
-from graphkit.random import standard_normal
+from graphkit.random import drawn_positions, standard_normal
 
 
 def _result_type(
@@ -66,3 +66,13 @@ def _bernoulli(
     drawn = _draw(call, chance.type, seed)
     is_one = drawn < converted(chance, drawn.dtype)
     return converted(is_one, _result_type(call, chance, None, dtype).dtype)
+
+
+@rule("Multinomial")
+def _multinomial(
+    call: Call, logits: Node, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Node:
+    if logits.rank != 2 or sample_size < 1 or dtype_of(dtype).kind != "i":
+        raise ShapeError("draws at least one integer for each row of a matrix.")
+    found, _ = drawn_positions(logits, 1, sample_size, lambda like: _draw(call, like.type, seed))
+    return ir.cast(ir.reshape(found, (logits.shape[0], sample_size)), dtype_of(dtype))

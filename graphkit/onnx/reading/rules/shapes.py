@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from graphkit import ir
-from graphkit.ir import FLOAT32, INT64, Node, ShapeError, Size
+from graphkit.ir import FLOAT32, FLOAT64, INT64, Node, ShapeError, Size
 from graphkit.onnx.reading.call import Call, aligned, axes_of, axis_of, rule, same_size
+from graphkit.onnx.reading.values import Value
 
 #: Slices use the largest integers to mean "to the end".
 _FAR = 2**31 - 1
 
 
-@rule("Identity", sees_halves=True)
-def _identity(call: Call, x: Node) -> Node:
+@rule("Identity", sees_halves=True, sees_all=True)
+def _identity(call: Call, x: Value) -> Value:
     return x
 
 
@@ -43,7 +44,7 @@ def _constant(
 
 def lengths_in(call: Call, shape: Node | Sequence[Any]) -> ir.Shape:
     """The shape that an input or attribute holds."""
-    lengths = tuple(call.sizes(shape))
+    lengths = tuple(call.lengths(shape))
     if any(isinstance(length, int) and length < 0 for length in lengths):
         raise ShapeError(f"is given a negative length in {lengths}.")
     return lengths
@@ -57,16 +58,29 @@ def _constant_of_shape(call: Call, shape: Node, *, value: np.ndarray | None = No
 
 @rule("Range")
 def _range(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
-    (first,), (last,), (step,) = call.sizes(start), call.sizes(limit), call.numbers(delta)
-    if ir.is_float(start.dtype):
-        count: Size = math.ceil((last - first) / step)
+    start, limit, delta = bounds = [ir.reshape(x, ()) for x in (start, limit, delta)]
+    if any(call.scope.known.value(x) is None for x in bounds):
+        count = _measured_steps(call, start, limit, delta)
     else:
-        span = last - first if step > 0 else first - last
-        count = (span + abs(step) - 1) // abs(step)
-    count = call.compare.maximum(count, 0)
-    return ir.reshape(start, ()) + ir.cast(ir.Iota(count, INT64)(), start.dtype) * ir.reshape(
-        delta, ()
-    )
+        (first,), (last,), (step,) = call.sizes(start), call.sizes(limit), call.numbers(delta)
+        if ir.is_float(start.dtype):
+            count = math.ceil((last - first) / step)
+        else:
+            count = ((last - first if step > 0 else first - last) + abs(step) - 1) // abs(step)
+        count = call.compare.maximum(count, 0)
+    return start + ir.cast(ir.Iota(count, INT64)(), start.dtype) * delta
+
+
+def _measured_steps(call: Call, start: Node, limit: Node, delta: Node) -> Size:
+    first, last, step = [
+        ir.cast(x, FLOAT64 if ir.is_float(x.dtype) else INT64) for x in (start, limit, delta)
+    ]
+    steps = -ir.floor(ir.cast(first - last, FLOAT64) / ir.cast(step, FLOAT64))
+    is_finite = ir.absolute(steps) < 2.0**62
+    count = call.measured(ir.select(is_finite, steps, 0))
+    if ir.is_float(start.dtype) or not call.scope.known.value(delta):
+        call.scope.lowering.require(is_finite, "an ONNX Range needs a finite number of steps.")
+    return count
 
 
 @rule("Shape")
@@ -86,12 +100,26 @@ def _size(call: Call, x: Node) -> Node:
 
 @rule("Reshape")
 def _reshape(call: Call, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
+    if call.scope.known.value(shape) is None:
+        return ir.reshape(x, lengths_in(call, _spelt_out(call, shape, x, allowzero)))
     lengths = [
         x.shape[k] if n == 0 and not allowzero else n for k, n in enumerate(call.sizes(shape))
     ]
     if lengths.count(-1) == 1:
         lengths[lengths.index(-1)] = x.size // ir.product(n for n in lengths if n != -1)
     return ir.reshape(x, lengths_in(call, lengths))
+
+
+def _spelt_out(call: Call, shape: Node, x: Node, allowzero: int) -> Node:
+    """A shape from the data, with the lengths that 0 and -1 stand for."""
+    (rank,) = call.numbers([shape.size])
+    shape = ir.reshape(shape, (rank,))
+    if not allowzero and x.rank and rank:
+        own = ir.narrow(ir.pad(_shape(call, x), 0, 0, rank), 0, 0, rank)
+        shape = ir.select(ir.equal(shape, 0), own, shape)
+    is_open = ir.equal(shape, -1)
+    others = ir.reduce("multiply", ir.select(is_open, 1, shape), [0])
+    return ir.select(is_open, ir.elementwise("quotient", _size(call, x), others), shape)
 
 
 @rule("Flatten")
@@ -216,11 +244,17 @@ def _slice(
     axes: Sequence[int] | None = None,
 ) -> Node:
     bounds: list[Any] = [*given, None, None][:4] if given else [starts, ends, axes, None]
-    firsts, lasts = call.sizes(bounds[0]), call.sizes(bounds[1])
-    along = axes_of(range(len(firsts)) if bounds[2] is None else call.numbers(bounds[2]), x.rank)
-    steps = [1] * len(firsts) if bounds[3] is None else call.numbers(bounds[3])
+    (count,) = call.numbers([bounds[0].size]) if given else [len(starts)]
+    along = axes_of(range(count) if bounds[2] is None else call.numbers(bounds[2]), x.rank)
+    steps = [1] * count if bounds[3] is None else call.numbers(bounds[3])
     if 0 in steps:
         raise ShapeError("has a step of 0.")
+    if given and any(call.scope.known.value(bound) is None for bound in bounds[:2]):
+        for k, (axis, step) in enumerate(zip(along, steps, strict=True)):
+            ends_of_axis = [ir.narrow(ir.reshape(bound, (count,)), 0, k, 1) for bound in bounds[:2]]
+            x = _measured_slice(call, x, axis, ends_of_axis, step)
+        return x
+    firsts, lasts = call.sizes(bounds[0]), call.sizes(bounds[1])
     for axis, first, last, step in zip(along, firsts, lasts, steps, strict=True):
         size = x.shape[axis]
         start, stop = [_position(call, bound, size) for bound in (first, last)]
@@ -228,6 +262,21 @@ def _slice(
             start = call.compare.maximum(start, 0)
         x = call.compare.narrow(x, axis, start, stop, step)
     return x
+
+
+def _measured_slice(call: Call, x: Node, axis: int, bounds: Sequence[Node], step: int) -> Node:
+    size, back = ir.size_value(x.shape[axis], INT64), int(step < 0)
+    start, stop = [
+        ir.select(n < 0, n + size, n) for n in (ir.cast(bound, INT64) for bound in bounds)
+    ]
+    start, stop = [
+        ir.minimum(ir.maximum(n, low), size - back) for n, low in ((start, 0), (stop, -back))
+    ]
+    span, stride = start - stop if back else stop - start, min(abs(step), _FAR)
+    count = call.measured(ir.elementwise("quotient", span + (stride - 1), stride))
+    if count == 0:
+        return ir.narrow(x, axis, 0, 0)
+    return ir.Gather(axis, 0)(x, start + ir.Iota(count, INT64)() * (-stride if back else stride))
 
 
 def _position(call: Call, bound: Size, size: Size) -> Size:

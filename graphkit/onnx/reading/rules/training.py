@@ -116,8 +116,8 @@ def _batch_normalization(
     training_mode: int = 0,
     spatial: int = 1,
 ) -> list[Node]:
-    if not spatial or (call.opset < 14 and call.output_count > 1):
-        raise Unsupported("has statistics for each pixel, or trains as it did before opset 14")
+    if call.opset < 14 and call.output_count > 1:
+        raise Unsupported("trains as it did before opset 14")
     mode, lowering, running = call.scope.mode, call.scope.lowering, [mean, variance]
     averaging = Averaging.read(call.node.doc_string)
     if all(map(call.scope.is_fixed, running)):
@@ -128,6 +128,8 @@ def _batch_normalization(
     else:  # they are fed or computed, as where a layer normalisation is written with this operator
         mode = "file"
     images = ir.expand_dims(x, 1) if x.rank == 1 else x
+    if not spatial and scale.size != images.shape[1]:  # each pixel has statistics of its own
+        images = ir.reshape(x, (x.shape[0], ir.product(x.shape[1:])))
     factor, offset = per_channel(scale, images), per_channel(bias, images)
 
     if not {"follow": lowering.is_training, "frozen": False, "file": training_mode}[mode]:
