@@ -1,6 +1,7 @@
 """Rewrites that leave what the target runs, in forms that fuse well. Each states one fact."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,10 @@ from graphkit.compiler.attention import Attend, tile_by_tile
 from graphkit.compiler.channels_last import ChannelsLast, with_channels_last
 from graphkit.compiler.convolutions import as_thin_sum
 from graphkit.compiler.narrow_attention import NarrowAttend, in_bfloat16
+from graphkit.compiler.pairs import PairProduct, in_pairs
 from graphkit.compiler.planes import ToPlanes, through_planes
+from graphkit.compiler.sorting import in_a_network
+from graphkit.compiler.spelled_attention import as_attention
 from graphkit.compiler.step_order import multiply_in_step_order, project_in_step_order
 from graphkit.compiler.target import Target
 from graphkit.compiler.tensor_cores import round_before_rearranging
@@ -33,6 +37,22 @@ def simplify(program: Program, target: Target) -> Program:
     return program.with_roots(_rules_for(target).apply(program.roots))
 
 
+def with_special_products(program: Program, target: Target) -> Program:
+    """Use the target's better kernels for some products. `simplify` would blur their patterns."""
+    order = ir.toposort(program.roots)
+    uses = Counter([*program.roots, *[x for node in order for x in node.inputs]])
+    new: dict[Node, Node] = {}
+    for old in order:
+        node = old.op(*[new[x] for x in old.inputs])
+        uses[node], better = uses[old], None
+        if node.op == ir.MatMul() and target.adds_to_scores:
+            better = as_attention(node, uses)
+        if node.op == ir.MatMul() and better is None and PairProduct in target.whole:
+            better = in_pairs(node, target)
+        new[old] = node if better is None else better
+    return program.with_roots([new[root] for root in program.roots])
+
+
 @functools.cache
 def _rules_for(target: Target) -> Rules:
     rules = Rules()
@@ -41,6 +61,7 @@ def _rules_for(target: Target) -> Rules:
     rules.on(ir.Composite)(functools.partial(_expand_composite, target))
     rules.on(*PRODUCTS, ir.Reduce, ir.ScatterAdd, ir.Pad)(_nothing_combines_to_the_identity)
     rules.on(ir.MatMul)(functools.partial(_thin_product_is_a_sum, target))
+    rules.on(ir.TopIndices)(functools.partial(in_a_network, target))
     return rules.followed_by(_rules)
 
 
@@ -111,6 +132,18 @@ def _drop_factors_of_one(node: Node) -> Node | None:
     if node.op.name == "multiply" and ir.is_literal(node.inputs[0], 1):
         return node.inputs[1]
     return None
+
+
+@_rules.on(ir.Cast)
+def _skip_a_dtype_that_holds_the_integers(node: Node) -> Node | None:
+    (x,) = node.inputs
+    middle = x.inputs[0] if isinstance(x.op, ir.Reshape) else x
+    if not isinstance(middle.op, ir.Cast) or (source := middle.inputs[0]).dtype.kind not in "iu":
+        return None
+    is_exact = source.dtype.itemsize < middle.dtype.itemsize and np.can_cast(
+        source.dtype, middle.dtype
+    )
+    return ir.cast(ir.reshape(source, node.shape), node.dtype) if is_exact else None
 
 
 # ---- Views
