@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 
 from graphkit.onnx.metadata import MENDING
-from graphkit.onnx.reading.interpreter import nodes_in
+from graphkit.onnx.reading.graphs import nodes_in
 from graphkit.onnx.verification import results_of
 
 Feeds: TypeAlias = Sequence[dict[str, np.ndarray]]

@@ -248,9 +248,11 @@ class Lowering:
 
     def longest(self, lengths: Node) -> Size:
         """The largest of some lengths as a size. Whatever they need is computed twice."""
-        name = f"measured{len(self.questions)}"
-        largest = ir.reduce("maximum", lengths, range(lengths.rank))
-        self.questions.append(Question(ir.maximum(largest, 1), symbol=name))
+        largest = ir.maximum(ir.reduce("maximum", lengths, range(lengths.rank)), 1)
+        name = next((x.symbol for x in self.questions if x.symbol and x.value is largest), None)
+        if name is None:
+            name = f"measured{len(self.questions)}"
+            self.questions.append(Question(largest, symbol=name))
         return self._sizes.get(name, ir.symbol(name))
 
     def room_for_turns(self, limit: int) -> Size:

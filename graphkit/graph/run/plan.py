@@ -19,6 +19,7 @@ from graphkit.graph.run import precision
 from graphkit.graph.run.feeding import Feeder, Minibatch, match_keys, settle_from_data
 from graphkit.graph.run.grouping import is_very_ragged
 from graphkit.graph.run.groups import InGroups
+from graphkit.graph.run.numbers import Numbers
 from graphkit.graph.run.stages import ReadyProgram, Stages, take_answers
 
 #: Builds the results, and records any updates, in a lowering.
@@ -55,7 +56,8 @@ class Plan:
         self._grouped: dict[Feeder, InGroups | None] = {}
         self._resuming: Plan | None = None
         self._keys: dict[tuple[Any, ...], list[Any]] = {}
-        self._calls: dict[tuple[Any, ...], tuple[Stages, ReadyProgram]] = {}
+        #: For a stage and its sizes, the program, or the lowering to go on with in its place.
+        self._calls: dict[tuple[Any, ...], ReadyProgram | tuple[Numbers, Stages]] = {}
         self._ready: dict[tuple[Any, ...], tuple[ReadyProgram, list[Any]]] = {}
         precision.watch(self)
 
@@ -113,14 +115,22 @@ class Plan:
         if groups and (prepared := groups.prepare(minibatch)):
             return prepared
         arrays = feed.laid_out(minibatch)
-        sizes = feed.sizes(arrays)
-        lowered = self._in_general(feed)
-        count = None
-        for number in itertools.count():
-            lowered, call = self._call(feed, lowered, number, sizes)
-            if not (questions := lowered.stages[number].questions):
+        sizes = dict(fed := feed.sizes(arrays))
+        lowered, numbers, number, count = self._in_general(feed), Numbers(), 0, None
+        while True:
+            key = (backends.in_force(), lowered, number, *sizes.values())
+            if (call := self._calls.get(key)) is None:
+                holds = lowered.stages[number].holds_for(sizes)
+                other = None if holds else self._with_more(feed, numbers, fed, sizes)
+                _remember(self._calls, key, call := other or lowered.call(number, dict(sizes)))
+            if not isinstance(call, ReadyProgram):
+                numbers, lowered = call
+                number = numbers.settled(fed, sizes)
+                sizes = dict(itertools.islice(sizes.items(), len(fed) + number))
+            elif questions := lowered.stages[number].questions:
+                count, number = take_answers(questions, call(arrays), sizes), number + 1
+            else:
                 break
-            count = take_answers(questions, call(arrays), sizes)
         is_direct = number == 0 and len(arrays) == len(given)
         if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
             _remember(ready, signature, (call, keys))
@@ -157,30 +167,21 @@ class Plan:
         upward.require_same_data(lowering)
         return Stages(lowering, results, self._is_detached, self.carried)
 
-    def _call(
-        self, feed: Feeder, lowered: Stages, stage: int, sizes: dict[str, int]
-    ) -> tuple[Stages, ReadyProgram]:
-        """A stage of `lowered` or, if that does not hold for these sizes, of one that does."""
-        key = (backends.in_force(), feed, stage, *sizes.values())
-        if (found := (calls := self._calls).get(key)) is None:
-            if not lowered.stages[stage].holds_for(sizes):
-                lowered = self._with_numbers(feed, stage, sizes)
-            found = lowered, lowered.call(stage, dict(sizes))
-            _remember(calls, key, found)
-        return found
-
-    def _with_numbers(self, feed: Feeder, stage: int, sizes: dict[str, int]) -> Stages:
+    def _with_more(
+        self, feed: Feeder, numbers: Numbers, fed: Mapping[str, int], sizes: Mapping[str, int]
+    ) -> tuple[Numbers, Stages] | None:
         """With numbers for its symbols, each op either copes or explains what is wrong.
 
         Those of the empty axes often do, as when a cache starts empty for prompts of any length.
         """
-        if empty := frozenset(name for name, size in sizes.items() if size == 0):
+        for more in numbers.more(fed, sizes):
+            if not more.are_few:
+                return more, self._lower(feed, dict(more.fed + more.measured))
             with contextlib.suppress(ir.ShapeError):
-                if (key := (feed, _kind_of_lowering(), empty)) not in self._general:
-                    self._general[key] = self._lower(feed, dict.fromkeys(empty, 0))
-                if self._general[key].stages[stage].holds_for(sizes):
-                    return self._general[key]
-        return self._lower(feed, sizes)
+                if (key := (feed, _kind_of_lowering(), more)) not in self._general:
+                    self._general[key] = self._lower(feed, dict(more.fed + more.measured))
+                return more, self._general[key]
+        return None
 
     def _resume(
         self, given: list[Any], continues: np.ndarray

@@ -128,7 +128,7 @@ class Call(NamedTuple):
     def results(
         self, operator: str, inputs: Sequence[Node | None], count: int, /, **attributes: Any
     ) -> list[Node]:
-        """The first results of a standard operator."""
+        """The first results of another operator."""
         node = node_of(
             operator,
             [f"x{k}" for k in range(len(inputs))],
@@ -138,7 +138,7 @@ class Call(NamedTuple):
         return list(self.scope.apply(node, list(inputs), _PLAIN_OPSET)[:count])
 
     def apply(self, operator: str, /, *inputs: Node | None, **attributes: Any) -> Node:
-        """The first result of a standard operator."""
+        """The first result of another operator."""
         return self.results(operator, inputs, 1, **attributes)[0]
 
     def measured(self, count: Node) -> Size:

@@ -39,7 +39,7 @@ from graphkit.onnx.training import Averaging
 from graphkit.ops import sequence
 
 #: The float inputs, by position, that are statistics or settings and not weights.
-_NOT_TRAINED = {
+_NOT_TRAINED: dict[str, Sequence[int]] = {
     "BatchNormalization": (3, 4),
     **dict.fromkeys(["Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "OneHot"], (1, 2)),
     **dict.fromkeys(["Range", "QuantizeLinear", "DequantizeLinear"], (0, 1, 2)),
@@ -47,6 +47,7 @@ _NOT_TRAINED = {
     "DynamicQuantizeMatMul": (2,),
     "MatMulIntegerToFloat": (2, 3),
     "QAttention": (3, 4),
+    "QEmbedLayerNormalization": range(8, 13),
 }
 #: What the names of the operators that may draw random numbers start with.
 DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")

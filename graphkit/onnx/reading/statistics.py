@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from graphkit.backends.buffer import Buffer
 from graphkit.graph.function import as_function
 from graphkit.graph.nodes import Combine, GraphNode
 from graphkit.onnx.reading.node import OnnxNode
+from graphkit.onnx.reading.standard import protos
+from graphkit.onnx.reading.tensors import array_of
 from graphkit.onnx.training import Averaging
 
 _ROLES = {3: "running_mean", 4: "running_variance", 5: "running_count"}
@@ -43,7 +43,7 @@ class HeldStatistic:
 def held_statistics(node: GraphNode) -> list[HeldStatistic]:
     """Those of a batch normalisation that are small, or computed, or a count."""
     assert isinstance(node, OnnxNode)
-    buffers, (proto,) = node._state.statistics, node.graph.node
+    buffers, proto = node._state.statistics, node.graph.node[-1]
     if proto.op_type != "BatchNormalization":
         # Inside a branch the first values are out of reach, so the flags are listed as well.
         return [
@@ -59,7 +59,7 @@ def held_statistics(node: GraphNode) -> list[HeldStatistic]:
 
 
 def _statistic(
-    node: OnnxNode, proto: onnx.NodeProto, position: int, buffer: Buffer, is_set: Buffer
+    node: OnnxNode, proto: protos.NodeProto, position: int, buffer: Buffer, is_set: Buffer
 ) -> HeldStatistic:
     name = f"{node.name}.{_ROLES[position]}"
     if position == 5:
@@ -68,6 +68,6 @@ def _statistic(
         return HeldStatistic(name, buffer, is_set, lambda: averaging.running_count)
     source = proto.input[position]
     if tensors := [x for x in node.graph.initializer if x.name == source]:
-        return HeldStatistic(source, buffer, is_set, lambda: numpy_helper.to_array(tensors[0]))
+        return HeldStatistic(source, buffer, is_set, lambda: array_of(tensors[0]))
     operand = node.inputs[[x.name for x in node.graph.input].index(source)]
     return HeldStatistic(name, buffer, is_set, as_function(Combine([operand], "")).eval)

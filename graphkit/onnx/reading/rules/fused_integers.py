@@ -97,3 +97,25 @@ def _concat(call: Call, scale: Node, zero: Node, *inputs: Node, axis: int) -> No
 @rule("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear", sees_halves=True)
 def _as_standard(call: Call, *inputs: Node | None, axis: int = 1) -> Node:
     return call.apply(call.operator, *inputs, axis=axis)
+
+
+@rule("com.microsoft.QEmbedLayerNormalization")
+def _embedding(
+    call: Call, ids: Node, segments: Node | None, *inputs: Any, epsilon: float = 1e-12
+) -> list[Node]:
+    """The three tables, the scale and the offset come as steps, then a mask, scales and zeros."""
+    steps, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
+    floats = [
+        None if parts[0] is None else call.apply("DequantizeLinear", *parts)
+        for parts in zip(steps, scales, zeros, strict=True)
+    ]
+    operands = [ids, segments, *floats, mask]
+    return call.results("com.microsoft.EmbedLayerNormalization", operands, 2, epsilon=epsilon)
+
+
+@rule("com.microsoft.QLinearSoftmax")
+def _softmax(call: Call, *inputs: Any, opset: int, axis: int = -1) -> Node:
+    x, (scale, zero) = call.apply("DequantizeLinear", *inputs[:3]), [*inputs[3:], None][:2]
+    rows = call.apply("Flatten", x, axis=axis) if opset < 13 else x
+    y = call.apply("Softmax", rows, axis=-1 if opset < 13 else axis)
+    return _quantized(call, ir.reshape(y, x.shape), scale, zero, inputs[0])

@@ -25,6 +25,16 @@ def scatter_rows(table: Node, targets: Node, updates: Node, reduction: str) -> N
         raise Unsupported(f"has the reduction {reduction!r} for {table.dtype}")
     if updates.size == 0:
         return table
+    if ir.exact_comparisons() and not isinstance(updates.shape[0], int) and reduction == "none":
+        # A file gets no second try if there are none, so one more goes to a row of its own.
+        rows = table.shape[0]
+        spare = ir.reshape(ir.size_value(rows, targets.dtype), (1,))
+        padded = (
+            ir.pad(table, 0, 0, 1),
+            ir.concatenate([targets, spare], 0),
+            ir.pad(updates, 0, 0, 1),
+        )
+        return ir.narrow(folded_into_rows(*padded, None), 0, 0, rows)
     if reduction == "mean":
         wide = ir.cast(table, FLOAT64), targets, ir.cast(updates, FLOAT64)
         ones = [ir.full((x.shape[0], 1), 1, FLOAT64) for x in (table, updates)]

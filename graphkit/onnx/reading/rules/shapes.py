@@ -223,7 +223,8 @@ def _split(
     if num_outputs not in (None, count):
         raise ShapeError(f"has {count} outputs, but num_outputs={num_outputs}.")
     if given is not None or split is not None:
-        lengths = list(lengths_in(call, split or () if given is None else given))
+        wanted = split or () if given is None else given
+        lengths = list(lengths_in(call, call.sizes(wanted) if x.shape[axis] == 0 else wanted))
     else:
         most = (x.shape[axis] + count - 1) // count
         lengths = [*[most] * (count - 1), x.shape[axis] - most * (count - 1)]
