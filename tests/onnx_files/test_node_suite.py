@@ -1,69 +1,27 @@
 """ONNX's own node tests, and what they leave out: free lengths, old opsets and gradients."""
 
 import unittest
-import warnings
 
 import numpy as np
 import onnx
 import onnx.backend.test
 import pytest
-from onnx.backend.test.loader import load_model_tests
 
-import graphkit as C
 import graphkit.onnx.backend as onnx_backend
-from graphkit.onnx.reading.call import Unsupported
+from tests.onnx_files import node_suite
 from tests.onnx_files.test_control_flow import assert_agrees, floats, load, model_of, run
 
 
 @pytest.fixture(scope="module")
 def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # making them divides by zero on purpose
-        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+    return node_suite.all_cases()
 
 
-def unpacked(value):
-    if isinstance(value, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(value)
-    return [*map(unpacked, value)] if isinstance(value, (list, tuple)) else value
-
-
-def assert_same(got, want, case):
-    if isinstance(want, list):
-        assert isinstance(got, list)
-        for pair in zip(got, want, strict=True):
-            assert_same(*pair, case)
-    elif want is None:
-        assert got is None
-    elif want.dtype.itemsize == 1:  # NumPy has no arithmetic for the narrow types
-        assert got.dtype == want.dtype
-        np.testing.assert_array_equal(got.astype("f"), want.astype("f"), strict=True)
-    else:
-        # The cases state one tolerance for all types. ONNX's runner has its own for bfloat16.
-        rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
-        np.testing.assert_allclose(got, want, rtol, case.atol, strict=True)
-
-
-def check(case):
-    prepared = onnx_backend.prepare(case.model)
-    for inputs, outputs in case.data_sets:
-        assert_same(list(prepared.run(unpacked(inputs))), unpacked(outputs), case)
-
-
-@pytest.mark.parametrize(("name", "every", "least"), [("reference", 1, 1400), ("cpu", 10, 135)])
-def test_each_node_test_passes_or_is_refused(cases, name, every, least):
-    passed, wrong = 0, {}
-    with C.debugging.use_backend(name):
-        for case in cases[::every]:
-            try:
-                check(case)
-                passed += 1
-            except Unsupported:
-                pass
-            except Exception as error:
-                wrong[case.name] = error
+@pytest.mark.parametrize(("name", "every"), [("reference", 1), ("cpu", 10)])
+def test_each_node_test_passes_or_is_refused(cases, name, every):
+    passed, _, wrong = node_suite.outcomes(cases[::every], name)
     assert not wrong
-    assert passed >= least
+    assert len(passed) >= 0.9 * len(cases[::every])
 
 
 @pytest.mark.usefixtures("cases")

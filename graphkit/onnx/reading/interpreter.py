@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import functools
 import hashlib
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,29 +18,23 @@ from graphkit.graph.lower import Lowering, new_random_stream
 from graphkit.graph.nodes import working_dtype
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, ShapeError
-from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
-from graphkit.onnx.reading.call import NARROW_RULES, RULES, Call, Unsupported, dtype_of
+from graphkit.onnx.reading.call import NARROW_RULES, RULES, Call, Unsupported
 from graphkit.onnx.reading.gate import Gate
 from graphkit.onnx.reading.graphs import nodes_in, operator_of
 from graphkit.onnx.reading.known import Known
-from graphkit.onnx.reading.narrow_types import NARROW_TYPES
-from graphkit.onnx.reading.rules.unofficial import UNOFFICIAL
-from graphkit.onnx.reading.standard import defaults_of, has_schema, protos, schema_of
-from graphkit.onnx.reading.tensors import array_of, element_type_of, name_of
+from graphkit.onnx.reading.operators import (
+    attributes_of,
+    definition_of,
+    fill_in,
+    has_narrow_type,
+    obstacle,
+    require_allowed_types,
+    schema_for,
+)
+from graphkit.onnx.reading.standard import defaults_of, protos
+from graphkit.onnx.reading.tensors import array_of, name_of
 from graphkit.onnx.reading.values import Items, Narrow, Stack, Value
 
-_KINDS = {"(float": "f", "(double": "f", "(int": "i", "(uint": "u", "(bool": "b"}
-_ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
-    protos.AttributeProto.FLOAT: lambda x: x.f,
-    protos.AttributeProto.INT: lambda x: x.i,
-    protos.AttributeProto.STRING: lambda x: x.s.decode(),
-    protos.AttributeProto.TENSOR: lambda x: array_of(x.t),
-    protos.AttributeProto.GRAPH: lambda x: x.g,
-    protos.AttributeProto.TYPE_PROTO: lambda x: x.tp,
-    protos.AttributeProto.FLOATS: lambda x: list(x.floats),
-    protos.AttributeProto.INTS: lambda x: list(x.ints),
-    protos.AttributeProto.STRINGS: lambda x: [item.decode() for item in x.strings],
-}
 _known: weakref.WeakKeyDictionary[Lowering, Known] = weakref.WeakKeyDictionary()
 
 
@@ -158,10 +151,10 @@ class Interpreter:
         if problem := obstacle(node, self._opset):
             raise Unsupported(f"is defined by {node.op_type}, which {problem}")
         operator = operator_of(node)
-        _require_allowed_types(operator, self._opset, inputs)
+        require_allowed_types(operator, self._opset, inputs)
         call = Call(node.op_type, self._opset, len(node.output), self, node)
-        if operator in NARROW_RULES and _has_narrow_type(node, inputs):
-            return [NARROW_RULES[operator](call, *inputs, **_attributes(node))]
+        if operator in NARROW_RULES and has_narrow_type(node, inputs):
+            return [NARROW_RULES[operator](call, *inputs, **attributes_of(node))]
         others = [x for x in inputs if x is not None and not isinstance(x, Node)]
         if others and not (operator in RULES and RULES[operator].sees_all):
             if isinstance(others[0], Narrow):
@@ -173,20 +166,20 @@ class Interpreter:
         floats = [x.dtype for x in inputs if isinstance(x, Node) and ir.is_float(x.dtype)]
         if not sees_halves:
             inputs = [x if x is None else ir.cast(x, working_dtype(x.dtype)) for x in inputs]
-        found = function(call, *inputs, **_attributes(node))
+        found = function(call, *inputs, **attributes_of(node))
         results: Sequence[Any] = found if isinstance(found, (list, tuple)) else [found]
         if floats and ir.is_half(floats[0]) and not sees_halves:
             return [ir.cast(x, floats[0]) if x.dtype == FLOAT32 else x for x in results]
         return results
 
     def _through_definition(self, node: protos.NodeProto, inputs: list[Node | None]) -> list[Node]:
-        schema = _schema(node.op_type, self._opset, node.domain)
-        body = _definition(schema, node, inputs, self._opset)
+        schema = schema_for(node.op_type, self._opset, node.domain)
+        body = definition_of(schema, node, inputs, self._opset)
         attributes = defaults_of(schema) | {x.name: x for x in node.attribute}
         given = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
         for inner in nodes_in(body.node):
             inner.input[:] = ["" if x in body.input and x not in given else x for x in inner.input]
-            _fill_in(inner, attributes)
+            fill_in(inner, attributes)
         opset = next((x.version for x in body.opset_import if not x.domain), self._opset)
         wanted = [inner for inner, outer in zip(body.output, node.output, strict=False) if outer]
         results = iter(self._with(ChainMap(given), opset)._run_nodes(body.node, wanted))
@@ -200,108 +193,3 @@ def _gated(sequence: Items | Stack, condition: Node) -> Value:
     if isinstance(sequence, Stack):
         return Stack(gated(sequence.array))
     return Items(tuple(map(gated, sequence.items)))
-
-
-@functools.lru_cache(1024)
-def _schema(operator: str, opset: int, domain: str) -> Any:
-    """That of the opset, or in another domain the newest. None if ONNX has none."""
-    key = (operator, opset, "") if domain in ("", "ai.onnx") else (operator, domain)
-    return schema_of(*key) if has_schema(*key) else None
-
-
-def _has_narrow_type(node: protos.NodeProto, inputs: Sequence[Value | None]) -> bool:
-    wanted = [x.i for x in node.attribute if x.name == "output_dtype"]
-    return any(isinstance(x, Narrow) for x in inputs) or any(x in NARROW_TYPES for x in wanted)
-
-
-def obstacle(node: protos.NodeProto, opset: int) -> str | None:
-    """Why a node cannot be run, as far as that shows without its inputs."""
-    operator, schema = operator_of(node), _schema(node.op_type, opset, node.domain)
-    if operator == node.op_type and schema is None and operator not in UNOFFICIAL:
-        return f"is not an operator of opset {opset}"
-    if operator not in RULES:
-        if schema is None:
-            return f"is from the domain {node.domain!r}, and is not implemented"
-        has_definition = schema.has_function or schema.has_context_dependent_function
-        return None if has_definition else "is not implemented"
-    if unknown := [x.name for x in node.attribute if x.name not in RULES[operator].attributes]:
-        is_text = unknown[0].endswith("_strings")
-        return f"has the attribute {unknown[0]!r}{', and strings are not supported' * is_text}"
-    try:
-        for attribute in node.attribute:
-            if attribute.type == attribute.TENSOR:
-                dtype_of(attribute.t.data_type)
-    except Unsupported as error:
-        return str(error)
-    return None
-
-
-def _require_allowed_types(operator: str, opset: int, inputs: Sequence[Value | None]) -> None:
-    """Rules trust a flag to be boolean, a count to be an integer, and so on."""
-    if _schema(operator, opset, "") is None:
-        return
-    for position, x in enumerate(inputs):
-        if isinstance(x, Node) and _kind_of(x.dtype) not in _allowed_kinds(
-            operator, opset, position
-        ):
-            raise ShapeError(
-                f"has {x.dtype} for input {position} of {operator}, which ONNX forbids."
-            )
-
-
-def _kind_of(dtype: np.dtype) -> str:
-    return "f" if ir.is_float(dtype) else dtype.kind
-
-
-@functools.cache
-def _allowed_kinds(operator: str, opset: int, position: int) -> set[str]:
-    """NumPy's letters for them. Exporters often used a type before ONNX allowed it."""
-    kinds = set()
-    for schema in (schema_of(operator, opset), schema_of(operator)):
-        for formal in schema.inputs[position : position + 1] or schema.inputs[-1:]:
-            kinds |= {k for name, k in _KINDS.items() if any(name in x for x in formal.types)}
-            if formal.type_str == "Tind":  # a clone may get its indices from graphkit's own ops
-                kinds.add("f")
-    return kinds
-
-
-def _attributes(node: protos.NodeProto) -> dict[str, Any]:
-    return {x.name: _attribute(x) for x in node.attribute}
-
-
-def _attribute(attribute: protos.AttributeProto) -> Any:
-    if attribute.ref_attr_name or attribute.type not in _ATTRIBUTES:
-        raise ShapeError(f"has no usable value for the attribute {attribute.name!r}.")
-    return _ATTRIBUTES[attribute.type](attribute)
-
-
-def _definition(
-    schema: Any, node: protos.NodeProto, inputs: list[Node | None], opset: int
-) -> protos.FunctionProto:
-    versions = schema.all_function_opset_versions
-    version = max([x for x in versions if x <= opset], default=min(versions))
-    if version in schema.function_opset_versions:
-        return protos.FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    types = [b"" if x is None else _type(x).SerializeToString() for x in inputs]
-    build = schema.get_context_dependent_function_with_opset_version
-    body = protos.FunctionProto.FromString(build(version, node.SerializeToString(), types))
-    if not body.node:
-        raise Unsupported("has inputs or attributes for which ONNX gives no definition")
-    return body
-
-
-def _type(node: Node) -> protos.TypeProto:
-    dims = [{"dim_value": n} if isinstance(n, int) else {"dim_param": str(n)} for n in node.shape]
-    tensor: Any = {"elem_type": element_type_of(node.dtype), "shape": {"dim": dims}}
-    return protos.TypeProto(tensor_type=tensor)
-
-
-def _fill_in(node: protos.NodeProto, given: dict[str, protos.AttributeProto]) -> None:
-    """Replace the attributes that refer to those of the caller."""
-    for attribute in [x for x in node.attribute if x.ref_attr_name]:
-        if attribute.ref_attr_name in given:
-            name = attribute.name
-            attribute.CopyFrom(given[attribute.ref_attr_name])
-            attribute.name = name
-        else:
-            node.attribute.remove(attribute)

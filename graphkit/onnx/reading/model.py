@@ -8,12 +8,12 @@ import numpy as np
 
 from graphkit import ops
 from graphkit.axis import Axis, FreeDimension
-from graphkit.backends.buffer import Buffer
 from graphkit.graph.function import Function, traced_function
-from graphkit.graph.nodes import BATCH_AXIS, Constant, Parameter, Type, Variable, new_variable
-from graphkit.ir import INT64, Node, is_float, postorder
+from graphkit.graph.nodes import BATCH_AXIS, Type, Variable, new_variable
+from graphkit.ir import INT64, Node, postorder
 from graphkit.onnx.metadata import Metadata
 from graphkit.onnx.reading.call import NotKnown, Unsupported
+from graphkit.onnx.reading.constants import Constants
 from graphkit.onnx.reading.graphs import (
     names_used,
     needed_nodes,
@@ -21,41 +21,23 @@ from graphkit.onnx.reading.graphs import (
     nodes_in,
     tensor_constant,
 )
-from graphkit.onnx.reading.interpreter import obstacle
-from graphkit.onnx.reading.narrow_types import NARROW_TYPES, widened
+from graphkit.onnx.reading.narrow_types import NARROW_TYPES
 from graphkit.onnx.reading.node import NotTensors, OnnxNode
+from graphkit.onnx.reading.operators import obstacle
 from graphkit.onnx.reading.standard import NEWEST_OPSET, protos
 from graphkit.onnx.reading.tensors import (
-    array_of,
     dtype_of,
     element_type_of,
-    is_external,
-    size_of,
     tensor_of,
 )
 from graphkit.onnx.reading.values import Items, Narrow, Stack, Value
 from graphkit.onnx.reading.weights import Weights
-from graphkit.onnx.training import Averaging
 from graphkit.ops import sequence
 
-#: The float inputs, by position, that are statistics or settings and not weights.
-_NOT_TRAINED: dict[str, Sequence[int]] = {
-    "BatchNormalization": (3, 4),
-    **dict.fromkeys(["Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "OneHot"], (1, 2)),
-    **dict.fromkeys(["Range", "QuantizeLinear", "DequantizeLinear"], (0, 1, 2)),
-    "NonMaxSuppression": (3, 4),
-    "DynamicQuantizeMatMul": (2,),
-    "MatMulIntegerToFloat": (2, 3),
-    "QAttention": (3, 4),
-    "QEmbedLayerNormalization": range(8, 13),
-}
 #: What the names of the operators that may draw random numbers start with.
 DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
+#: These need no trial to tell, which would take ever longer along a chain of them.
 _GIVE_SEQUENCES = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert")
-#: A float constant up to this size is part of the node that takes it.
-_MAX_EMBEDDED = 16
-#: So are integers that might decide a shape. More of them are weights.
-_MAX_EMBEDDED_INTEGER_BYTES = 2**15
 
 
 def to_function(
@@ -86,7 +68,7 @@ class _Builder:
         fixed: Mapping[str, np.ndarray],
         weights: Weights | None,
     ) -> None:
-        self._mode, self._weights = mode, weights
+        self._mode = mode
         graph, self._metadata = model.graph, Metadata.read(model)
         versions = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
         self._opset = max(versions, default=NEWEST_OPSET)
@@ -110,25 +92,9 @@ class _Builder:
             )
         for tensor in graph.sparse_initializer:
             self._note("is a sparse initializer", "the tensor", tensor.values.name)
-        settings = {
-            node.input[position]
-            for node in nodes_in(graph.node)
-            for position in _NOT_TRAINED.get(node.op_type, ())
-            if position < len(node.input)
-        }
-        #: Those of graphkit's own layers stay constants however small, as layers may share them.
-        self._statistics = {
-            name
-            for node in nodes_in(graph.node)
-            if node.op_type == "BatchNormalization" and Averaging.read(node.doc_string)
-            for name in node.input[3:]
-        }
+        self._constants = Constants(graph, self._metadata, weights)
         for tensor in graph.initializer:
-            trained = self._metadata.parameters
-            is_weight = tensor.name not in settings and len(tensor.dims) > 0
-            self._add_tensor(
-                tensor.name, tensor, is_weight if trained is None else tensor.name in trained
-            )
+            self._add_tensor(tensor.name, tensor, self._constants.is_trained(tensor))
         given = {*self._variables, *self._embedded, *self._deferred, *self._lost, *lengths}
         self._add_inputs([x for x in graph.input if x.name not in given])
 
@@ -146,37 +112,21 @@ class _Builder:
             raise kind("\n  ".join(["graphkit cannot run all of this ONNX model:", *lines]))
 
     def _add_tensor(self, name: str, tensor: protos.TensorProto, is_trained: bool) -> None:
-        if tensor.data_type in NARROW_TYPES:
-            whole = self._weights.whole(tensor) if self._weights else tensor
-            size_of(whole)
-            wide = self._narrowed(name, "graphkit.Widened", to=tensor.data_type)
-            self._variables[wide] = Constant.holding(Buffer(widened(whole)), name)
-            return
         try:
-            dtype, size = dtype_of(tensor.data_type), size_of(tensor)
+            held = self._constants.held(name, tensor, is_trained)
         except Unsupported as error:
             return self._note(str(error), "the tensor", name)
-        weights = self._weights if is_external(tensor) else None
-        if is_float(dtype):
-            is_embedded = not is_trained and size <= _MAX_EMBEDDED and name not in self._statistics
+        if tensor.data_type in NARROW_TYPES:
+            name = self._narrowed(name, "graphkit.Widened", to=tensor.data_type)
+        if isinstance(held, Variable):
+            self._variables[name] = held
         else:
-            is_embedded = size * dtype.itemsize <= _MAX_EMBEDDED_INTEGER_BYTES
-        if is_embedded:
-            array = weights.buffer(tensor).read() if weights else array_of(tensor)
-            self._embedded[name] = tensor_of(array, name)
-            return
-        buffer = weights.buffer(tensor) if weights else Buffer(array_of(tensor))
-        if is_float(dtype) and is_trained:
-            own_name = (self._metadata.parameters or {}).get(name, name)
-            self._variables[name] = Parameter.holding(buffer, own_name)
-        else:
-            self._variables[name] = Constant.holding(buffer, name)
+            self._embedded[name] = held
 
     def _narrowed(self, name: str, operator: str, **attributes: int) -> str:
         """The name of the plain tensor that a value of a narrow type is made from."""
-        self._deferred[name] = node_of(
-            operator, [wide := f"graphkit: wide {name}"], [name], **attributes
-        )
+        wide = f"graphkit: wide {name}"
+        self._deferred[name] = node_of(operator, [wide], [name], **attributes)
         return wide
 
     def _add_inputs(self, inputs: Sequence[protos.ValueInfoProto]) -> None:
@@ -248,11 +198,8 @@ class _Builder:
             except NotTensors as found:
                 if any(x.op_type.startswith(DRAWING) for x in nodes_in([node])):
                     raise Unsupported("draws random numbers into a sequence") from None
-                others = [
-                    x
-                    for x, y in zip(outputs, found.results, strict=True)
-                    if not isinstance(y, Node)
-                ]
+                pairs = zip(outputs, found.results, strict=True)
+                others = [name for name, value in pairs if not isinstance(value, Node)]
                 self._deferred.update(dict.fromkeys(others, node))
                 outputs = [name for name in outputs if name not in others]
                 results = self._apply(node, outputs) if outputs else []
@@ -307,11 +254,8 @@ class _Builder:
             return [self._as_declared(name, variable)]
         with self._noting_problems("output", [name]):
             try:
-                found = [
-                    self._as_declared(
-                        name, *self._apply(node_of("Identity", [name], [name]), [name])
-                    )
-                ]
+                (copy,) = self._apply(node_of("Identity", [name], [name]), [name])
+                found = [self._as_declared(name, copy)]
             except NotTensors as other:
                 found = self._as_tensors(name, *other.results)
         return found

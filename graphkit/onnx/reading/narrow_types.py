@@ -8,6 +8,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.ir import FLOAT32, FLOAT64, INT64, Node
 from graphkit.onnx.reading.standard import protos
+from graphkit.onnx.reading.tensors import require_whole
 
 
 class SmallInteger(NamedTuple):
@@ -89,4 +90,5 @@ def widened(tensor: protos.TensorProto) -> np.ndarray:
     """The elements of a tensor of such a type."""
     import onnx.numpy_helper  # slow, and few models need it
 
+    require_whole(tensor)
     return onnx.numpy_helper.to_array(tensor).astype(NARROW_TYPES[tensor.data_type].wide)

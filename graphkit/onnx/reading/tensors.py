@@ -57,11 +57,16 @@ def is_external(tensor: protos.TensorProto) -> bool:
     return tensor.data_location == tensor.EXTERNAL
 
 
+def require_whole(tensor: protos.TensorProto) -> None:
+    """Refuse one that only says where its elements are."""
+    if is_external(tensor):
+        raise ValueError(f"the tensor {tensor.name!r} is in another file; load the model by path")
+
+
 def array_of(tensor: protos.TensorProto) -> np.ndarray:
     """A tensor's elements. They are not to be written to."""
     dtype, size = dtype_of(tensor.data_type), size_of(tensor)
-    if is_external(tensor):
-        raise ValueError(f"the tensor {tensor.name!r} is in another file; load the model by path")
+    require_whole(tensor)
     if tensor.HasField("raw_data"):
         flat = np.frombuffer(tensor.raw_data, np.uint8 if dtype == ir.BOOL else dtype)
     elif dtype.name in _FIELDS:

@@ -101,6 +101,11 @@ _LABEL_FORMS = [
 ]
 
 
+def _labels(forms: dict[str, Any], side: str) -> np.ndarray:
+    ((name, found),) = [(name, x) for name, x in forms.items() if name.startswith(side)]
+    return np.asarray(found, FLOAT32 if name.endswith("floats") else None)
+
+
 @rule("ai.onnx.ml.LabelEncoder", shared=_LABEL_FORMS)
 def _label_encoder(
     call: Call,
@@ -112,15 +117,7 @@ def _label_encoder(
     default_string: str = "",  # only for values that are strings, which are refused
     **forms: Any,
 ) -> Node:
-    dtypes = {"floats": FLOAT32, "int64s": INT64, "tensor": None}
-    (keys,), (values,) = [
-        [
-            np.asarray(forms[name], dtype)
-            for form, dtype in dtypes.items()
-            if (name := f"{side}_{form}") in forms
-        ]
-        for side in ("keys", "values")
-    ]
+    keys, values = _labels(forms, "keys"), _labels(forms, "values")
     if keys.shape != values.shape or keys.ndim != 1 or not keys.size:
         raise ShapeError("needs a value for each key.")
     default = default_float if ir.is_float(values.dtype) else default_int64

@@ -21,7 +21,7 @@ _UNUSED = ("do_rotary", "rotary_embedding_dim", "past_present_share_buffer")
 
 def _in_heads(x: Node, heads: int) -> Node:
     """From (batch, steps, heads * width) to (batch, heads, steps, width)."""
-    if x.rank != 3 or heads < 1:
+    if x.rank != 3 or heads < 1 or (isinstance(x.shape[2], int) and x.shape[2] % heads):
         raise ShapeError(f"cannot split the shape {x.shape} into {heads} heads.")
     return ir.move_axis(ir.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 2, 1)
 
@@ -85,7 +85,10 @@ def _attended(
         scores = total(
             scores, bias, None if seen is None else ir.cast(~seen, scores.dtype) * mask_filter_value
         )
-        scores = ir.select(places < limits, scores, -math.inf) if unidirectional else scores
+        if unidirectional:
+            scores = call.apply(
+                "Where", places < limits, scores, ir.literal(-math.inf, scores.dtype)
+            )
         y = call.apply("MatMul", ir.Softmax((3,))(scores), values)
     return ir.reshape(ir.move_axis(y, 1, 2), (y.shape[0], y.shape[2], heads * y.shape[3]))
 
@@ -102,7 +105,7 @@ def _self_attended(
     **settings: Any,
 ) -> list[Node]:
     """Of queries, keys and values side by side."""
-    widths = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
+    widths: Sequence[Size] = qkv_hidden_sizes or [projected.shape[-1] // 3] * 3
     projected = with_shape(projected, (*projected.shape[:2], sum(widths)))
     spans = zip(itertools.accumulate(widths, initial=0), widths, strict=False)
     queries, *pair = [_in_heads(ir.narrow(projected, 2, *span), num_heads) for span in spans]

@@ -37,7 +37,7 @@ def _dynamic_product(
     return integer_product(call, a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-def _quantized(call: Call, x: Node, scale: Node, zero: Node | None, like: Node) -> Node:
+def _quantized(call: Call, x: Node, like: Node, scale: Node, zero: Node | None = None) -> Node:
     zero = ir.full(scale.shape, 0, like.dtype) if zero is None else zero
     return call.apply("QuantizeLinear", x, scale, zero)
 
@@ -62,15 +62,14 @@ def _quantized_gemm(
     a, b = [ir.transpose_matrix(x) if flag else x for x, flag in ((a, transA), (b, transB))]
     steps = ir.cast(total(call.apply("MatMulInteger", a, b, a_zero, b_zero), bias), FLOAT32)
     y = call.apply("Mul", steps, a_scale * alpha * b_scale)
-    return y if scale is None else _quantized(call, y, scale, zero, a)
+    return y if scale is None else _quantized(call, y, a, scale, zero)
 
 
 @rule("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def _of_two(call: Call, *inputs: Any) -> Node:
     a, b = [call.apply("DequantizeLinear", *inputs[k : k + 3]) for k in (0, 3)]
-    scale, zero = [*inputs[6:], None][:2]
     y = call.apply(call.operator.removeprefix("QLinear"), a, b)
-    return _quantized(call, y, scale, zero, inputs[0])
+    return _quantized(call, y, inputs[0], *inputs[6:])
 
 
 _POOLING = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
@@ -80,18 +79,18 @@ _POOLING = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads"
 @rule("com.microsoft.QLinearLeakyRelu", shared=("alpha",))
 @rule("com.microsoft.QLinearAveragePool", shared=_POOLING)
 def _of_one(call: Call, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Node:
-    x, (scale, zero) = call.apply("DequantizeLinear", *inputs[:3]), [*inputs[3:], None][:2]
+    x = call.apply("DequantizeLinear", *inputs[:3])
     channels = x.rank - 1 if channels_last else 1
     x = ir.move_axis(x, channels, 1) if channels_last else x
     y = call.apply(call.operator.removeprefix("QLinear"), x, **attributes)
     y = ir.move_axis(y, 1, channels) if channels_last else y
-    return _quantized(call, y, scale, zero, inputs[0])
+    return _quantized(call, y, inputs[0], *inputs[3:])
 
 
 @rule("com.microsoft.QLinearConcat")
 def _concat(call: Call, scale: Node, zero: Node, *inputs: Node, axis: int) -> Node:
     parts = [call.apply("DequantizeLinear", *inputs[k : k + 3]) for k in range(0, len(inputs), 3)]
-    return _quantized(call, call.apply("Concat", *parts, axis=axis), scale, zero, zero)
+    return _quantized(call, call.apply("Concat", *parts, axis=axis), zero, scale, zero)
 
 
 @rule("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear", sees_halves=True)
@@ -115,7 +114,7 @@ def _embedding(
 
 @rule("com.microsoft.QLinearSoftmax")
 def _softmax(call: Call, *inputs: Any, opset: int, axis: int = -1) -> Node:
-    x, (scale, zero) = call.apply("DequantizeLinear", *inputs[:3]), [*inputs[3:], None][:2]
+    x = call.apply("DequantizeLinear", *inputs[:3])
     rows = call.apply("Flatten", x, axis=axis) if opset < 13 else x
     y = call.apply("Softmax", rows, axis=-1 if opset < 13 else axis)
-    return _quantized(call, ir.reshape(y, x.shape), scale, zero, inputs[0])
+    return _quantized(call, ir.reshape(y, x.shape), inputs[0], *inputs[3:])
