@@ -70,6 +70,7 @@ def test_changed_bytes_load_or_are_a_value_error(load, rng):
         ("y = Add(x, i)", "Add"),
         ("y = Concat(x, x)", "Concat"),
         ('y = Softmax<axis = "last">(x)', "Softmax"),
+        ("y = Softmax<axis = 1.0>(x)", "takes integers"),
         ("y = Softmax<axis = 5>(x)", "no axis 5"),
         ("y = Relu<slope = 1.0>(x)", "attribute 'slope'"),
         ("y = Transpose<perm = [0, 0]>(x)", "repeats an axis"),

@@ -29,6 +29,7 @@ from graphkit.onnx.reading.operators import (
     has_narrow_type,
     obstacle,
     require_allowed_types,
+    require_whole_numbers,
     schema_for,
 )
 from graphkit.onnx.reading.standard import defaults_of, protos
@@ -152,6 +153,7 @@ class Interpreter:
             raise Unsupported(f"is defined by {node.op_type}, which {problem}")
         operator = operator_of(node)
         require_allowed_types(operator, self._opset, inputs)
+        require_whole_numbers(node, self._opset)
         call = Call(node.op_type, self._opset, len(node.output), self, node)
         if operator in NARROW_RULES and has_narrow_type(node, inputs):
             return [NARROW_RULES[operator](call, *inputs, **attributes_of(node))]

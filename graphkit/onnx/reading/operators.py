@@ -79,6 +79,22 @@ def require_allowed_types(operator: str, opset: int, inputs: Sequence[Value | No
             )
 
 
+def require_whole_numbers(node: protos.NodeProto, opset: int) -> None:
+    """A float in the place of an axis or a length might fail only when the model runs."""
+    for x in node.attribute:
+        if x.type in (x.FLOAT, x.FLOATS) and x.name in _integer_attributes(
+            node.op_type, opset, node.domain
+        ):
+            raise ShapeError(f"has a float for the attribute {x.name!r}, which takes integers.")
+
+
+@functools.lru_cache(1024)
+def _integer_attributes(operator: str, opset: int, domain: str) -> set[str]:
+    schema = schema_for(operator, opset, domain)
+    declared = schema.attributes.items() if schema else ()
+    return {name for name, x in declared if x.type.name in ("INT", "INTS")}
+
+
 def _kind_of(dtype: np.dtype) -> str:
     return "f" if ir.is_float(dtype) else dtype.kind
 
