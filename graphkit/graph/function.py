@@ -8,8 +8,10 @@ from typing import Any, Self
 
 from graphkit.device import running_on
 from graphkit.graph import upward
+from graphkit.graph.cntk_attributes import with_cntk_keys
 from graphkit.graph.data import Pause, paused_state, wrap
 from graphkit.graph.fitting import Fitting
+from graphkit.graph.lower import OperationNode
 from graphkit.graph.nodes import (
     Block,
     CloneMethod,
@@ -28,19 +30,21 @@ from graphkit.graph.nodes import (
     captured_results,
     clone_graph,
     declared_input,
+    find_one,
     flatten_outputs,
     is_symbolic,
     leaves_under,
     match_arguments,
     replace_placeholders,
     rooted,
+    search,
     serial_numbers,
     trace,
-    walk,
 )
 from graphkit.graph.operators import Operators
 from graphkit.graph.run import Plans, evaluation
 from graphkit.graph.saving import Saving
+from graphkit.graph.sparse_results import as_sparse, is_sparse_result
 
 
 class Function(Operators, Fitting, Saving):
@@ -63,6 +67,8 @@ class Function(Operators, Fitting, Saving):
     _signature: list[Variable] | None = None
     #: The serial number at which its tracing began. What it uses from before then, it has captured.
     _start = 0
+    #: Whether sparse results come as arrays too.
+    _is_dense = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Trace a Python function. With `make_block=True`, it becomes one node called `op_name`."""
@@ -99,6 +105,11 @@ class Function(Operators, Fitting, Saving):
     def __copy__(self) -> Self:
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self))
+        return twin
+
+    def _with_dense_results(self) -> Self:
+        twin = self.__copy__()
+        twin._is_dense = True
         return twin
 
     # ---- The graph
@@ -168,8 +179,9 @@ class Function(Operators, Fitting, Saving):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """A copy of the root operation's options."""
-        return dict(self.root_node.attributes)
+        """A copy of the root operation's options, under their Python names and under CNTK's."""
+        node = self.root_node
+        return with_cntk_keys(node) if isinstance(node, OperationNode) else dict(node.attributes)
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Change a node's "dropoutRate" or "rngSeed". It compiles nothing."""
@@ -179,6 +191,10 @@ class Function(Operators, Fitting, Saving):
     def custom_attributes(self) -> dict[str, Any]:
         """A dict for the user's own notes on the root node."""
         return self.root_node.custom_attributes
+
+    @custom_attributes.setter
+    def custom_attributes(self, notes: Mapping[str, Any]) -> None:
+        self.root_node.custom_attributes = dict(notes)
 
     @property
     def outputs(self) -> tuple[Variable, ...]:
@@ -233,16 +249,19 @@ class Function(Operators, Fitting, Saving):
         return tuple(x for x in self._leaves(False) if x.is_placeholder)
 
     def find_all_with_name(self, name: str, depth: int = 0) -> list[Any]:
-        """The nodes and leaves called `name`. Blocks are entered `depth` deep; with -1, all are."""
-        found = [item for item in walk(self.root_node, depth) if item.name == name]
+        """The nodes and leaves called `name`.
+
+        On each way from the root, the first `depth` blocks are entered; with -1, all are.
+        """
+        found = [item for item in search(self.root_node, depth) if item.name == name]
         return [item.handle if isinstance(item, GraphNode) else item for item in found]
 
     def find_by_name(self, name: str, depth: int = 0) -> Any:
-        """The one node or leaf called `name`, or None."""
-        found = self.find_all_with_name(name, depth)
-        if len(found) > 1:
-            raise ValueError(f"{len(found)} things are named {name!r}; use find_all_with_name.")
-        return found[0] if found else None
+        """The one node or leaf called `name`, or None.
+
+        If `find_all_with_name` has none, it looks in every block that is nested `depth` deep.
+        """
+        return find_one(self.root_node, depth, "name", name)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):
@@ -401,10 +420,24 @@ class Function(Operators, Fitting, Saving):
             return self._plans[None].run(arguments)[0]
         wanted = self.outputs if outputs is None else as_variables(outputs)
         plan = evaluation.values_plan(self._plans, self.root_node, wanted)
-        if outputs is None and len(wanted) == 1 and not wanted[0].has_sequence_axis():
-            self._plans[None] = plan  # the shortest path, for policies that act on one sample
         with running_on(device):
-            return _one_or_dict(wanted, plan.run(arguments, as_numpy), as_numpy)
+            results = self._wrapped(wanted, plan.run(arguments, as_numpy), as_numpy)
+        if len(wanted) != 1:
+            return results
+        if outputs is None and not (
+            wanted[0].has_sequence_axis() or self._plans.is_sparse[wanted[0]]
+        ):
+            self._plans[None] = plan  # the shortest path, for policies that act on one sample
+        return results[wanted[0]]
+
+    def _wrapped(self, variables: Any, arrays: Any, as_numpy: bool) -> dict[Variable, Any]:
+        """The values of variables, in the form that the user gets."""
+        results, sparse = {}, self._plans.is_sparse
+        for x, array in zip(variables, arrays, strict=True):
+            if x not in sparse:
+                sparse[x] = is_sparse_result(x)
+            results[x] = (as_sparse if sparse[x] and not self._is_dense else wrap)(array, as_numpy)
+        return results
 
     def grad(
         self,
@@ -452,10 +485,10 @@ class Function(Operators, Fitting, Saving):
                 state, results = evaluation.forward(
                     self._plans, self.root_node, arguments, wanted, kept, device, as_numpy
                 )
-                return state, _as_dict(wanted, results, as_numpy)
+                return state, self._wrapped(wanted, results, as_numpy)
             plan = evaluation.values_plan(self._plans, self.root_node, wanted)
             results = plan.run(arguments, as_numpy)
-        return None, _as_dict(wanted, results, as_numpy)
+        return None, self._wrapped(wanted, results, as_numpy)
 
     def backward(
         self, state: Any, root_gradients: Any, variables: Any, as_numpy: bool = True

@@ -71,6 +71,8 @@ class Lowering:
         self.host_functions: list[HostFunction] = []
         #: For each use of a `UserFunction`, whether a gradient may ask for what its calls gave.
         self.python_calls: dict[Any, bool] = {}
+        #: Whether a size is that of such a call's result, so that all stages must share the calls.
+        self.measures_python_calls = False
         self.questions: list[Question] = []
         #: By its symbol, the limit of each loop whose turns may be counted before the program runs.
         #: It is None if nobody will count them, as in an exported file.
@@ -83,6 +85,8 @@ class Lowering:
         self.sample_count: Size | Node = 1
         #: The current step or entry, while the body of a loop or a `vmap` is being lowered.
         self.step: Node | None = None
+        #: The number of the entry in each `vmap` around it, from the outside in.
+        self.entries: list[Node] = []
         #: The `Statistics` of that body.
         self.statistics: Any = None
         #: For each node with a state, such as `past_value`, what a later minibatch continues from.
@@ -181,9 +185,16 @@ class Lowering:
             self.tensors, self.step = outer
 
     def body(
-        self, arguments: Mapping[Variable, Tensor], results: Sequence[Variable], step: Node | None
+        self,
+        arguments: Mapping[Variable, Tensor],
+        results: Sequence[Variable],
+        step: Node | None,
+        runs_once: bool = False,
     ) -> list[Tensor]:
-        """The `results` of a body, for these values of its arguments."""
+        """The `results` of a body, for these values of its arguments.
+
+        If it `runs_once`, in all or for each entry, a later minibatch can continue its recurrences.
+        """
         asked, carried = len(self.questions), dict(self.carried)
         with self.scope(self._fed | dict(arguments), step):
             self._keep_apart([x for x in self.tensors if x.is_distinct])
@@ -192,9 +203,10 @@ class Lowering:
                 found = [self.tensor(result) for result in results]
             finally:
                 self._stored.pop()
-        if len(self.questions) > asked:
+        if len(self.questions) > asked and not (runs_once and step is None):
             raise ir.ShapeError("has a body that changes or compares the lengths of sequences.")
-        self.carried = carried  # a recurrence in a body starts afresh each time
+        if not runs_once:
+            self.carried = carried  # a recurrence in a loop starts afresh each time
         return found
 
     def result(self, variable: Variable, node: Node | None = None) -> Tensor:
@@ -243,16 +255,26 @@ class Lowering:
         if node not in self.resumed:
             return fresh
         continues, earlier = [self.tensors[variable].node for variable in self.resumed[node]]
+        for number in self.entries:
+            earlier = ir.Gather(1, 0)(earlier, number)
         earlier = ir.assume_shape(earlier, fresh.shape)
         return ir.select(per_step(continues > 0, fresh), earlier, fresh)
 
     def longest(self, lengths: Node) -> Size:
         """The largest of some lengths as a size. Whatever they need is computed twice."""
-        largest = ir.maximum(ir.reduce("maximum", lengths, range(lengths.rank)), 1)
-        name = next((x.symbol for x in self.questions if x.symbol and x.value is largest), None)
+        return self.measured(ir.maximum(ir.reduce("maximum", lengths, range(lengths.rank)), 1))
+
+    @property
+    def can_measure(self) -> bool:
+        """Whether a size may depend on values here. Inside a loop or another body, none may."""
+        return self.step is None and len(self._stored) == 1
+
+    def measured(self, count: Node) -> Size:
+        """An integer as a size. A program of its own computes it first."""
+        name = next((x.symbol for x in self.questions if x.symbol and x.value is count), None)
         if name is None:
             name = f"measured{len(self.questions)}"
-            self.questions.append(Question(largest, symbol=name))
+            self.questions.append(Question(count, symbol=name))
         return self._sizes.get(name, ir.symbol(name))
 
     def room_for_turns(self, limit: int) -> Size:

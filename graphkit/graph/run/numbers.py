@@ -25,7 +25,7 @@ class Numbers(NamedTuple):
             if (empty := tuple(x for x in fed.items() if x[1] == 0)) != self.fed:
                 yield Numbers(empty)
             later = measured[self.settled(fed, sizes) :]
-            if least := [x for x in later if x[1] == 1]:  # a count that may be 0 is measured plus 1
+            if least := [x for x in later if x[1] <= 1]:  # a count may be measured plus 1
                 yield self._replace(measured=(*self.measured, least[0]))
             yield Numbers(tuple(fed.items()), (), are_few=False)
         elif len(measured) > len(self.measured):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -71,8 +72,11 @@ class Plan:
         call, arrays = self.prepare(arguments)
         return call(arrays if as_numpy else backends.Request(arrays))
 
-    def prepare(self, arguments: Any) -> tuple[ReadyProgram, list[np.ndarray]]:
-        """Check and convert the data, changing nothing. Data like the last needs neither."""
+    def prepare(self, arguments: Any, memory: Any = None) -> tuple[ReadyProgram, list[np.ndarray]]:
+        """Check and convert the data, changing nothing. Data like the last needs neither.
+
+        `memory` has what user functions gave in the pass that this one replays.
+        """
         if type(arguments) is np.ndarray and len(self.fed) == 1:
             arguments = {self.fed[0]: arguments}
         signature: Any = [backends.in_force()]
@@ -93,8 +97,8 @@ class Plan:
             self._feed = Feeder(self.fed)
         minibatch = self._feed.converted(given)
         if minibatch.continues is not None:
-            return self._resume(given, minibatch.continues)
-        return self._finish(minibatch, signature, given, keys)
+            return self._resume(given, minibatch.continues, memory)
+        return self._finish(minibatch, signature, given, keys, memory)
 
     def _feed_for(self, minibatch: Minibatch) -> Feeder:
         assert self._feed is not None
@@ -108,7 +112,7 @@ class Plan:
         return feed
 
     def _finish(
-        self, minibatch: Minibatch, signature: Any, given: list[Any], keys: list[Any]
+        self, minibatch: Minibatch, signature: Any, given: list[Any], keys: list[Any], memory: Any
     ) -> tuple[ReadyProgram, list[np.ndarray]]:
         feed, ready = self._feed_for(minibatch), self._ready
         groups = self._in_groups(feed) if is_very_ragged(minibatch) else None
@@ -117,6 +121,8 @@ class Plan:
         arrays = feed.laid_out(minibatch)
         sizes = dict(fed := feed.sizes(arrays))
         lowered, numbers, number, count = self._in_general(feed), Numbers(), 0, None
+        if memory is None and lowered.measures_python_calls:
+            memory = {}
         while True:
             key = (backends.in_force(), lowered, number, *sizes.values())
             if (call := self._calls.get(key)) is None:
@@ -128,9 +134,11 @@ class Plan:
                 number = numbers.settled(fed, sizes)
                 sizes = dict(itertools.islice(sizes.items(), len(fed) + number))
             elif questions := lowered.stages[number].questions:
-                count, number = take_answers(questions, call(arrays), sizes), number + 1
+                count, number = take_answers(questions, call(arrays, memory), sizes), number + 1
             else:
                 break
+        if number and memory:  # what was measured is what the last stage must get
+            call = call.remembering(memory)
         is_direct = number == 0 and len(arrays) == len(given)
         if is_direct and isinstance(signature, tuple) and all(map(operator.is_, arrays, given)):
             _remember(ready, signature, (call, keys))
@@ -184,7 +192,7 @@ class Plan:
         return None
 
     def _resume(
-        self, given: list[Any], continues: np.ndarray
+        self, given: list[Any], continues: np.ndarray, memory: Any
     ) -> tuple[ReadyProgram, list[np.ndarray]]:
         """Prepare a twin of this plan, which is also fed what the last minibatch left."""
         assert self._feed is not None
@@ -199,7 +207,7 @@ class Plan:
         twin, rows = self._resuming, np.minimum(np.arange(len(continues)), last)
         given = [*given, continues, *[self.carried[delay][rows] for delay in delays]]
         assert twin._feed is not None
-        return twin._finish(twin._feed.converted(given), None, given, [])
+        return twin._finish(twin._feed.converted(given), None, given, [], memory)
 
     def _resuming_twin(self, delays: list[GraphNode]) -> Plan:
         flags = Variable((), np.float32)
@@ -223,6 +231,11 @@ class Plan:
 
 class Plans(dict[Any, Plan]):
     """The plans of one owner. A copy starts empty, as plans point at the original's parameters."""
+
+    @functools.cached_property
+    def is_sparse(self) -> dict[Variable, bool]:
+        """For each result that they have given, whether the user gets it as a sparse matrix."""
+        return {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plans, ()

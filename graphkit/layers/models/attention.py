@@ -29,7 +29,7 @@ def AttentionModel(
 
     The weights, named `attention_weights`, are the softmax of `tanh(e @ W1 + d @ W2) @ v`. With
     `attention_span`, only so many last steps count (first, with `go_backwards`), and they lie along
-    the static `attention_axis`.
+    the static `attention_axis`, which the result keeps with length 1.
     """
     init = get_default_override(AttentionModel, init=init)
     is_backwards = get_default_override(AttentionModel, go_backwards=go_backwards)
@@ -56,6 +56,7 @@ def AttentionModel(
         scores = to_score(ops.tanh(of_decoder(decoder_hidden_state) + of_encoder(memory)))
         scores = ops.element_select(is_real, scores, float("-inf"))
         weights = ops.softmax(scores, axis, name="attention_weights")
-        return last_factor(ops.reduce_sum(weights * memory, axis, attention_span is not None))
+        mean = last_factor(ops.reduce_sum(weights * memory, axis, attention_span is not None))
+        return ops.alias(mean, name) if name else mean
 
-    return Function(attention, name=name)
+    return Function(attention)
