@@ -282,8 +282,10 @@ class Lowering:
 
     def measured(self, count: Node) -> Size:
         """An integer as a size. A program of its own computes it first."""
-        name = f"measured{len(self.questions)}"
-        self.questions.append(Question(count, symbol=name))
+        name = next((x.symbol for x in self.questions if x.symbol and x.value is count), None)
+        if name is None:
+            name = f"measured{len(self.questions)}"
+            self.questions.append(Question(count, symbol=name))
         return self._sizes.get(name, ir.symbol(name))
 
     def room_for_turns(self, limit: int) -> Size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
+import hashlib
 import weakref
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
-from onnx import defs, helper
 
 from graphkit import ir
 from graphkit.backends.buffer import Buffer
@@ -20,12 +18,24 @@ from graphkit.graph.lower import Lowering, new_random_stream
 from graphkit.graph.nodes import working_dtype
 from graphkit.initializer import resolve_seed
 from graphkit.ir import FLOAT32, Node, ShapeError
-from graphkit.onnx.reading import rules  # noqa: F401 (it fills RULES)
-from graphkit.onnx.reading.call import RULES, Call, Unsupported, array_of, dtype_of
+from graphkit.onnx.reading.call import NARROW_RULES, RULES, Call, Unsupported
 from graphkit.onnx.reading.gate import Gate
+from graphkit.onnx.reading.graphs import nodes_in, operator_of
 from graphkit.onnx.reading.known import Known
+from graphkit.onnx.reading.operators import (
+    attributes_of,
+    definition_of,
+    fill_in,
+    has_narrow_type,
+    obstacle,
+    require_allowed_types,
+    require_whole_numbers,
+    schema_for,
+)
+from graphkit.onnx.reading.standard import defaults_of, protos
+from graphkit.onnx.reading.tensors import array_of, name_of
+from graphkit.onnx.reading.values import Items, Narrow, Stack, Value
 
-_KINDS = {"(float": "f", "(double": "f", "(int": "i", "(uint": "u", "(bool": "b"}
 _known: weakref.WeakKeyDictionary[Lowering, Known] = weakref.WeakKeyDictionary()
 
 
@@ -48,11 +58,12 @@ class Interpreter:
         self.stored: dict[Node, Buffer] = {}
         #: For each of the node's operands, whether it is the same for all data.
         self.operands: dict[Node, bool] = {}
-        self.known = _known.setdefault(lowering, Known(lowering))
+        self.known = _known.get(lowering) or _known.setdefault(lowering, Known(lowering))
         self.is_wanted: Node | None = None
-        self._values: ChainMap[str, Node] = ChainMap()
+        self.may_measure = True
+        self._values: ChainMap[str, Any] = ChainMap()
 
-    def _with(self, values: ChainMap[str, Node], opset: int) -> Interpreter:
+    def _with(self, values: ChainMap[str, Any], opset: int) -> Interpreter:
         inner = copy.copy(self)
         inner._values, inner._opset = values, opset
         return inner
@@ -71,9 +82,10 @@ class Interpreter:
         """An array as a node whose value is known."""
         if array.size == 1:
             return ir.full(array.shape, array.item(), array.dtype)
-        key = array.shape, array.dtype, array.tobytes()
-        buffer = self._state.constants.setdefault(key, Buffer(array))
-        node = ir.cast(self.lowering.read(buffer), array.dtype)
+        key = array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._state.constants:
+            self._state.constants[key] = Buffer(array)
+        node = ir.cast(self.lowering.read(self._state.constants[key]), array.dtype)
         self.known.define(node, array)
         return node
 
@@ -94,24 +106,35 @@ class Interpreter:
         leaves = [node for node in ir.postorder([root], sources) if not sources(node)]
         return all(self.operands.get(x, isinstance(x.op, (ir.Input, ir.Literal))) for x in leaves)
 
-    def run_if(self, condition: Node, graph: onnx.GraphProto) -> list[Node]:
+    def run_if(self, condition: Node, graph: protos.GraphProto) -> list[Any]:
         """A branch's outputs. Unless `condition` holds, it raises nothing and adds no gradient."""
-        floats = {name: x for name, x in self._values.items() if ir.is_float(x.dtype)}
+        floats = {
+            name: x
+            for name, x in self._values.items()
+            if isinstance(x, Node) and ir.is_float(x.dtype)
+        }
         gated = {name: Gate()(x, condition) for name, x in floats.items()}
         self.stored.update(
             {x: self.stored[x.inputs[0]] for x in gated.values() if x.inputs[0] in self.stored}
         )
+        lists = {
+            name: _gated(x, condition)
+            for name, x in self._values.items()
+            if isinstance(x, (Items, Stack))
+        }
         with self.only_if(condition):
-            return self._with(self._values.new_child(gated), self._opset).run(graph, [])
+            return self._with(self._values.new_child({**gated, **lists}), self._opset).run(
+                graph, []
+            )
 
-    def run(self, graph: onnx.GraphProto, inputs: Sequence[Node]) -> list[Node]:
+    def run(self, graph: protos.GraphProto, inputs: Sequence[Value]) -> list[Any]:
         """The outputs of a graph, which also sees the names of this scope."""
-        values = {x.name: self.constant(array_of(x)) for x in graph.initializer}
+        values: dict[str, Value] = {x.name: self.constant(array_of(x)) for x in graph.initializer}
         values.update(zip([x.name for x in graph.input], inputs, strict=True))
         inner = self._with(self._values.new_child(values), self._opset)
         return inner._run_nodes(graph.node, [x.name for x in graph.output])
 
-    def _run_nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Node]:
+    def _run_nodes(self, nodes: Sequence[protos.NodeProto], outputs: Sequence[str]) -> list[Node]:
         for node in nodes:
             results = self._apply(
                 node, [self._values[name] if name else None for name in node.input]
@@ -121,129 +144,54 @@ class Interpreter:
             self._values.update(zip(node.output, results, strict=False))
         return [self._values[name] for name in outputs]
 
-    def _apply(self, node: onnx.NodeProto, inputs: list[Node | None]) -> Sequence[Node]:
+    def apply(self, node: protos.NodeProto, inputs: list[Any], opset: int) -> Sequence[Any]:
+        """The results of a node that is in no graph."""
+        return self._with(self._values, opset)._apply(node, inputs)
+
+    def _apply(self, node: protos.NodeProto, inputs: list[Any]) -> Sequence[Value]:
         if problem := obstacle(node, self._opset):
             raise Unsupported(f"is defined by {node.op_type}, which {problem}")
-        _require_allowed_types(node.op_type, self._opset, inputs)
-        if node.op_type not in RULES:
+        operator = operator_of(node)
+        require_allowed_types(operator, self._opset, inputs)
+        require_whole_numbers(node, self._opset)
+        call = Call(node.op_type, self._opset, len(node.output), self, node)
+        if operator in NARROW_RULES and has_narrow_type(node, inputs):
+            return [NARROW_RULES[operator](call, *inputs, **attributes_of(node))]
+        others = [x for x in inputs if x is not None and not isinstance(x, Node)]
+        if others and not (operator in RULES and RULES[operator].sees_all):
+            if isinstance(others[0], Narrow):
+                raise Unsupported(f"has elements of type {name_of(others[0].element_type)}")
+            raise ShapeError(f"has a sequence or an optional where {operator} takes a tensor.")
+        if operator not in RULES:
             return self._through_definition(node, inputs)
-        function, _, sees_halves = RULES[node.op_type]
-        floats = [x.dtype for x in inputs if x is not None and ir.is_float(x.dtype)]
+        function, _, sees_halves, _ = RULES[operator]
+        floats = [x.dtype for x in inputs if isinstance(x, Node) and ir.is_float(x.dtype)]
         if not sees_halves:
             inputs = [x if x is None else ir.cast(x, working_dtype(x.dtype)) for x in inputs]
-        call = Call(node.op_type, self._opset, len(node.output), self, node)
-        found = function(call, *inputs, **{x.name: _attribute(x) for x in node.attribute})
-        results = [found] if isinstance(found, Node) else found
+        found = function(call, *inputs, **attributes_of(node))
+        results: Sequence[Any] = found if isinstance(found, (list, tuple)) else [found]
         if floats and ir.is_half(floats[0]) and not sees_halves:
             return [ir.cast(x, floats[0]) if x.dtype == FLOAT32 else x for x in results]
         return results
 
-    def _through_definition(self, node: onnx.NodeProto, inputs: list[Node | None]) -> list[Node]:
-        schema = defs.get_schema(node.op_type, self._opset)
-        body = _definition(schema, node, inputs, self._opset)
-        attributes = {
-            name: x.default_value for name, x in schema.attributes.items() if x.default_value.type
-        }
-        attributes |= {x.name: x for x in node.attribute}
+    def _through_definition(self, node: protos.NodeProto, inputs: list[Node | None]) -> list[Node]:
+        schema = schema_for(node.op_type, self._opset, node.domain)
+        body = definition_of(schema, node, inputs, self._opset)
+        attributes = defaults_of(schema) | {x.name: x for x in node.attribute}
         given = {name: x for name, x in zip(body.input, inputs, strict=False) if x is not None}
         for inner in nodes_in(body.node):
             inner.input[:] = ["" if x in body.input and x not in given else x for x in inner.input]
-            _fill_in(inner, attributes)
+            fill_in(inner, attributes)
         opset = next((x.version for x in body.opset_import if not x.domain), self._opset)
         wanted = [inner for inner, outer in zip(body.output, node.output, strict=False) if outer]
         results = iter(self._with(ChainMap(given), opset)._run_nodes(body.node, wanted))
         return [next(results) if name else ir.literal(0, FLOAT32) for name in node.output]
 
 
-def obstacle(node: onnx.NodeProto, opset: int) -> str | None:
-    """Why a node cannot be run, as far as that shows without its inputs."""
-    if node.domain not in ("", "ai.onnx"):
-        return f"is from the domain {node.domain!r}"
-    if not defs.has(node.op_type, opset):
-        return f"is not an operator of opset {opset}"
-    if node.op_type not in RULES:
-        schema = defs.get_schema(node.op_type, opset)
-        has_definition = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-        return None if has_definition else "is not implemented"
-    if unknown := [x.name for x in node.attribute if x.name not in RULES[node.op_type].attributes]:
-        return f"has the attribute {unknown[0]!r}"
-    try:
-        for attribute in node.attribute:
-            if attribute.type == attribute.TENSOR:
-                dtype_of(attribute.t.data_type)
-    except Unsupported as error:
-        return str(error)
-    return None
+def _gated(sequence: Items | Stack, condition: Node) -> Value:
+    def gated(x: Node) -> Node:
+        return Gate()(x, condition) if ir.is_float(x.dtype) else x
 
-
-def _require_allowed_types(operator: str, opset: int, inputs: Sequence[Node | None]) -> None:
-    """Rules trust a flag to be boolean, a count to be an integer, and so on."""
-    for position, x in enumerate(inputs):
-        if x is not None and _kind_of(x.dtype) not in _allowed_kinds(operator, opset, position):
-            raise ShapeError(
-                f"has {x.dtype} for input {position} of {operator}, which ONNX forbids."
-            )
-
-
-def _kind_of(dtype: np.dtype) -> str:
-    return "f" if ir.is_float(dtype) else dtype.kind
-
-
-@functools.cache
-def _allowed_kinds(operator: str, opset: int, position: int) -> set[str]:
-    """NumPy's letters for them. Exporters often used a type before ONNX allowed it."""
-    kinds = set()
-    for schema in (defs.get_schema(operator, opset), defs.get_schema(operator)):
-        for formal in schema.inputs[position : position + 1] or schema.inputs[-1:]:
-            kinds |= {k for name, k in _KINDS.items() if any(name in x for x in formal.types)}
-            if formal.type_str == "Tind":  # a clone may get its indices from graphkit's own ops
-                kinds.add("f")
-    return kinds
-
-
-def nodes_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those in the graphs that they hold."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from nodes_in(attribute.g.node)
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    if attribute.type == attribute.STRINGS:
-        return [item.decode() for item in value]
-    if attribute.type == attribute.TENSOR:
-        return array_of(value)
-    return value.decode() if attribute.type == attribute.STRING else value
-
-
-def _definition(
-    schema: Any, node: onnx.NodeProto, inputs: list[Node | None], opset: int
-) -> onnx.FunctionProto:
-    versions = schema.all_function_opset_versions
-    version = max([x for x in versions if x <= opset], default=min(versions))
-    if version in schema.function_opset_versions:
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    types = [b"" if x is None else _type(x).SerializeToString() for x in inputs]
-    build = schema.get_context_dependent_function_with_opset_version
-    body = onnx.FunctionProto.FromString(build(version, node.SerializeToString(), types))
-    if not body.node:
-        raise Unsupported("has inputs or attributes for which ONNX gives no definition")
-    return body
-
-
-def _type(node: Node) -> onnx.TypeProto:
-    shape = [size if isinstance(size, int) else str(size) for size in node.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(node.dtype), shape)
-
-
-def _fill_in(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:
-    """Replace the attributes that refer to those of the caller."""
-    for attribute in [x for x in node.attribute if x.ref_attr_name]:
-        if attribute.ref_attr_name in given:
-            name = attribute.name
-            attribute.CopyFrom(given[attribute.ref_attr_name])
-            attribute.name = name
-        else:
-            node.attribute.remove(attribute)
+    if isinstance(sequence, Stack):
+        return Stack(gated(sequence.array))
+    return Items(tuple(map(gated, sequence.items)))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from graphkit import ir
@@ -25,27 +24,41 @@ from graphkit.graph.nodes import (
 from graphkit.ir import Node, ShapeError
 from graphkit.ir.comparisons import guessed
 from graphkit.onnx.reading.call import MODES, Unsupported
+from graphkit.onnx.reading.graphs import nodes_in
 from graphkit.onnx.reading.inference import Outline, infer
-from graphkit.onnx.reading.interpreter import Interpreter, State, nodes_in
+from graphkit.onnx.reading.interpreter import Interpreter, State
+from graphkit.onnx.reading.standard import protos
+from graphkit.onnx.reading.values import Value
+
+
+class NotTensors(Unsupported):
+    """Some of a node's results cannot be variables of the user's graph."""
+
+    def __init__(self, results: Sequence[Value]) -> None:
+        super().__init__("has a result that is not a plain tensor")
+        self.results = results
 
 
 class OnnxNode(Computation):
-    """`graph` holds one ONNX node, and the small constants that it takes.
+    """`graph` ends in an ONNX node. Before it are the small constants that it takes, and the nodes
+    for those of its operands that are no plain tensors.
 
     It sees a batch axis as its operands' first axis, and a result has one if that is its first.
     """
 
     def __init__(
-        self, graph: onnx.GraphProto, opset: int, inputs: Sequence[Variable], name: str, mode: str
+        self, graph: protos.GraphProto, opset: int, inputs: Sequence[Variable], name: str, mode: str
     ) -> None:
         super().__init__(inputs, name, len(graph.output))
-        self.graph, self.opset, self.op_name = graph, opset, graph.node[0].op_type
-        self.origin = f"ONNX node {graph.node[0].name or name!r}"
+        self.graph, self.opset, self.op_name = graph, opset, graph.node[-1].op_type
+        self.origin = f"ONNX node {graph.node[-1].name or name!r}"
         #: One of `MODES`.
         self.mode = mode
         self._state = State({}, {}, {})
         self._normalizes = any(x.op_type == "BatchNormalization" for x in nodes_in(graph.node))
+        #: Those of its results, and those of the operands that they were inferred from.
         self._outlines: list[Outline] = []
+        self._given: list[Outline] | None = None
         #: Whether its results are the same for all data.
         self._is_fixed = False
         for output, declared in zip(self.outputs, graph.output, strict=True):
@@ -55,7 +68,7 @@ class OnnxNode(Computation):
     def from_entry(entry: Mapping[str, Any], inputs: Sequence[Variable]) -> OnnxNode:
         """The node of a saved model. One that was saved without a mode had that of its file."""
         try:
-            graph = onnx.GraphProto.FromString(entry["graph"])
+            graph = protos.GraphProto.FromString(entry["graph"])
         except DecodeError as error:
             raise ValueError(f"an ONNX node is damaged: {error}") from None
         if (mode := entry.get("mode", "file")) not in MODES:
@@ -94,6 +107,8 @@ class OnnxNode(Computation):
         if method is not CloneMethod.share:
             statistics = {key: Buffer(x.read()) for key, x in statistics.items()}
         twin._state = State({}, {}, statistics)
+        if mode == self.mode and not self._state.streams:  # inferring is what seeds a stream
+            twin._outlines, twin._given = self._outlines, self._given
         return twin
 
     def output_types(self) -> Sequence[Type]:
@@ -103,7 +118,9 @@ class OnnxNode(Computation):
         if any(operand.has_sequence_axis() for operand in operands):
             raise ShapeError("cannot take a sequence.\nPad it first, with C.sequence.unpack.")
         self._is_fixed = all(map(_is_fixed, operands))
-        self._outlines = infer(self._outline_results, [*map(_outline, operands)])
+        given = [*map(_outline, operands)]
+        if self._given is None or not all(map(Outline.is_same, given, self._given)):
+            self._outlines, self._given = infer(self._outline_results, given), given
         has_batch = [[*map(guessed, x.shape[:1])] == [ir.symbol(BATCH)] for x in self._outlines]
         return [
             Type(x.shape[n:], x.dtype, (BATCH_AXIS,) * n)
@@ -111,7 +128,9 @@ class OnnxNode(Computation):
         ]
 
     def _outline_results(self, operands: Sequence[Outline]) -> list[Outline]:
-        interpreter = Interpreter(Lowering(Feed([])), self.opset, self.mode, self._state)
+        lowering = Lowering(Feed([]), _OwnSymbols(self.serial))
+        interpreter = Interpreter(lowering, self.opset, self.mode, self._state)
+        interpreter.may_measure = all(x.guess is None for x in operands)  # a guess says more
         stand_ins = [ir.Input(-1 - k, x.shape, x.dtype)() for k, x in enumerate(operands)]
         for stand_in, operand in zip(stand_ins, operands, strict=True):
             if operand.value is not None:
@@ -134,11 +153,24 @@ class OnnxNode(Computation):
             if self._normalizes and isinstance(variable, Stored) and variable.is_constant:
                 interpreter.stored[ir.cast(node, working_dtype(node.dtype))] = variable.storage()
         try:
-            return interpreter.run(self.graph, operands)
+            results = interpreter.run(self.graph, operands)
         except (ShapeError, Unsupported):
             raise
         except Exception as error:  # rules trust a node to be what its operator's schema allows
             raise ShapeError(f"is not a valid node: {type(error).__name__}: {error}") from error
+        if not all(isinstance(x, Node) for x in results):
+            raise NotTensors(results)
+        return results
+
+
+class _OwnSymbols(dict[str, Any]):
+    """Names for what a node measures, so that the lengths of two nodes do not pass for equal."""
+
+    def __init__(self, serial: int) -> None:
+        super().__init__(serial=serial)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return ir.symbol(f"{name}_{self['serial']}")
 
 
 def _copies(buffers: Mapping[str, Buffer]) -> dict[str, np.ndarray]:
