@@ -7,7 +7,7 @@ from graphkit.files import FileName, replacing, user_path
 from graphkit.formats import archive
 from graphkit.formats.building import build
 from graphkit.formats.describing import Listing
-from graphkit.formats.restoring import restorer
+from graphkit.formats.restoring import as_saved, restorer
 from graphkit.graph import upward
 from graphkit.graph.data import Pause, StepLock
 from graphkit.graph.function import Function
@@ -45,6 +45,6 @@ def restore(function: Function, source: archive.Source) -> None:
     """Overwrite all of a graph's values, or none."""
     listing = Listing(function)
     with archive.read(source, "model") as document:
-        restore_values = restorer(listing, document)
+        restore_values = restorer(as_saved(listing, document), document)
     with StepLock(listing.items).step(), Pause(listing.items):  # neither read nor trained meanwhile
         restore_values()

@@ -1,6 +1,6 @@
 """Copying a file's values into a graph that is built like the saved one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,41 @@ from graphkit.formats.archive import Unusable
 from graphkit.formats.describing import Entry, Item, Listing
 from graphkit.formats.user_states import changed_attributes
 from graphkit.graph.lower import OperationNode, new_random_stream
-from graphkit.graph.nodes import GraphNode, Stored, fits
+from graphkit.graph.nodes import GraphNode, Stored, Variable, fits
 
 #: What makes two entries the same part of a graph, besides their shapes and attributes.
 _STRUCTURE = ("kind", "key", "op_name", "inputs", "body", "arguments", "graph")
 #: The attributes that `set_attribute` can change.
 _ADJUSTABLE = ("dropout_rate", "seed")
+
+
+class _AsSaved(Listing):
+    """A graph without the constants that an earlier release kept inside its imported nodes."""
+
+    def __init__(self, listing: Listing, graphs: dict[Any, bytes], held: set[Variable]) -> None:
+        self._graphs, self._held = graphs, held
+        self.items = [item for item in listing.items if item not in held]
+        self.positions = {item: position for position, item in enumerate(self.items)}
+        self.root = self.positions[listing.items[listing.root]]
+
+    def references(self, variables: Sequence[Variable]) -> list[list[int]]:
+        return super().references([x for x in variables if x not in self._held])
+
+    def entry(self, item: Item) -> Entry:
+        return super().entry(item) | ({"graph": self._graphs[item]} if item in self._graphs else {})
+
+
+def as_saved(listing: Listing, document: dict[str, Any]) -> Listing:
+    """The listing in the form that the release which wrote `document` gave to the same graph."""
+    graphs = [x["graph"] for x in document["entries"] if x["kind"] == "OnnxNode"]
+    if not graphs or len(listing.items) <= len(document["entries"]):
+        return listing
+    from graphkit.onnx.reading.earlier_files import OnnxNode, operands_held_by
+
+    pairs = zip([x for x in listing.items if isinstance(x, OnnxNode)], graphs, strict=False)
+    found = [(node, graph, operands_held_by(graph, node)) for node, graph in pairs]
+    changed = {node: graph for node, graph, held in found if held}
+    return _AsSaved(listing, changed, {x for *_, held in found for x in held})
 
 
 def restorer(listing: Listing, document: dict[str, Any]) -> Callable[[], None]:

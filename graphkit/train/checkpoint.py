@@ -17,7 +17,7 @@ from graphkit.distributed.shares import dealt_again
 from graphkit.files import FileName, drafting, put, user_path
 from graphkit.formats import archive
 from graphkit.formats.describing import Listing
-from graphkit.formats.restoring import restorer
+from graphkit.formats.restoring import as_saved, restorer
 from graphkit.graph.data import Pause
 from graphkit.graph.lower import OperationNode
 from graphkit.graph.nodes import GraphNode
@@ -103,6 +103,7 @@ def restore(step: TrainingStep, filename: FileName) -> Any:
     with step.lock, step.stepping.step():
         earlier = [learner.create_checkpoint() for learner in step.learners]
         with archive.read(_state_file(filename), "checkpoint") as document:
+            listing = as_saved(listing, document["model"])
             restore_values = restorer(listing, document["model"])
             if len(document["learners"]) != len(step.learners):
                 raise archive.Unusable(

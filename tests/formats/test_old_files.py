@@ -4,9 +4,11 @@ They are never made again. `python -m tests.formats.test_old_files` adds those o
 """
 
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 
@@ -49,6 +51,39 @@ def test_old_files_give_the_same_results(version):
         found = results(folder)
     for key, expected in json.loads((folder / "expected.json").read_text()).items():
         assert_allclose(found[key], expected, rtol=1e-5, atol=1e-6)
+
+
+def imported_trainer(sign=1):
+    """Version 1 kept the integers, and the weights of the branch, inside their nodes."""
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 17]>
+        g (int64[N] ids) => (float[N, 1] y) <bool yes = {1}> {
+            bytes = Gather(table, ids)
+            rows = Cast<to = 1>(bytes)
+            y = If(yes) <
+                then_branch = a () => (float[N, 1] u) { s = MatMul(rows, inner) u = Mul(s, w) },
+                else_branch = b () => (float[N, 1] v) { v = Identity(w) }>
+        }""")
+    table, inner = np.arange(36_000).reshape(4, -1) % 5 * sign, np.full((9000, 1), 1e-4, "f")
+    for name, values in {"table": table.astype(np.int8), "w": np.float32([[1]])}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    model.graph.node[2].attribute[0].g.initializer.append(
+        onnx.numpy_helper.from_array(inner, "inner")
+    )
+    y = C.load_model(model.SerializeToString(), format=C.ModelFormat.ONNX)
+    return C.Trainer(y, C.square(y), C.momentum_sgd(y.parameters, 0.1, 0.5))
+
+
+def test_a_checkpoint_of_an_imported_model_fits_a_fresh_import(tmp_path):
+    with zipfile.ZipFile(HERE / "version1/imported.zip") as files:
+        files.extractall(tmp_path)
+    restored, fresh = imported_trainer(), imported_trainer()
+    restored.restore_from_checkpoint(tmp_path / "imported")
+    with C.debugging.use_backend("reference"):
+        for trainer in (fresh, fresh, restored):  # the checkpoint is from after one step
+            trainer.train_minibatch({"ids": np.arange(4)})
+    assert_allclose(restored.model.parameters[0].value, fresh.model.parameters[0].value, rtol=1e-6)
+    with pytest.raises(ValueError, match="holds another graph"):
+        imported_trainer(sign=-1).restore_from_checkpoint(tmp_path / "imported")
 
 
 def record(folder):
