@@ -5,7 +5,6 @@ take turns within one job, so that a slow spell of the machine meets them all.
 """
 
 import functools
-import math
 import os
 import statistics
 import subprocess
@@ -34,9 +33,6 @@ ENVIRONMENT = {
     "FI_SOCKETS_IFACE": "lo",
     "UCX_TLS": "self,sm",
 }
-#: Assumed, not measured: seconds for a message, and bytes per second.
-NETWORKS = {"10 Gbit/s, 50 µs": (50e-6, 1.25e9), "100 Gbit/s, 2 µs": (2e-6, 12.5e9)}
-RANK_COUNTS = (8, 32, 64, 256)
 
 parallel = C.data_parallel_distributed_learner
 one_bit = functools.partial(parallel, num_quantization_bits=1)
@@ -95,8 +91,8 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         print(lines[0], "|---" * len(heads) + "|", *lines[1:], "", sep="\n", flush=True)
 
 
-def compare_throughput(rounds: int) -> tuple[float, float]:
-    """Print the table. Returns the seconds per step of one rank, and of two that share all."""
+def compare_throughput(rounds: int) -> None:
+    """Print how fast two ranks train beside one."""
     single = convnet(alone)
     variants = {
         "2 that do not communicate": (2 * BATCH, single),
@@ -119,7 +115,6 @@ def compare_throughput(rounds: int) -> tuple[float, float]:
             [name, samples, f"{1e3 * seconds:.2f}", round(samples / seconds), f"{ratio:.2f}"]
         )
     print_table(["Ranks", "Samples per step", "ms per step", "Samples per second", "Ratio"], rows)
-    return statistics.median(times["1"]), statistics.median(times["2, data parallel"])
 
 
 def measure_communication(sizes: Sequence[int], rounds: int) -> None:
@@ -133,21 +128,6 @@ def measure_communication(sizes: Sequence[int], rounds: int) -> None:
     print_table(["Parameters", "ms added per step", "With 1 bit"], rows)
 
 
-def estimate(one: float, two: float, size: int) -> None:
-    """Print the speed-ups that the measured step implies, if it also has to cross a network."""
-
-    def speed_up(ranks: int, latency: float, bandwidth: float) -> float:
-        # Two meetings and the two halves of an all-reduce take log2(ranks) messages each.
-        sending = 4 * math.log2(ranks) * latency + 2 * (1 - 1 / ranks) * 4 * size / bandwidth
-        return ranks * one / (two + sending)
-
-    rows = [
-        [name, *[f"{speed_up(ranks, *network):.1f}" for ranks in RANK_COUNTS]]
-        for name, network in NETWORKS.items()
-    ]
-    print_table(["Estimate for a network of", *[f"{n} ranks" for n in RANK_COUNTS]], rows)
-
-
 def main(rounds: str = "15") -> None:
     """Start two ranks, or be one of them."""
     if "PMI_RANK" not in os.environ:
@@ -155,9 +135,8 @@ def main(rounds: str = "15") -> None:
         command = [mpiexec, "-n", "2", sys.executable, __file__, rounds]
         sys.exit(subprocess.call(command, env=os.environ | ENVIRONMENT, stdin=subprocess.DEVNULL))
     size = sum(weight.size for weight in data.make("convnet", 1)[0])
-    one, two = compare_throughput(int(rounds))
+    compare_throughput(int(rounds))
     measure_communication([1, size, 1_000_000], int(rounds))
-    estimate(one, two, size)
 
 
 if __name__ == "__main__":
