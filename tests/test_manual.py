@@ -15,7 +15,7 @@ import graphkit as C
 from graphkit.graph import operation
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = runpy.run_path(str(ROOT / "docs/reference.py"))
 ENTRIES = [
     item
@@ -50,7 +50,20 @@ def test_docstring_example(doc, namespace):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+def test_the_guide_learns_and_its_pictures_can_be_drawn(namespace, tmp_path):
+    pictures = runpy.run_path(str(ROOT / "docs/pictures.py"))
+    guide = pictures["run_guide"]()
+    assert guide["test_errors"][-1] < 0.05
+    assert guide["small_error"] == pytest.approx(guide["test_errors"][-1], abs=0.01)
+    pictures["draw"](guide, tmp_path)
+    kept = sorted(ROOT.glob("docs/pictures/*"))
+    assert [x.name for x in kept] == sorted(x.name for x in tmp_path.iterdir())
+    assert max(x.stat().st_size for x in kept) < 60_000
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if python_blocks(x) and x.name != "guide.md"], ids=lambda x: x.name
+)
 def test_code_in_page(page, namespace, monkeypatch):
     if page.name == "cntk-files.md":
         shutil.copy(ROOT / "tests/cntk_files/models/convnet_bn.cntkmodel", "resnet.cntkmodel")
@@ -64,7 +77,7 @@ def test_code_in_page(page, namespace, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_names_in_page(page):
     parts = [part for token in tokens(page) for part in token.children or ()]
-    for link in (x.attrs["href"] for x in parts if x.type == "link_open"):
+    for link in (x.attrs[key] for x in parts for key in ("href", "src") if key in x.attrs):
         if "://" in link:
             continue
         path, _, anchor = link.partition("#")
