@@ -33,6 +33,10 @@ def free():
     return C.input_variable(C.FreeDimension)
 
 
+def fed(shape, data_shape):
+    return (2 * C.input_variable(shape)).eval(np.zeros(data_shape))
+
+
 MISTAKES = {
     "padding by name": (lambda: Convolution2D(3, 8, pad="valid")(image()), "True or False"),
     "padding by width": (lambda: Convolution2D(5, 8, pad=1)(image()), "apply C.pad"),
@@ -66,6 +70,14 @@ MISTAKES = {
     "0 for no clipping": (lambda: C.sgd(weights(), 1, gradient_clipping_global_norm=0), "use inf"),
     "None for no decay": (lambda: C.sgd(weights(), 1, None), "weight cannot be None"),
     "a dict to fit": (lambda: (image() + image()).test({}), "a tuple with an entry for each"),
+    "layers without a list": (lambda: Sequential(Dense(3), Dense(2)), "in one list"),
+    "None for the batch": (lambda: C.input_variable((None, 4)), "Leave out the batch axis"),
+    "channels last": (lambda: fed((3, 8, 8), (5, 8, 8, 3)), r"np.moveaxis\(data, -1, -3\)"),
+    "flat images": (lambda: fed((1, 8, 8), (5, 64)), r"data.reshape\(-1, 1, 8, 8\)"),
+    "grey images": (lambda: fed((1, 8, 8), (5, 8, 8)), r"data.reshape\(-1, 1, 8, 8\)"),
+    "a column as a vector": (lambda: fed((1,), (5,)), r"data.reshape\(-1, 1\)"),
+    "class numbers": (lambda: fed((10,), (5,)), r"np.eye\(10\)\[numbers\]"),
+    "swapped axes, which no reshape mends": (lambda: fed((2, 3), (5, 3, 2)), r"is needed\.$"),
     "a clone's method": (lambda: Dense(1).clone("copy"), "'share', 'clone' or 'freeze'"),
     "a format by name": (lambda: Dense(1).save("x", "onnx"), "format is C.ModelFormat.ONNX or"),
 }
@@ -83,6 +95,23 @@ def test_feeding_a_clone_the_inputs_of_its_original():
         (x + 1).clone("clone").eval({x: [[1]]})
     with pytest.raises(ValueError, match=r"no data for Input\('y', \[#\], \[1\]\).$"):
         (x + C.input_variable(1, name="y")).eval({x: [[1]]})
+
+
+def test_data_and_labels_as_two_arguments():
+    w = C.parameter(1)
+    trainer = C.Trainer(None, w * C.input_variable(1) - C.input_variable(1), C.sgd([w], 1))
+    with pytest.raises(TypeError, match="in one dict"):
+        trainer.train_minibatch(np.ones((2, 1)), np.ones((2, 1)))
+
+
+def test_loading_weights_as_a_model(tmp_path):
+    path, first_bytes = tmp_path / "weights", set()
+    for length in range(1, 257, 8):
+        C.save_weights(2 * C.parameter(1, name="w" * length), path)
+        first_bytes.add(path.read_bytes()[0])
+        with pytest.raises(ValueError, match=r"only weights.*C\.load_weights"):
+            C.load_model(path)
+    assert 8 in first_bytes  # as an ONNX file begins
 
 
 def test_equality_as_an_operand_warns_at_the_users_line():

@@ -26,9 +26,12 @@ Source: TypeAlias = FileName | bytes | bytearray | memoryview
 
 #: The tag of `ir_version` or, if a writer left that out, of the producer's name or the graph.
 ONNX_START = rb"[\x08\x12\x3a]"
+#: The size of a JSON header as a u64, and its start. The first byte can be that of an ONNX file.
+SAFETENSORS_START = rb'(?s).{4}\0{4}\{"'
 #: How other files begin that users may take for ours.
 _STRANGERS = {
     rb"\Z": "is empty",
+    SAFETENSORS_START: "holds only weights. Build the model, and then call C.load_weights",
     rb"\x08[\x01\x02]\x12|ktnc|B\0C\0N\0": "was saved by CNTK, so only load_model can open it",
     ONNX_START: "is an ONNX model, so only load_model can open it",
     rb"version https://git-lfs": "is a Git LFS pointer; fetch the file with `git lfs pull`",

@@ -29,13 +29,13 @@ def load_any(source: archive.Source) -> tuple[str, Function]:
     """The name of the format, which the first bytes tell, and the model."""
     subject, file = archive.opened(source)
     with file:
-        start = file.read(8)
+        start = file.read(10)
         file.seek(0)
         if cntk_files.is_cntk_file(start):
             return "CNTK", cntk_files.load(file.read(), subject)
         if isinstance(source, (bytes, bytearray, memoryview)) or not user_path(source).is_file():
             source = file.read()  # a pipe can be read only once
-    if re.match(archive.ONNX_START, start):
+    if re.match(archive.ONNX_START, start) and not re.match(archive.SAFETENSORS_START, start):
         return "ONNX", upward.load_onnx(source)
     with archive.read(source, "model") as document:
         return "graphkit", build(document)

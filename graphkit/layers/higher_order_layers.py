@@ -53,6 +53,8 @@ def Sequential(layers: Any, name: str = "") -> Any:
     >>> network(C.input_variable(5)).shape
     (2,)
     """
+    if callable(name):
+        raise TypeError("Sequential takes its layers in one list: Sequential([first, second]).")
     if callable(layers) and not name:
         return layers
     return _layer(lambda x: _applied(layers, x), name)

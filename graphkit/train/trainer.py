@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from graphkit.device import running_on
 from graphkit.distributed import DistributedLearner
 from graphkit.eval.evaluator import Evaluator, criterion_function
@@ -157,6 +159,8 @@ class Trainer:
         if device is not None:
             with running_on(device):
                 return Trainer.train_minibatch(self, arguments, outputs, None, is_sweep_end)
+        if isinstance(outputs, np.ndarray):
+            raise TypeError("train_minibatch takes all its data in one dict: {x: data, y: labels}.")
         wanted = () if outputs is None else as_variables(outputs)
         updated, values = self._step.take(arguments, wanted, is_sweep_end)
         if not wanted:

@@ -94,7 +94,12 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     try:
         lengths = tuple(map(_whole, shape if np.iterable(shape) else [shape]))
     except TypeError:
-        raise TypeError(f"a shape is an integer or a tuple of integers, not {shape!r}.") from None
+        problem = f"a shape is an integer or a tuple of integers, not {shape!r}."
+        if isinstance(shape, (tuple, list)) and any(length is None for length in shape):
+            problem += (
+                " Leave out the batch axis. For another length that varies, use C.FreeDimension."
+            )
+        raise TypeError(problem) from None
     if any(length < 0 and length not in (InferredDimension, FreeDimension) for length in lengths):
         raise ShapeError(f"the shape {lengths} has a negative length.")
     return lengths

@@ -263,7 +263,21 @@ def _in_shape(variable: Variable, array: np.ndarray) -> np.ndarray:
 def _wrong_shape(variable: Variable, found: tuple[int, ...]) -> ShapeError:
     rows = ["steps" if variable.has_sequence_axis() else "samples"] * variable.has_batch_axis()
     wanted = ", ".join(rows + ["any" if n < 0 else str(n) for n in variable.shape])
-    return ShapeError(f"the data for {variable!r} has shape {found}, where ({wanted}) is needed.")
+    problem = f"the data for {variable!r} has shape {found}, where ({wanted}) is needed."
+    return ShapeError(problem + (_likely_cure(variable.shape, found[1:]) if rows else ""))
+
+
+def _likely_cure(wanted: tuple[int, ...], sample: tuple[int, ...]) -> str:
+    """Advice for the usual reasons why a sample has another shape, or nothing."""
+    if min(wanted, default=0) < 1:
+        return ""
+    if len(sample) == 3 and wanted == (sample[2], *sample[:2]):
+        return " Images have their channels first: use np.moveaxis(data, -1, -3)."
+    if math.prod(sample) == math.prod(wanted) and sorted(sample) != sorted(wanted):
+        return f" If its values are in the right order, use data.reshape{(-1, *wanted)}."
+    if len(wanted) == 1 and sample in ((), (1,)):
+        return f" If these are class numbers, feed np.eye({wanted[0]})[numbers], or use C.one_hot."
+    return ""
 
 
 def _nonzeros(variable: Variable, rows: Any) -> Nonzeros:
