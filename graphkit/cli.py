@@ -79,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
 def _one_line(error: Exception) -> str:
     message = "; ".join(line.strip().rstrip(".") for line in str(error).splitlines())
     message = message.replace("pass data, or verify=False", "give --data, or use --no-verify")
+    if message.startswith("verifying an ONNX file needs"):
+        message += "; install it, or use --no-verify"
     return message.replace(":; ", ": ").replace("pass data as `verify`", "use --no-verify")
 
 

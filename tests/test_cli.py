@@ -37,6 +37,13 @@ def test_a_model_survives_the_way_to_onnx_and_back(model):
     np.testing.assert_allclose(C.load_model("back").eval(DATA), model.eval(DATA), atol=1e-6)
 
 
+def test_converting_without_onnxruntime(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert main(["convert", "in.model", "out.onnx"]) == 1
+    assert "onnxruntime; install it, or use --no-verify" in capsys.readouterr().err
+    assert main(["convert", "in.model", "out.onnx", "--no-verify"]) == 0
+
+
 def test_outputs_are_chosen_by_name(model):
     assert main(["convert", "in.model", "out.onnx", "--output=scores", "--output=hidden"]) == 0
     session = onnxruntime.InferenceSession("out.onnx")
