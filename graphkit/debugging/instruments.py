@@ -17,6 +17,7 @@ from graphkit.backends.interface import Executable
 from graphkit.backends.runtime import CompilingBackend
 from graphkit.backends.schedules import schedule_for
 from graphkit.compiler import printing
+from graphkit.compiler.preparing import split_off_preparation
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 from graphkit.debugging.times import Profile
@@ -97,7 +98,10 @@ class Instrumented(Executable):
     def for_sizes(self, sizes: Mapping[str, int]) -> Run:
         if self._to_list and (target := self._to_list.target_for(sizes)) not in self._listed:
             self._listed.add(target)
-            print(printing.listing(schedule_for(self._to_list.arranged, target)), file=sys.stderr)
+            whole = schedule_for(self._to_list.arranged, target)
+            split = split_off_preparation(whole, self.fed_count)
+            for schedule in [split.first, split.rest] if split else [whole]:
+                print(printing.listing(schedule), end="\n\n", file=sys.stderr)
         run = self._inner.for_sizes(sizes)
         return functools.partial(self._checked, run) if self._switches.is_checked else run
 

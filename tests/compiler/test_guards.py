@@ -11,10 +11,10 @@ from graphkit.backends.cpu.kernels.fused import Fused
 @pytest.fixture(autouse=True)
 def guarded(monkeypatch):
     monkeypatch.setenv("GRAPHKIT_GUARD", "1")
-    runtime._placer.cache_clear()
+    runtime._placers.cache_clear()
     with C.debugging.use_backend("cpu"):
         yield
-    runtime._placer.cache_clear()
+    runtime._placers.cache_clear()
 
 
 @pytest.fixture

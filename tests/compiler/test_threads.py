@@ -47,16 +47,21 @@ def shares(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize(("go_backwards", "guard"), [(False, "0"), (True, "1")])
-def test_a_recurrence_is_split_by_its_samples(go_backwards, guard, shares, rng, monkeypatch):
+@pytest.mark.parametrize(
+    ("go_backwards", "guard", "batch", "wanted"),
+    [(False, "0", 29, {2, 3, 7}), (True, "1", 29, {2, 3, 7}), (False, "0", 17, {2, 3, 4})],
+)
+def test_a_recurrence_is_split_by_its_samples(
+    go_backwards, guard, batch, wanted, shares, rng, monkeypatch
+):
     monkeypatch.setenv("GRAPHKIT_GUARD", guard)
     x = C.sequence.input_variable(9)
     loss = C.reduce_sum(L.Fold(L.LSTM(40), go_backwards=go_backwards)(x))
-    data = [rng.normal(size=(n, 9)).astype("f") for n in rng.integers(1, 30, 17)]
+    data = [rng.normal(size=(n, 9)).astype("f") for n in rng.integers(1, 30, batch)]
     assert_alike_on_all_counts(
         lambda: [loss.eval(data), *loss.grad({x: data}, loss.parameters).values()]
     )
-    assert {2, 3, 7} <= set(shares)
+    assert wanted <= set(shares)
 
 
 def seeds_that_learn(count, width):

@@ -116,7 +116,8 @@ def test_products_in_bfloat16_read_it(planned, tmp_path, request):
     loss = C.reduce_sum_square(L.For(range(2), lambda: L.Dense(512, C.relu))(x))
     request.addfinalizer(lambda: C.set_precision("float32"))
     C.set_precision("bfloat16")
-    plan = planned(loss.grad, np.zeros((512, 512), "f"), [*loss.parameters])
+    trainer = C.Trainer(None, loss, C.sgd(loss.parameters, 0.1))
+    plan = planned(trainer.train_minibatch, np.zeros((512, 512), "f"))
     operands = [x for call in plan.stream.items if isinstance(call, Gemm) for x in call.buffers[:2]]
     # Each of two inputs, two weights and two gradients is rounded once.
     assert [x.dtype for x in operands] == [ir.BFLOAT16] * 10 and len(set(operands)) == 6

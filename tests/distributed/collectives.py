@@ -115,5 +115,5 @@ def check_refusals(rank, ranks, folder):
         D.all_reduce(C.sequence.input_variable(3))
     with pytest.raises(ValueError, match=r"all_reduce .* cannot be exported: it needs other ranks"):
         D.all_reduce(x).save(folder / "model.onnx", C.ModelFormat.ONNX)
-    with pytest.raises(ValueError, match="inside a loop"):
+    with pytest.raises(ValueError, match="cannot call other ranks for each entry"):
         C.jacobian(D.all_reduce(x * x), x).eval(np.ones((1, 7), np.float32))

@@ -85,8 +85,9 @@ def test_tracing_lists_the_program_that_a_small_batch_runs(capsys):
     for batch in (8, 1):
         with debugging.profile() as report:
             z.eval(np.ones((batch, 64, 8, 8), "f"))
+        # What is prepared from the weights comes first, and is not timed.
         listings.add(listed := capsys.readouterr().err.strip())
-        assert listed and listed in report.listing()
+        assert listed.endswith(report.listing().split("program 0\n")[1])
     assert len(listings) == 2
 
 

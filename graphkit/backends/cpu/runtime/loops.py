@@ -115,6 +115,10 @@ class LoopPlanner:
     def _share_count(self, samples: int, turn: list[Launch], sizes: Sizes) -> int:
         is_cached = self._weight_bytes(sizes) <= _CACHED_WEIGHT_BYTES
         count = min(thread_count(), samples // (_MIN_SHARE if is_cached else _MIN_UNCACHED_SHARE))
+        # A product of only a few rows sums in another order, which must not depend on the threads.
+        name, kernels = str(self._work.samples), _kernels(self._body(sizes))
+        while count > 1 and _kernels(self._body({**sizes, name: samples // count})) != kernels:
+            count -= 1
         idles_threads = count < thread_count() and any(
             x.cycles >= count * PARALLEL_CYCLES for x in turn
         )
@@ -159,6 +163,10 @@ class LoopPlanner:
         turn = [x._replace(arguments=[*map(placed, x.arguments)]) for group in body for x in group]
         stop = None if work.stop is None else private.get(work.body.inputs[0], work.stop)
         return repeated(turn, evaluate(work.length, sizes), work.is_reversed, stop)
+
+
+def _kernels(body: _Body) -> list[type]:
+    return [type(launch.kernel) for group in body for launch in group]
 
 
 def _has_partial_results(body: _Body) -> bool:
