@@ -208,13 +208,17 @@ class BlockWriter:
                 block = [(corner + a.right_column * n).load(lanes) for n in range(lanes)]
                 for n, values in enumerate(transposed(block)):
                     (self._packed_right + ((k + n) * width + j)).store(values)
-            with code.loop(squares, self._stretch) as k, code.loop(0, width, lanes) as j:
+            is_plain = has_rows & (remaining >= self._width)
+            with code.loop(0, is_plain.select(self._stretch, 0)) as k:
+                for j in range(0, self._width, lanes):
+                    values = (source + (k * a.right_row + j)).load(lanes)
+                    (self._packed_right + (k * self._width + j)).store(values)
+            done = is_plain.select(self._stretch, squares)
+            with code.loop(done, self._stretch) as k, code.loop(0, width, lanes) as j:
                 first = source + (k * a.right_row + j * a.right_column)
                 target = self._packed_right + (k * width + j)
                 mask = code.ramp(lanes) < remaining - j
-                with code.when(has_rows & is_full):
-                    target.store(first.load(lanes))
-                with code.when(has_rows & ~is_full):
+                with code.when(has_rows):
                     target.store(first.load(lanes, mask))
                 with code.when(~has_rows):
                     target.store((first + code.ramp(lanes) * a.right_column).load(lanes, mask))
