@@ -18,6 +18,8 @@ _UPDATE_STAGE = 2**62
 _MAX_UPDATES, _MAX_UPDATE_SIZE = 32, 2**14
 #: Each sum wants a register. Beyond this many results, nests that are alike compile far sooner.
 _MAX_SINKS = 12
+#: However little arithmetic a value takes, reading more arrays than this costs more than storing it.
+_MAX_REREAD_ARRAYS = 2
 
 
 class Sink(NamedTuple):
@@ -139,7 +141,10 @@ def _share_between_nests(
 
     def is_worth_storing(node: Node) -> bool:
         budget = target.recompute_budgets[estimate(node.size) >= target.cached_elements]
-        return node.size != 1 and not is_cheap(node, stored, budget)
+        if not is_cheap(node, stored, budget):
+            return node.size != 1
+        arrays = [x for x in inlined(node, stored) if x in stored and x.size == node.size != 1]
+        return len(arrays) > _MAX_REREAD_ARRAYS
 
     users: dict[Node, set[int]] = defaultdict(set)
     homes: dict[Node, set[int]] = defaultdict(set)

@@ -19,7 +19,7 @@ def in_running_order(steps: list[Step], program: Program, is_body: bool) -> list
     order.put_in_place(is_body)
     kept, names = [], order.names
     # Other steps know a buffer by its shape, and not only by its address.
-    opaque = [step for step in steps if not isinstance(step.work, (Nest, Product, Whole))]
+    opaque = [step for step in steps if not isinstance(step.work, (Nest, Product, Whole, Repeat))]
     pinned = {*program.inputs, *program.outputs, *[x for step in opaque for x in step.reads]}
     for work, reads, writes in order.steps():
         if isinstance(work, Repeat):  # it names its operands too

@@ -29,6 +29,8 @@ _POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.625, -0.625, 1
 #: Planes are used only if the estimate promises this share of the plain cost.
 _WORTHWHILE = 0.8
 _MIN_CHANNELS = 8
+#: What a free height or width is taken to be.
+_TYPICAL_SIDE = 224
 #: The most pixels or planes that a tile has along an axis.
 MAX_SIDE = 8
 
@@ -153,7 +155,7 @@ def _best_sides(
     """How many results along each axis a tile should give, unless the plain product is better."""
     if any(window.stride > 1 for window in windows):
         return None
-    places, pairs = [estimate(window.places) for window in windows], channels * outputs
+    places, pairs = [estimate(x.places, _TYPICAL_SIDE) for x in windows], channels * outputs
 
     def cost(sides: tuple[int, ...]) -> float:
         planes = math.prod(side + x.taps - 1 for side, x in zip(sides, windows, strict=True))

@@ -4,6 +4,7 @@ They rearrange or convert a weight for its kernel, or combine the numbers of a n
 """
 
 import functools
+import itertools
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from graphkit.ir.sizes import symbols_of
 
 #: Less is computed again sooner than the versions of the weights are compared.
 _WORTH_KEEPING = 2**16
-#: A larger result is kept only if it takes at most twice the memory of what it is made from.
+#: A result is bulky if it is larger than this, and than twice what it is made from.
 _ANY_RESULT = 2**20
 
 
@@ -41,7 +42,8 @@ def split_off_preparation(schedule: Schedule, fed_count: int) -> Prepared | None
     while True:  # what is barred may be needed by later steps, which are then barred too
         first, rest, sources, unfit = _parted(steps, weights, barred)
         kept = [*dict.fromkeys(x for y in rest for x in y.reads if x in sources and x in written)]
-        unfit += [x for x in kept if _size([x]) > max(_ANY_RESULT, 2 * _size(sources[x]))]
+        bulky = [x for x in kept if _size([x]) > max(_ANY_RESULT, 2 * _size(sources[x]))]
+        unfit += _beyond(_size(weights) // 2, bulky)
         if not unfit:
             break
         barred.update(unfit)
@@ -89,6 +91,13 @@ def _is_static(step: Step) -> bool:
     if isinstance(step.work, Product):
         return not symbols_of(*step.work[:4], *step.work.left, *step.work.right)
     return isinstance(step.work, (Whole, ir.TopIndices))
+
+
+def _beyond(budget: int, buffers: list[Node]) -> list[Node]:
+    """Those for which there is no room, if the smallest come first."""
+    buffers = sorted(buffers, key=lambda x: _size([x]))
+    totals = itertools.accumulate(_size([x]) for x in buffers)
+    return [x for x, total in zip(buffers, totals, strict=True) if total > budget]
 
 
 def _size(buffers: Collection[Node]) -> int:

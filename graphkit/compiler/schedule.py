@@ -10,6 +10,7 @@ from graphkit.compiler.fusion import fuse
 from graphkit.compiler.nest import copy_nest, zeros_nest
 from graphkit.compiler.nest_building import build_nest
 from graphkit.compiler.ordering import in_running_order
+from graphkit.compiler.panels import with_panels
 from graphkit.compiler.samples import sample_symbol
 from graphkit.compiler.simplify import simplify, with_special_products
 from graphkit.compiler.sparse_rows import with_sparse_rows
@@ -125,7 +126,9 @@ def _loop_steps(scan: Node, parts: list[Node], target: Target) -> list[Step]:
     used = {buffer for step in body.steps for buffer in step.reads}
     operands = [pair for pair in zip(body.inputs, scan.inputs, strict=True)][len(op.updates) :]
     sliced = {inner: outer for inner, outer in operands[: op.sliced] if inner in used}
-    fixed = {inner: outer for inner, outer in operands[op.sliced :] if inner in used} | states
+    weights = {inner: outer for inner, outer in operands[op.sliced :] if inner in used}
+    body, panels, filling = with_panels(body, weights, target)
+    fixed, steps = weights | panels | states, steps + filling
     reads = (*sliced.values(), *fixed.values())
     stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]
     sliced |= {buffer: stack for (buffer, _), stack in zip(body.outputs, stacks, strict=True)}

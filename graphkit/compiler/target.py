@@ -15,7 +15,7 @@ class Target:
     multiplies_bfloat16: bool = False
     #: Whether its attention takes a bias for the scores.
     adds_to_scores: bool = False
-    #: For a `PairProduct`, the columns of a panel, and whether it takes bfloat16 besides int16.
+    #: The columns of a panel of float32, and whether a `PairProduct` takes bfloat16 besides int16.
     panel_width: int = 0
     pairs_bfloat16: bool = False
     #: The longest row that its kernel for `TopIndices` should get, if there is a limit.

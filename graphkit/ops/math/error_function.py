@@ -13,38 +13,61 @@ from graphkit.ir import Composite, Node
 __all__ = ["erf"]
 
 _SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
-#: For each dtype, where erf rounds to 1, and the degree that keeps it within a few ulps.
-_FITS = {ir.FLOAT32: (4, 8), ir.FLOAT64: (6, 28)}
+#: From here on, erf rounds to 1 in float32 and in float64.
+_SINGLE_LIMIT, _DOUBLE_LIMIT = 4, 6
+#: erf(x) / x as a ratio of polynomials in x * x, lowest power first. They are fitted for the least
+#: relative error up to the limit, and give float32 within 6 ulps.
+_ABOVE = (
+    *(1.1283791, 0.20712577, 0.051524952, 0.0039905957),
+    *(1.472872e-4, -1.9423196e-6, 1.9110955e-8),
+)
+_BELOW = 1, 0.51689166, 0.117970966, 0.014958115, 0.0010211188
+_DOUBLE_DEGREE = 28
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    total = ir.literal(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _in_single(x: Node) -> Node:
+    x = ir.maximum(ir.minimum(x, _SINGLE_LIMIT), -_SINGLE_LIMIT)
+    ratio = x * _polynomial(x * x, _ABOVE) / _polynomial(x * x, _BELOW)
+    return ir.maximum(ir.minimum(ratio, 1), -1)
+
+
+def _in_double(x: Node) -> Node:
+    """For x >= 0, erf is `1 - exp(-x * (slope + x * p(x)))` with a nearly constant p.
+
+    So one polynomial serves the whole range, and the result is accurate near 0 too.
+    """
+    size = ir.minimum(ir.absolute(x), _DOUBLE_LIMIT)
+    rest = _polynomial(size * (2 / _DOUBLE_LIMIT) - 1, _double_coefficients())
+    negated = ir.expm1(-size * (_SLOPE_AT_ZERO + size * rest))
+    return ir.select(x < 0, negated, -negated)
 
 
 @functools.cache
-def _coefficients(limit: int, degree: int) -> list[float]:
-    """Of the polynomial in `Erf`, lowest power first, with 0 to `limit` mapped onto -1 to 1."""
+def _double_coefficients() -> list[float]:
+    """Of that p, with 0 to the limit mapped onto -1 to 1."""
 
     def exact(position: float) -> float:
-        x = (position + 1) * limit / 2
+        x = (position + 1) * _DOUBLE_LIMIT / 2
         logarithm = math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))
         return (-logarithm / x - _SLOPE_AT_ZERO) / x
 
     chebyshev = np.polynomial.chebyshev
-    return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(exact), degree)).tolist()
+    series = chebyshev.chebinterpolate(np.vectorize(exact), _DOUBLE_DEGREE)
+    return chebyshev.cheb2poly(series).tolist()
 
 
 class Erf(Composite):
-    """Internal: for x >= 0, erf is `1 - exp(-x * (slope + x * p(x)))` with a nearly constant p.
-
-    So one polynomial serves the whole range, and the result is accurate near 0 too.
-    """
+    """Internal: the error function."""
 
     def expand(self, x: Node) -> Node:
-        limit, degree = _FITS[x.dtype]
-        size = ir.minimum(ir.absolute(x), limit)
-        position = size * (2 / limit) - 1
-        polynomial = ir.literal(0, x.dtype)
-        for coefficient in reversed(_coefficients(limit, degree)):
-            polynomial = polynomial * position + coefficient
-        negated = ir.expm1(-size * (_SLOPE_AT_ZERO + size * polynomial))
-        return ir.select(x < 0, negated, -negated)
+        return _in_double(x) if x.dtype == ir.FLOAT64 else _in_single(x)
 
     def vjp(self, grad: Node, out: Node, x: Node) -> Sequence[Node]:
         return [grad * _SLOPE_AT_ZERO * ir.exp(-(x * x))]

@@ -19,18 +19,20 @@ from llvmlite import ir as llvm
 from graphkit import ir
 from graphkit.backends.codegen.numbers import Number, Pointer, call, llvm_type, transposed
 from graphkit.backends.codegen.statements import ceil_div
-from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES, Code
+from graphkit.backends.cpu.codegen.code import SCRATCH_BYTES, Code, sweep
 from graphkit.backends.cpu.codegen.machine import Machine
 from graphkit.compiler.memory import ALIGNMENT
 from graphkit.ir import INT64
 
-TILE_ROWS = 6
-#: The last tile of a panel takes the lowest of these that holds its rows.
-_HEIGHTS = 1, 4, TILE_ROWS
+TILE_ROWS, _LOW = 6, 4
+#: A tile takes the lowest of these that holds its rows.
+_HEIGHTS = 1, _LOW, TILE_ROWS
 STRETCH = 256
 MAX_BLOCK_ROWS = 44 * TILE_ROWS
 #: A packed tile of the left operand has this many rows, so that one vector copies a column of it.
 _PACKED_ROWS = 8
+#: Packed rows or tiles are so many elements further apart, to spread them over the cache's sets.
+_STAGGER = 16
 _PANEL_BYTES = STRETCH * 4 * 64
 assert _PANEL_BYTES + MAX_BLOCK_ROWS // TILE_ROWS * _PACKED_ROWS * STRETCH * 8 <= SCRATCH_BYTES
 
@@ -70,6 +72,7 @@ class Arguments(NamedTuple):
     part_depth: Any
     packs_left: Any
     packs_right: Any
+    fetches_right: Any
     row_levels: Any
     depth_levels: Any
 
@@ -153,6 +156,7 @@ class BlockWriter:
         width = (self._columns - column).at_most(self._width)
         left_stretch = (wraps & a.packs_left.differs_from(0)).select(stretch, 0)
         left = _Strided(self._left + done * a.left_column, a.left_row, a.left_column)
+        stretch = a.fetches_right.differs_from(0).select(stretch, 0)
         return [
             self._runs(_Strided(right, a.right_row, a.right_column), stretch, width),
             self._runs(left, self._rows, left_stretch),
@@ -161,6 +165,7 @@ class BlockWriter:
     def _runs(self, where: _Strided, rows: Number, columns: Number) -> _Runs:
         by_rows = where.column.equals(1)
         count, length = by_rows.select(rows, columns), by_rows.select(columns, rows)
+        count = (length > 0).select(count, 0)
         stride = by_rows.select(where.row, where.column)
         return _Runs(where.start, count, ceil_div(count, self._tile_count), stride, length)
 
@@ -178,18 +183,38 @@ class BlockWriter:
         """Find the first tile of this stretch, and the distance to the next."""
         code, a = self._code, self._arguments
         source, packs = self._left + self._done * a.left_column, a.packs_left.differs_from(0)
-        packed_stride = self._stretch * _PACKED_ROWS + 16  # staggered across the cache's sets
-        tiles = self._tile_count
-        with code.when(packs), code.loop(0, self._stretch) as k, code.loop(0, tiles) as tile:
-            mask = code.ramp(_PACKED_ROWS) < self._rows - tile * TILE_ROWS
-            values = (source + (k * a.left_column + tile * TILE_ROWS)).load(_PACKED_ROWS, mask)
+        by_rows, by_columns = packs & a.left_column.equals(1), packs & a.left_column.differs_from(1)
+        packed_stride = self._stretch * _PACKED_ROWS + _STAGGER
+        with (
+            code.when(by_columns),
+            code.loop(0, self._stretch) as k,
+            code.loop(0, self._tile_count) as tile,
+        ):
+            first = self._tile_start(tile)
+            mask = code.ramp(_PACKED_ROWS) < self._rows - first
+            values = (source + (k * a.left_column + first)).load(_PACKED_ROWS, mask)
             (self._packed_left + (tile * packed_stride + k * _PACKED_ROWS)).store(values)
+        with code.when(by_rows), code.loop(0, self._rows) as row:
+            for lanes, k in sweep(code, 0, self._stretch, 2 * self._lanes):
+                values = (source + (row * a.left_row + k)).load(lanes)
+                (self._packed_left + (row * (STRETCH + _STAGGER) + k)).store(values)
         start = packs.select(self._packed_left.address(), source.address()).pointer(self._dtype)
-        self._tile_stride = packs.select(packed_stride, a.left_row * TILE_ROWS)
-        self._tiles = _Strided(start, a.left_row, packs.select(_PACKED_ROWS, a.left_column))
+        row = by_rows.select(STRETCH + _STAGGER, a.left_row)
+        self._tiles = _Strided(start, row, by_columns.select(_PACKED_ROWS, a.left_column))
+        self._packed_stride = by_columns.select(packed_stride, 0)
+
+    def _tile_start(self, tile: Number) -> Number:
+        """Its first row. One or two rows take as long as four, so 6 and 2 become 4 and 4."""
+        is_last = tile.equals(self._tile_count - 1) & (tile > 0)
+        is_short = is_last & (self._rows - tile * TILE_ROWS <= TILE_ROWS - _LOW)
+        return (tile * TILE_ROWS - is_short.select(TILE_ROWS - _LOW, self._code.number(0))).at_most(
+            self._rows
+        )
 
     def _left_row(self, tile: Number, row: Number) -> Pointer:
-        return self._tiles.start + (tile * self._tile_stride + row * self._tiles.row)
+        stride, step = self._packed_stride, self._tiles.row
+        first = stride.equals(0).select(self._tile_start(tile) * step, tile * stride)
+        return self._tiles.start + (first + row * step)
 
     def _left_column(self, k: Number) -> Number:
         return k * self._tiles.column
@@ -229,8 +254,8 @@ class BlockWriter:
         """Every tile down one panel."""
         code, columns = self._code, self._arguments.columns
         with code.loop(0, self._tile_count) as tile:
-            rows = (self._rows - tile * TILE_ROWS).at_most(TILE_ROWS)
-            result = self._result + (tile * TILE_ROWS * columns + column)
+            first = self._tile_start(tile)
+            rows, result = self._tile_start(tile + 1) - first, self._result + (first * columns + column)
             self._prefetch(tile, result, len(masks) * self._lanes)
             for lower, height in itertools.pairwise((0, *_HEIGHTS)):
                 with code.when((rows > lower) & (rows <= height)):
@@ -341,7 +366,7 @@ class WindowedBlockWriter(BlockWriter):
             done.set(start + run)
 
     def _left_row(self, tile: Number, row: Number) -> Pointer:
-        return self._left + (self._row_offsets + (tile * TILE_ROWS + row)).load()
+        return self._left + (self._row_offsets + (self._tile_start(tile) + row)).load()
 
     def _left_column(self, k: Number) -> Number:
         return (self._column_offsets + k).load()

@@ -32,6 +32,8 @@ from graphkit.ir.sizes import evaluate
 
 _NEAREST_CACHE, _SECOND_CACHE = 2**15, 2**19
 _SMALL_SIDE = 128
+#: Rows that are a multiple of so many bytes apart all fall into a few of the cache's sets.
+_CROWDING_STRIDE = 2**11
 
 
 class MatMul(Kernel):
@@ -50,10 +52,12 @@ class MatMul(Kernel):
         """This kernel, then the merge of the parts."""
         stack, rows, depth, columns = [evaluate(size, sizes) for size in product[:4]]
         left, right = [[evaluate(size, sizes) for size in side] for side in product[4:6]]
-        shape = stack, rows, depth, columns
+        shape, (first, second, *panels, result) = (stack, rows, depth, columns), buffers
+        buffers, width, itemsize = (first, second, result), self._width, self._dtype.itemsize
         if self._writer is BlockWriter and (few := few_row_launches(shape, left, right, buffers)):
             return few
-        width, itemsize = self._width, self._dtype.itemsize
+        if panels:
+            buffers, right = (first, *panels, result), [0, 0, width, 1]
         cycles = stack * rows * depth * ceil_div(columns, self._lanes)
         part_depth = depth if cycles < PARALLEL_CYCLES else _part_depth(stack, rows, depth, columns)
         parts = ceil_div(depth, part_depth)
@@ -63,13 +67,16 @@ class MatMul(Kernel):
         # In a small product, too few tiles read a packed operand to pay for its copy.
         reach = _NEAREST_CACHE * (3 if max(rows, columns) < _SMALL_SIDE else 1)
         packs_left = left[2] == 1 and left[3] * stretch_bytes > reach and columns > width
+        is_crowded = left[3] == 1 and left[2] * itemsize % _CROWDING_STRIDE == 0
+        packs_left |= is_crowded and block_rows > 8 * TILE_ROWS and block_columns >= _SMALL_SIDE
         is_spread_out = abs(right[2]) > width and abs(right[2]) * stretch_bytes > reach
         is_cached = stack * depth * columns * itemsize <= _SECOND_CACHE
         packs_right = is_spread_out and rows > (8 if is_cached else 2) * TILE_ROWS
-        size, panel = stack * rows * columns, depth if self._writer is PairBlockWriter else right[3]
+        fetches_right = not (is_cached and panels)  # a loop's last turn has read them
+        size, panel = stack * rows * columns, depth if panels else right[3]
         copies = Temporary((parts - 1) * copy_stride(size) * itemsize) if parts > 1 else 0
         operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right, panel
-        choices = block_rows, block_columns, part_depth, packs_left, packs_right
+        choices = block_rows, block_columns, part_depth, packs_left, packs_right, fetches_right
         level_counts = len(product.left_rows), len(product.left_depth)
         arguments = Arguments._make([*operands, *choices, *level_counts])
         levels = [
@@ -112,7 +119,7 @@ _matmul = functools.cache(MatMul)
 def product_launches(
     product: Product, buffers: Sequence[Node], sizes: Mapping[str, int], threads: int
 ) -> list[Launch]:
-    """For the left operand, the right one and the result."""
+    """For the left operand, the right one, perhaps the same in panels, and the result."""
     writer = WindowedBlockWriter if product.left_rows else BlockWriter
     return _matmul(buffers[0].dtype, host(), writer).launches(product, buffers, sizes, threads)
 
@@ -121,8 +128,9 @@ def pair_launches(
     node: Node, buffers: Sequence[Node], sizes: Mapping[str, int], threads: int
 ) -> list[Launch]:
     """The same for a `PairProduct`."""
-    (rows, columns), (_, depth, width, _) = node.shape, node.inputs[1].shape
-    product = Product(1, rows, depth, columns, Matrices(0, 0, depth, 1), Matrices(0, 0, width, 1))
+    (rows, columns), depth = node.shape, node.inputs[1].shape[1]
+    product = Product(1, rows, depth, columns, Matrices(0, 0, depth, 1), Matrices(0, 0, 0, 0))
+    buffers = (*buffers[:2], *buffers[1:])  # its right operand is always in panels
     return _matmul(node.dtype, host(), PairBlockWriter).launches(product, buffers, sizes, threads)
 
 

@@ -94,6 +94,13 @@ def _lstm_cell(own: _Direction, from_x: Node, h: Node, c: Node, *, is_coupled: b
     return [gate(1, c) * own.activations[2](c), c]
 
 
+def _biased(
+    cell: Callable[..., list[Node]], own: _Direction, bias: Node, from_x: Node, *states: Node
+) -> list[Node]:
+    """The input's bias is added in the loop, where that takes no pass over memory of its own."""
+    return cell(own, from_x + bias, *states)
+
+
 class _Kind(NamedTuple):
     cell: Callable[..., list[Node]]
     gates: int
@@ -170,7 +177,7 @@ def _layer(
     results = []
     for k, is_reversed in enumerate(reversals):
         bias_x, bias_h = _split(part(bias, k, 2 * rows), 2)
-        from_x = matrix_product(x, ir.transpose_matrix(part(w, k, rows, width))) + bias_x
+        from_x = matrix_product(x, ir.transpose_matrix(part(w, k, rows, width)))
         own = _Direction(
             ir.transpose_matrix(part(r, k, rows, hidden)),
             bias_h,
@@ -179,7 +186,7 @@ def _layer(
             clip,
         )
         states = [part(first, k, batch, hidden) for first in firsts[: kind.states]]
-        cell = functools.partial(kind.cell, own)
+        cell = functools.partial(_biased, kind.cell, own, bias_x)
         results.append(_run(cell, from_x, states, is_present, is_reversed))
     stacks, *finals = zip(*results, strict=True)
     y = ir.concatenate([ir.expand_dims(stack, 1) for stack in stacks], 1)
