@@ -18,7 +18,7 @@ _UPDATE_STAGE = 2**62
 _MAX_UPDATES, _MAX_UPDATE_SIZE = 32, 2**14
 #: Each sum wants a register. Beyond this many results, nests that are alike compile far sooner.
 _MAX_SINKS = 12
-#: However little arithmetic a value takes, reading more arrays than this costs more than storing it.
+#: A value that is made from more arrays than this is stored, however little arithmetic it takes.
 _MAX_REREAD_ARRAYS = 2
 
 

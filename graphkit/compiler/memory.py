@@ -2,10 +2,13 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from graphkit.ir import Node
+from graphkit.compiler.nest import Address, Nest
+from graphkit.compiler.steps import Step
+from graphkit.ir import Node, product
 from graphkit.ir.sizes import evaluate
 
 ALIGNMENT = 64
@@ -32,24 +35,56 @@ def byte_count(buffer: Node | Temporary, sizes: Mapping[str, int]) -> int:
     return math.prod([evaluate(size, sizes) for size in buffer.shape]) * buffer.dtype.itemsize
 
 
+def overwritable(steps: Sequence[Step]) -> dict[Node, list[Node]]:
+    """For results of nests, the operands that they could overwrite element by element.
+
+    A result that does is written to lines that are in the cache already.
+    """
+    found: dict[Node, list[Node]] = {}
+    for nest, reads, writes in steps:
+        if not isinstance(nest, Nest):
+            continue
+        buffers, addresses = (*reads, *writes), defaultdict(set)
+        for address in nest.addresses():
+            addresses[buffers[address.buffer]].add(address._replace(buffer=0))
+        for write in nest.writes:
+            result = buffers[write.address.buffer]
+            if write.combine is None and result.size == product(nest.extents):
+                found[result] = [
+                    x
+                    for x in reads
+                    if addresses[x] == addresses[result] == {Address(0, write.address.offset)}
+                    and (x.size, x.dtype.itemsize) == (result.size, result.dtype.itemsize)
+                    and x not in writes
+                ]
+    return found
+
+
 def place_buffers(
-    uses: Sequence[Iterable[_Buffer]], sizes: Mapping[_Buffer, int]
+    uses: Sequence[Iterable[_Buffer]],
+    sizes: Mapping[_Buffer, int],
+    operands: Mapping[Any, Sequence[Any]] | None = None,
 ) -> tuple[dict[_Buffer, int], int]:
     """The byte offset of each buffer in `sizes`, and the size of the arena.
 
     `uses` lists the buffers that each step touches, in the order in which the steps run.
+    `operands` are the `overwritable` ones.
     """
     last_use = {buffer: step for step, buffers in enumerate(uses) for buffer in buffers}
     offsets: dict[_Buffer, int] = {}
-    arena = _Arena()
+    arena, operands = _Arena(), operands or {}
     for step, touched in enumerate(uses):
         buffers = [buffer for buffer in dict.fromkeys(touched) if buffer in sizes]
-        for buffer in buffers:
-            if buffer not in offsets:
+        ending = [buffer for buffer in buffers if last_use[buffer] == step]
+        for buffer in [x for x in buffers if x not in offsets]:
+            spent = next((x for x in operands.get(buffer, ()) if x in ending), None)
+            if spent is None:
                 offsets[buffer] = arena.take(_padded(sizes[buffer]))
-        for buffer in buffers:
-            if last_use[buffer] == step:
-                arena.release(offsets[buffer], _padded(sizes[buffer]))
+            else:
+                offsets[buffer] = offsets[spent]
+                ending.remove(spent)
+        for buffer in ending:
+            arena.release(offsets[buffer], _padded(sizes[buffer]))
     return offsets, arena.size
 
 

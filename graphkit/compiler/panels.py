@@ -10,7 +10,7 @@ from graphkit.compiler.nest import Address, Load, Nest, Write, loop_name
 from graphkit.compiler.steps import Product, Schedule, Step
 from graphkit.compiler.target import Target
 from graphkit.ir import FLOAT32, Node, TensorType
-from graphkit.ir.sizes import estimate, symbols_of
+from graphkit.ir.sizes import divides, estimate, symbols_of
 
 #: A matrix of fewer bytes stays in the nearest cache however it lies.
 _MIN_BYTES = 2**15
@@ -55,7 +55,7 @@ def _is_worthwhile(product: Product, width: int, weight: Node) -> bool:
     if product.stack != 1 or symbols_of(product.depth, product.columns, *product.right):
         return False
     size = estimate(product.depth * product.columns) * weight.dtype.itemsize
-    return size > _MIN_BYTES and product.columns % width == 0 and not product.left_rows
+    return size > _MIN_BYTES and divides(width, product.columns) and not product.left_rows
 
 
 def _filling(op: Panels, panels: Node) -> Nest:

@@ -42,17 +42,30 @@ def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
     return total
 
 
-def _split_exponential(x: Number) -> tuple[Number, Number]:
-    """An integer n and a small p with exp(x) = 2**n * (1 + p)."""
+def _in_pairs(x: Number, coefficients: Sequence[float]) -> Number:
+    """A polynomial with an even number of terms. Its chain of waiting steps is half as long."""
+    neighbours = zip(coefficients[::2], coefficients[1::2], strict=True)
+    *lower, total = [_multiply_add(x, odd, even) for even, odd in neighbours]
+    for pair in reversed(lower):
+        total = _multiply_add(total, x * x, pair)
+    return total
+
+
+def _split_exponential(x: Number, factor: int = 1, parts: int = 2) -> tuple[Number, Number]:
+    """An integer n and a small p with exp(factor * x) = 2**n * (1 + factor * p).
+
+    With ln 2 in only one part, p loses a few digits where n is large.
+    """
     form = _FORMATS[x.dtype]
     # Adding this pushes the fraction out of the float, leaving the nearest integer in its low bits.
     rounder = x.like(1.5 * 2.0**form.fraction_bits)
-    shifted = _multiply_add(x, 1 / math.log(2), rounder)
-    n = shifted - rounder
-    r = _multiply_add(n, -form.ln2[1], _multiply_add(n, -form.ln2[0], x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
+    shifted = _multiply_add(x, factor / math.log(2), rounder)
+    n, r = shifted - rounder, x
+    for part in form.ln2 if parts == 2 else [math.log(2)]:
+        r = _multiply_add(n, -part / factor, r)
+    terms = [factor ** (k - 1) / math.factorial(k) for k in range(2, form.exp_terms + 1)]
     exponent = shifted.bits_as(form.integer) - rounder.bits_as(form.integer)
-    return exponent, _multiply_add(r * r, series, r)
+    return exponent, _multiply_add(r * r, _in_pairs(r, terms), r)
 
 
 def _power_of_two(n: Number, dtype: np.dtype) -> Number:
@@ -101,8 +114,11 @@ def expm1(x: Number) -> Number:
 
 def tanh(x: Number) -> Number:
     """The hyperbolic tangent."""
-    grown = _scaled_less_one(*_split_exponential((abs(x) * 2).at_most(_SATURATED)))
-    return (grown / (grown + 2)).intrinsic("copysign", x)
+    n, p = _split_exponential(abs(x).at_most(_SATURATED / 2), factor=2, parts=1)
+    scale = _power_of_two(n, x.dtype)
+    # (exp(2x) - 1) / (exp(2x) + 1), with both halved.
+    above, below = [_multiply_add(p, scale, _multiply_add(scale, 0.5, y)) for y in (-0.5, 0.5)]
+    return (above / below).intrinsic("copysign", x)
 
 
 def log(x: Number) -> Number:

@@ -18,6 +18,7 @@ from graphkit.backends.cpu.runtime.planning import WHOLE, planner_for
 from graphkit.backends.cpu.runtime.table import Table
 from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
+from graphkit.compiler.memory import overwritable
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 from graphkit.ir import FLOAT32, Program
@@ -55,8 +56,9 @@ class CpuBackend(CompilingBackend):
 
     def placer(self, schedule: Schedule, fed_count: int) -> Callable[[dict[str, int]], Table]:
         planners = [planner_for(step, self.is_guarded) for step in schedule.steps]
+        spent = overwritable(schedule.steps)
         return lambda sizes: Table(
-            schedule, planners, fed_count, sizes, self.is_timed, self.is_guarded
+            schedule, planners, spent, fed_count, sizes, self.is_timed, self.is_guarded
         )
 
     def allocate(self, size: int, placement: Table) -> tuple[np.ndarray, np.ndarray]:

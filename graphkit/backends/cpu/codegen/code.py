@@ -18,7 +18,7 @@ from graphkit.ir import INT64
 _WORD = llvm_type(INT64)
 
 #: The memory that each thread has to itself while it runs a kernel.
-SCRATCH_BYTES = 2**20
+SCRATCH_BYTES = 2**21
 
 
 class Code(Statements):

@@ -27,14 +27,18 @@ from graphkit.ir import INT64
 TILE_ROWS, _LOW = 6, 4
 #: A tile takes the lowest of these that holds its rows.
 _HEIGHTS = 1, _LOW, TILE_ROWS
-STRETCH = 256
+#: The usual length of a stretch, and the most. All stretches of a product are about equal.
+STRETCH, _MAX_STRETCH = 256, 384
 MAX_BLOCK_ROWS = 44 * TILE_ROWS
 #: A packed tile of the left operand has this many rows, so that one vector copies a column of it.
 _PACKED_ROWS = 8
 #: Packed rows or tiles are so many elements further apart, to spread them over the cache's sets.
 _STAGGER = 16
-_PANEL_BYTES = STRETCH * 4 * 64
-assert _PANEL_BYTES + MAX_BLOCK_ROWS // TILE_ROWS * _PACKED_ROWS * STRETCH * 8 <= SCRATCH_BYTES
+_PANEL_BYTES = _MAX_STRETCH * 4 * 64
+assert (
+    _PANEL_BYTES + MAX_BLOCK_ROWS // TILE_ROWS * _PACKED_ROWS * (_MAX_STRETCH + 2) * 8
+    <= SCRATCH_BYTES
+)
 
 #: For each vector in a row of a tile: its first column, and which lanes exist unless all do.
 _Masks = Mapping[int, Number | None]
@@ -43,6 +47,12 @@ _Masks = Mapping[int, Number | None]
 def tile_width(dtype: np.dtype, machine: Machine) -> int:
     """The columns of a wide tile. Its totals take three quarters of the registers."""
     return machine.vector_registers // 8 * machine.lanes(dtype)
+
+
+def stretch_for(depth: int) -> int:
+    """A whole number of cache lines, so that no short stretch is left over."""
+    count = max(1, (depth + _MAX_STRETCH - STRETCH - 1) // STRETCH)
+    return ceil_div(depth, 16 * count) * 16
 
 
 class Arguments(NamedTuple):
@@ -70,6 +80,7 @@ class Arguments(NamedTuple):
     block_rows: Any
     block_columns: Any
     part_depth: Any
+    stretch: Any
     packs_left: Any
     packs_right: Any
     fetches_right: Any
@@ -125,9 +136,9 @@ class BlockWriter:
 
     def write(self) -> None:
         """For each stretch, the panels from left to right: wide ones, then narrow for the rest."""
-        code, lanes = self._code, self._lanes
-        with code.loop(self._start, self._stop, STRETCH) as self._done:
-            self._stretch = (self._stop - self._done).at_most(STRETCH)
+        code, lanes, stretch = self._code, self._lanes, self._arguments.stretch
+        with code.loop(self._start, self._stop, stretch) as self._done:
+            self._stretch = (self._stop - self._done).at_most(stretch)
             self._prepare_left()
             position = code.variable(0)
             with code.repeat() as only_while:
@@ -150,8 +161,8 @@ class BlockWriter:
     def _needed_after(self, column: Number) -> list[_Runs]:
         """What is packed for the panel at `column`, which may be the first of the next stretch."""
         a, wraps = self._arguments, column >= self._columns
-        done, column = wraps.select(self._done + STRETCH, self._done), wraps.select(0, column)
-        stretch = (self._stop - done).at_most(STRETCH).at_least(0)
+        done, column = wraps.select(self._done + a.stretch, self._done), wraps.select(0, column)
+        stretch = (self._stop - done).at_most(a.stretch).at_least(0)
         right = self._right + (done * a.right_row + column * a.right_panel)
         width = (self._columns - column).at_most(self._width)
         left_stretch = (wraps & a.packs_left.differs_from(0)).select(stretch, 0)
@@ -195,11 +206,11 @@ class BlockWriter:
             values = (source + (k * a.left_column + first)).load(_PACKED_ROWS, mask)
             (self._packed_left + (tile * packed_stride + k * _PACKED_ROWS)).store(values)
         with code.when(by_rows), code.loop(0, self._rows) as row:
-            for lanes, k in sweep(code, 0, self._stretch, 2 * self._lanes):
-                values = (source + (row * a.left_row + k)).load(lanes)
-                (self._packed_left + (row * (STRETCH + _STAGGER) + k)).store(values)
+            for count, k in sweep(code, 0, self._stretch, 2 * self._lanes):
+                values = (source + (row * a.left_row + k)).load(count)
+                (self._packed_left + (row * (_MAX_STRETCH + _STAGGER) + k)).store(values)
         start = packs.select(self._packed_left.address(), source.address()).pointer(self._dtype)
-        row = by_rows.select(STRETCH + _STAGGER, a.left_row)
+        row = by_rows.select(_MAX_STRETCH + _STAGGER, a.left_row)
         self._tiles = _Strided(start, row, by_columns.select(_PACKED_ROWS, a.left_column))
         self._packed_stride = by_columns.select(packed_stride, 0)
 
@@ -235,9 +246,9 @@ class BlockWriter:
                     (self._packed_right + ((k + n) * width + j)).store(values)
             is_plain = has_rows & (remaining >= self._width)
             with code.loop(0, is_plain.select(self._stretch, 0)) as k:
-                for j in range(0, self._width, lanes):
-                    values = (source + (k * a.right_row + j)).load(lanes)
-                    (self._packed_right + (k * self._width + j)).store(values)
+                for offset in range(0, self._width, lanes):
+                    values = (source + (k * a.right_row + offset)).load(lanes)
+                    (self._packed_right + (k * self._width + offset)).store(values)
             done = is_plain.select(self._stretch, squares)
             with code.loop(done, self._stretch) as k, code.loop(0, width, lanes) as j:
                 first = source + (k * a.right_row + j * a.right_column)
@@ -255,7 +266,10 @@ class BlockWriter:
         code, columns = self._code, self._arguments.columns
         with code.loop(0, self._tile_count) as tile:
             first = self._tile_start(tile)
-            rows, result = self._tile_start(tile + 1) - first, self._result + (first * columns + column)
+            rows, result = (
+                self._tile_start(tile + 1) - first,
+                self._result + (first * columns + column),
+            )
             self._prefetch(tile, result, len(masks) * self._lanes)
             for lower, height in itertools.pairwise((0, *_HEIGHTS)):
                 with code.when((rows > lower) & (rows <= height)):

@@ -21,6 +21,7 @@ from graphkit.backends.cpu.kernels.block_writer import (
     BlockWriter,
     PairBlockWriter,
     WindowedBlockWriter,
+    stretch_for,
     tile_width,
 )
 from graphkit.backends.cpu.kernels.few_rows import few_row_launches
@@ -63,7 +64,8 @@ class MatMul(Kernel):
         parts = ceil_div(depth, part_depth)
         wanted = 1 if cycles < PARALLEL_CYCLES else ceil_div(2 * threads, stack * parts)
         block_rows, block_columns = self._block(rows, columns, wanted)
-        stretch_bytes = min(depth, STRETCH) * itemsize
+        stretch = stretch_for(part_depth)
+        stretch_bytes = min(depth, stretch) * itemsize
         # In a small product, too few tiles read a packed operand to pay for its copy.
         reach = _NEAREST_CACHE * (3 if max(rows, columns) < _SMALL_SIDE else 1)
         packs_left = left[2] == 1 and left[3] * stretch_bytes > reach and columns > width
@@ -76,7 +78,15 @@ class MatMul(Kernel):
         size, panel = stack * rows * columns, depth if panels else right[3]
         copies = Temporary((parts - 1) * copy_stride(size) * itemsize) if parts > 1 else 0
         operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right, panel
-        choices = block_rows, block_columns, part_depth, packs_left, packs_right, fetches_right
+        choices = (
+            block_rows,
+            block_columns,
+            part_depth,
+            stretch,
+            packs_left,
+            packs_right,
+            fetches_right,
+        )
         level_counts = len(product.left_rows), len(product.left_depth)
         arguments = Arguments._make([*operands, *choices, *level_counts])
         levels = [

@@ -14,7 +14,7 @@ from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel, 
 from graphkit.backends.cpu.runtime.shares import side_by_side
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.backends.cpu.runtime.turn import Arena, Moving, repeated
-from graphkit.compiler.memory import byte_count, place_apart, place_buffers
+from graphkit.compiler.memory import byte_count, overwritable, place_apart, place_buffers
 from graphkit.compiler.nest import copy_nest
 from graphkit.compiler.steps import Repeat, Step
 from graphkit.ir.sizes import evaluate, symbols_of
@@ -51,6 +51,7 @@ class LoopPlanner:
     ) -> None:
         self._work, self._planner_for = work, planner_for
         self._is_guarded, self._may_share = is_guarded, may_share
+        self._spent = overwritable(work.body.steps)
         self._planners = functools.cache(
             lambda may_share: [planner_for(x, is_guarded, may_share) for x in work.body.steps]
         )
@@ -130,7 +131,7 @@ class LoopPlanner:
         sizes = sizes if share is None else {**sizes, str(work.samples): len(share)}
         outside = work.fixed | work.sliced
         own = {x: byte_count(x, sizes) for buffers in uses for x in buffers if x not in outside}
-        offsets, size = place_apart(own) if is_guarded else place_buffers(uses, own)
+        offsets, size = place_apart(own) if is_guarded else place_buffers(uses, own, self._spent)
         return Arena(size, {x: (offsets[x], own[x]) for x in own})
 
     def _turns(

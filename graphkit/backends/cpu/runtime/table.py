@@ -41,6 +41,7 @@ class Table(Placement):
         self,
         schedule: Schedule,
         planners: list[Planner],
+        overwritable: Mapping[ir.Node, list[ir.Node]],
         fed_count: int,
         sizes: Mapping[str, int],
         step_by_step: bool,
@@ -49,7 +50,7 @@ class Table(Placement):
         super().__init__(schedule, fed_count, sizes)
         self.is_guarded = is_guarded
         launches = [planner(sizes) for planner in planners]
-        self._place_buffers(launches)
+        self._place_buffers(launches, overwritable)
         words = [x for group in launches for item in group for x in (item.kernel, *item.arguments)]
         kernels = [word for word in words if isinstance(word, Kernel)]
         routines = [Driver(), Worker(), *kernels]
@@ -77,7 +78,7 @@ class Table(Placement):
         largest = max(buffers, key=lambda buffer: byte_count(buffer, self.sizes))
         return TooLarge(self.shape(largest.shape), largest.dtype)
 
-    def _place_buffers(self, launches: list[list[Launch]]) -> None:
+    def _place_buffers(self, launches: list[list[Launch]], overwritable: Mapping[Any, Any]) -> None:
         outputs = [buffer for buffer, _ in self.schedule.outputs]
         uses = [list(self.fed), *buffers_used(self.schedule.steps, launches), outputs]
         used = {buffer for buffers in uses for buffer in buffers}
@@ -89,7 +90,7 @@ class Table(Placement):
         outside = sum(sizes[buffer] for buffer in set(large).difference(self.fed))
         for buffer in (*self.residents, *large):
             sizes.pop(buffer, None)
-        self.offsets, self.arena_bytes = place_buffers(uses, sizes)
+        self.offsets, self.arena_bytes = place_buffers(uses, sizes, overwritable)
         if self.arena_bytes + outside > MEMORY_BYTES:
             raise self.too_large()
 
