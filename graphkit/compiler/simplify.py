@@ -299,6 +299,16 @@ def _thin_product_is_a_sum(target: Target, node: Node) -> Node | None:
 
 
 @_rules.on(ir.MatMul)
+def _two_terms_are_two_outer_products(node: Node) -> Node | None:
+    """Those fuse into the loop that uses them, as behind a layer with two outputs."""
+    (left, right), last = node.inputs, node.rank - 1
+    if left.shape[-1] != 2 or ir.is_half(node.dtype):
+        return None
+    first, second = [ir.narrow(left, last, k, 1) * ir.narrow(right, last - 1, k, 1) for k in (0, 1)]
+    return first + second
+
+
+@_rules.on(ir.MatMul)
 def _one_axis_holds_the_stack(node: Node) -> Node | None:
     if node.rank <= 3:
         return None
