@@ -1,9 +1,8 @@
 """Placing buffers in one arena, so that those whose lives do not overlap share memory."""
 
 import bisect
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from graphkit.compiler.nest import Address, Nest
@@ -32,7 +31,7 @@ def byte_count(buffer: Node | Temporary, sizes: Mapping[str, int]) -> int:
     """How large a buffer is."""
     if isinstance(buffer, Temporary):
         return buffer.size
-    return math.prod([evaluate(size, sizes) for size in buffer.shape]) * buffer.dtype.itemsize
+    return evaluate(buffer.size, sizes) * buffer.dtype.itemsize
 
 
 def overwritable(steps: Sequence[Step]) -> dict[Node, list[Node]]:
@@ -86,6 +85,42 @@ def place_buffers(
         for buffer in ending:
             arena.release(offsets[buffer], _padded(sizes[buffer]))
     return offsets, arena.size
+
+
+class GrowingLayout:
+    """`place_buffers` for one set of sizes after another.
+
+    A buffer that has grown a little gets room to grow more, so the next sizes need no new offsets.
+    """
+
+    def __init__(self, operands: Mapping[Any, Sequence[Any]]) -> None:
+        self._operands = operands
+        #: What the last offsets were found for, the room of each buffer, those, and the total.
+        self._last: tuple[Any, list[int], list[int], int] = None, [], [], 0
+
+    def place(
+        self, uses: Sequence[Collection[Any]], sizes: Mapping[Any, int]
+    ) -> tuple[dict[Any, int], int]:
+        """As `place_buffers`. Only the temporaries of the steps may differ between calls."""
+        kind = [*map(len, uses)], [None if isinstance(x, Temporary) else x for x in sizes]
+        last_kind, rooms, offsets, total = self._last
+        pairs = [*zip(sizes.values(), rooms if kind == last_kind else sizes.values(), strict=True)]
+        if kind != last_kind or not all(size <= room <= _roomy(size) for size, room in pairs):
+            rooms = [_room_for(size, room) for size, room in pairs]
+            placed, total = place_buffers(
+                uses, dict(zip(sizes, rooms, strict=True)), self._operands
+            )
+            self._last = kind, rooms, (offsets := [placed[x] for x in sizes]), total
+        return dict(zip(sizes, offsets, strict=True)), total
+
+
+def _room_for(size: int, before: int) -> int:
+    is_creeping = size != before and size <= _roomy(before) and before <= _roomy(size)
+    return _roomy(size) if is_creeping else size
+
+
+def _roomy(size: int) -> int:
+    return size + size // 8
 
 
 def place_apart(sizes: Mapping[_Buffer, int]) -> tuple[dict[_Buffer, int], int]:

@@ -21,6 +21,7 @@ def in_running_order(steps: list[Step], program: Program, is_body: bool) -> list
     # Other steps know a buffer by its shape, and not only by its address.
     opaque = [step for step in steps if not isinstance(step.work, (Nest, Product, Whole, Repeat))]
     pinned = {*program.inputs, *program.outputs, *[x for step in opaque for x in step.reads]}
+    updated = {target for target, _ in program.updates}
     for work, reads, writes in order.steps():
         if isinstance(work, Repeat):  # it names its operands too
             fixed, sliced = [
@@ -32,11 +33,8 @@ def in_running_order(steps: list[Step], program: Program, is_body: bool) -> list
         step = Step(work, *[tuple(names.get(x, x) for x in side) for side in (reads, writes)])
         # A transpose that is stored turns out to be a plain copy if its operand lay that way.
         is_view = _is_copy(step) and isinstance(writes[0].op, ir.View)
-        if (
-            is_view
-            and pinned.isdisjoint([*step.reads, *writes])
-            and order.is_fixed(*reads, *writes)
-        ):
+        is_view = is_view and writes[0] not in pinned and step.reads[0] not in updated
+        if is_view and order.is_fixed(*reads, *writes):
             names[writes[0]] = step.reads[0]
         elif not (_is_copy(step) and step.reads == step.writes):
             kept.append(step)

@@ -168,6 +168,20 @@ def _merge_reshapes(node: Node) -> Node | None:
     return ir.reshape(x.inputs[0], node.shape) if isinstance(x.op, ir.Reshape) else None
 
 
+@_rules.on(ir.Reshape)
+def _restate_matrices_after_stacking(node: Node) -> Node | None:
+    """Otherwise they would be copied for their leading axes to merge."""
+    (x,) = node.inputs
+    if not (isinstance(x.op, ir.AssumeShape) and min(x.rank, node.rank) > 2):
+        return None
+    (source,) = x.inputs
+    if x.shape[-2:] != node.shape[-2:] or x.shape[:-2] != source.shape[:-2]:
+        return None
+    if ir.product(x.shape[:-2]) != ir.product(node.shape[:-2]):
+        return None
+    return ir.assume_shape(ir.reshape(source, (*node.shape[:-2], *source.shape[-2:])), node.shape)
+
+
 @_rules.on(ir.Transpose)
 def _merge_transposes(node: Node) -> Node | None:
     (x,) = node.inputs

@@ -19,6 +19,8 @@ from graphkit.backends.cpu import backend as cpu
 from graphkit.backends.cpu.codegen.machine import Machine, host
 from graphkit.backends.cpu.kernels.block_writer import PairBlockWriter
 from graphkit.backends.cpu.kernels.matmul import MatMul
+from graphkit.backends.cpu.runtime import table
+from graphkit.compiler import memory
 from graphkit.graph.run.plan import Plan
 from tests.compiler.listings import compared, kinds
 
@@ -199,10 +201,79 @@ def test_prompts_of_any_length_share_the_program_for_an_empty_cache(rng):
     assert lower.call_count == 2
 
 
+def cached_attention():
+    return imported(
+        """(float[N, 2, 1, 8] x, float[N, 2, K, 8] keys, float[N, 2, V, 8] values)
+        => (float[N, 2, 1, 8] y, float[N, 2, L, 8] k, float[N, 2, M, 8] v) {
+            q = MatMul(x, w)
+            k = Concat<axis = 2>(keys, q)
+            v = Concat<axis = 2>(values, x)
+            across = Transpose<perm = [0, 1, 3, 2]>(k)
+            scores = MatMul(q, across)
+            weights = Softmax(scores)
+            mixed = MatMul(weights, v)
+            y = MatMul(mixed, w)
+        }""",
+        w=np.eye(8, dtype="f")[::-1] / 2,
+    )
+
+
+def with_cache(f, length):
+    x, keys, values = np.random.default_rng(length).normal(size=(3, 1, 2, length, 8)).astype("f")
+    return list(f.eval({"x": x[:, :, :1], "keys": keys, "values": values}).values())
+
+
+def test_a_cache_is_copied_only_to_make_it_longer():
+    f = cached_attention()
+    steps = compared(lambda: with_cache(f, 40))
+    assert sum(x.endswith(": copy") and "free" in x for x in steps) == 2
+
+
+def test_a_growing_cache_plans_again_only_what_depends_on_its_length():
+    f = cached_attention()
+    with C.debugging.use_backend("cpu"):
+        with mock.patch.object(table, "Records", side_effect=table.Records) as planned:
+            with_cache(f, 200)
+            everything = planned.call_count
+            with_cache(f, 201)
+        assert 0 < planned.call_count - everything <= everything - 2
+        lengths = [*range(202, 240), 3, 200, 1000]
+        with mock.patch.object(memory, "place_buffers", side_effect=memory.place_buffers) as placed:
+            found = [with_cache(f, length) for length in lengths]
+        assert 0 < placed.call_count <= 8
+    with C.debugging.use_backend("reference"):
+        for length, arrays in zip(lengths, found, strict=True):
+            for got, wanted in zip(arrays, with_cache(f, length), strict=True):
+                assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(("spare", "is_kept"), [(0, False), (2**21, True)])
+def test_bulky_results_of_weights_are_kept_only_beside_larger_weights(spare, is_kept, rng):
+    x, w = C.input_variable(600), C.parameter(600, C.normal(1))
+    y = x @ C.tanh(C.reshape(w, (-1, 1)) * w) + C.gather(C.parameter(spare + 1), C.argmax(x) * 0)
+    data = rng.normal(size=(2, 600)).astype("f")
+    assert any("tanh" in step for step in compared(lambda: [y.eval(data)])) != is_kept
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_loop_reads_its_weights_from_panels(dtype, rng, monkeypatch):
+    monkeypatch.setenv("GRAPHKIT_GUARD", "1")
+    x, w = C.input_variable(128, dtype), C.parameter((128, 128), C.normal(0.1), dtype)
+    last, _ = C.scan(lambda h, _: (C.tanh(h @ w) + h @ C.swapaxes(w), None), x, length=3)
+    loss = C.reduce_sum(last)
+    for rows in (2, 8, 13):
+        data = rng.normal(size=(rows, 128)).astype(dtype)
+        compared(lambda data=data: [last.eval(data), loss.grad({x: data}, [w])])
+    with C.debugging.profile() as report:
+        last.eval(data)
+    operands = re.findall(r"matmul .*\n *\| +\((.*)\) ->", report.listing())
+    assert [len(names.split(", ")) for names in operands] == [3, 3]
+
+
 IN_PLACE = {
-    "loop": lambda table, row: C.scan(lambda x, _: (x / 2 + row, None), table, length=3)[0],
-    "scatter": lambda table, row: C.scatter(table, [3], row),
-    "read first": lambda table, row: table @ C.swapaxes(row) + C.scatter(table, [3], table[:1]),
+    "loop": lambda rows, row: C.scan(lambda x, _: (x / 2 + row, None), rows, length=3)[0],
+    "scatter": lambda rows, row: C.scatter(rows, [3], row),
+    "read first": lambda rows, row: rows @ C.swapaxes(row) + C.scatter(rows, [3], rows[:1]),
 }
 
 

@@ -76,6 +76,8 @@ def test_matmul_of_every_shape_and_layout(transposed, dtype, rng):
         return ir.matmul(oriented(a, transposed[0]), oriented(b, transposed[1]))
 
     shapes = [*rng.integers(2, 80, (12, 3)).tolist(), (1, 300, 70), (301, 531, 277), (7, 2000, 9)]
+    # Rows that crowd the cache, the longest stretch, and last tiles of one or two rows.
+    shapes += [(7, 40, 33), (62, 512, 130), (264, 384, 48), (265, 1024, 140), (50, 385, 16)]
     for number, (m, k, n) in enumerate(shapes):
         stack = (3,) if number % 4 == 0 and m * k * n > 512 else ()
         # Small integers make every order of summation exact.

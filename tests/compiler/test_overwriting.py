@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphkit as C
+from graphkit.backends.cpu.backend import CpuBackend
 from graphkit.backends.cpu.runtime import planning
 from graphkit.compiler.nest import Nest
 from tests.compiler.listings import compared, kinds
@@ -166,3 +167,30 @@ def test_a_while_loop_fills_a_table_where_it_lies():
         assert y.eval().sum() == 40
     nests = [x for x in spy.call_args.args[0].body.steps if isinstance(x.work, Nest)]
     assert max(buffer.size for step in nests for buffer in step.writes) < ROWS
+
+
+@pytest.mark.parametrize(
+    ("between", "arrays"),
+    [(C.tanh, 1), (lambda x: x + C.flip(x, 0), 2), (lambda x: C.tanh(x) * C.reduce_sum(x), 1)],
+    ids=["elementwise", "reversed", "read before"],
+)
+def test_a_result_may_overwrite_what_it_is_made_from(between, arrays, rng):
+    x = C.input_variable(40)
+    y = between(x @ C.parameter((40, 500), C.normal(0.1))) @ C.parameter((500, 9), C.normal(0.1))
+    data = rng.normal(size=(100, 40)).astype("f")
+    allocate = mock.patch.object(
+        CpuBackend, "allocate", autospec=True, side_effect=CpuBackend.allocate
+    )
+    with allocate as allocated:
+        compared(lambda: [y.eval(data)])
+    assert allocated.call_args.args[1] // (100 * 500 * 4) == arrays
+
+
+def test_a_sum_of_many_arrays_is_made_once_for_all_its_readers(rng):
+    h = x = C.input_variable(4096)
+    for _ in range(5):
+        h = h + (h - C.reduce_mean(h)) @ C.parameter((4096, 8), 0.01) @ C.parameter((8, 4096), 0.01)
+    with C.debugging.profile() as report:
+        h.eval({x: rng.normal(size=(2, 4096)).astype("f")})
+    bodies = report.listing().split("\n\n")
+    assert max(len(re.findall(r"= \w+\[.*4096", body)) for body in bodies) <= 3

@@ -14,11 +14,10 @@ from graphkit.backends.cpu.codegen.machine import Machine, host
 from graphkit.backends.cpu.kernels.block_writer import tile_width
 from graphkit.backends.cpu.runtime import guards, threads
 from graphkit.backends.cpu.runtime.binding import Binding, GuardedBinding
-from graphkit.backends.cpu.runtime.planning import WHOLE, planner_for
-from graphkit.backends.cpu.runtime.table import Table
+from graphkit.backends.cpu.runtime.planning import WHOLE
+from graphkit.backends.cpu.runtime.table import Table, TableMaker
 from graphkit.backends.interface import Run
 from graphkit.backends.runtime import Compiled, CompilingBackend
-from graphkit.compiler.memory import overwritable
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
 from graphkit.ir import FLOAT32, Program
@@ -55,11 +54,7 @@ class CpuBackend(CompilingBackend):
         return threads.requested
 
     def placer(self, schedule: Schedule, fed_count: int) -> Callable[[dict[str, int]], Table]:
-        planners = [planner_for(step, self.is_guarded) for step in schedule.steps]
-        spent = overwritable(schedule.steps)
-        return lambda sizes: Table(
-            schedule, planners, spent, fed_count, sizes, self.is_timed, self.is_guarded
-        )
+        return TableMaker(schedule, fed_count, self.is_timed, self.is_guarded)
 
     def allocate(self, size: int, placement: Table) -> tuple[np.ndarray, np.ndarray]:
         try:

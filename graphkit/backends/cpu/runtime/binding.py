@@ -3,6 +3,7 @@
 import ctypes
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,11 +35,10 @@ class Binding:
         self._buffers, self._runs = executable.residents, executable.runs_on_host
         self._residents = dict(zip(table.residents, map(Buffer.memory, self._buffers), strict=True))
         self._driver = _DriverFunction(table.driver)
-        self._words = words = table.words.copy()
-        words[table.arena_words] += arena.ctypes.data
+        #: For each buffer that is new in every call, the words that point into it, and how far.
+        self._moving: dict[Node, list[tuple[int, int]]] = defaultdict(list)
+        self._words = words = self._with_addresses()
         words[[segment.start + 1 for segment in table.segments]] = scratch.ctypes.data
-        for buffer, array in self._residents.items():
-            self._point(buffer, array)
         self._segments = [ctypes.c_void_p(words[start:].ctypes.data) for start, _ in table.segments]
         self._inputs = [self._in_arena(buffer, buffer.shape) for buffer in table.fed]
         self._outputs = [self._in_arena(*output) for output in table.schedule.outputs]
@@ -51,6 +51,18 @@ class Binding:
             and not (table.is_parallel or observer)
             and all(view is not None for view in (*self._inputs, *self._outputs))
         )
+
+    def _with_addresses(self) -> np.ndarray:
+        table, words, arena = self._table, [*self._table.words], self._arena.ctypes.data
+        addresses = {buffer: array.ctypes.data for buffer, array in self._residents.items()}
+        addresses |= {buffer: arena + offset for buffer, offset in table.offsets.items()}
+        for start, mentions in table.mentions:
+            for word, buffer in mentions:
+                if buffer in addresses:
+                    words[start + word] += addresses[buffer]
+                else:
+                    self._moving[buffer].append((start + word, words[start + word]))
+        return np.array(words, np.int64)
 
     def run(self, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
         """The outputs for these inputs."""
@@ -137,7 +149,7 @@ class Binding:
 
     def _point(self, buffer: Node, array: np.ndarray) -> None:
         address = array.ctypes.data
-        for word, offset in self._table.mentions.get(buffer, ()):
+        for word, offset in self._moving.get(buffer, ()):
             self._words[word] = address + offset
 
     def _go_on(self, status: int, callbacks: Sequence[Callback]) -> None:
@@ -171,8 +183,6 @@ class GuardedBinding(Binding):
             for buffer, array in self._residents.items()
             if buffer in table.offsets
         }
-        for buffer, copy in self._copies.items():
-            self._point(buffer, copy)
 
     def run(self, fed: Sequence[np.ndarray], callbacks: Sequence[Callback]) -> list[np.ndarray]:
         self._zones.fill()
