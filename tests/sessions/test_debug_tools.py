@@ -75,7 +75,7 @@ def test_a_traced_program_is_listed_once(capsys):
     debugging.set_computation_network_trace_level(1)
     for _ in range(2):
         z.eval(FEATURES)
-    assert capsys.readouterr().err.count("matmul") == 1
+    assert capsys.readouterr().err.count("step 0") == 1
 
 
 def test_tracing_lists_the_program_that_a_small_batch_runs(capsys):

@@ -116,9 +116,8 @@ def tanh(x: Number) -> Number:
     """The hyperbolic tangent."""
     n, p = _split_exponential(abs(x).at_most(_SATURATED / 2), factor=2, parts=1)
     scale = _power_of_two(n, x.dtype)
-    # (exp(2x) - 1) / (exp(2x) + 1), with both halved.
-    above, below = [_multiply_add(p, scale, _multiply_add(scale, 0.5, y)) for y in (-0.5, 0.5)]
-    return (above / below).intrinsic("copysign", x)
+    grown = _multiply_add(p, scale, _multiply_add(scale, 0.5, -0.5))  # (exp(2x) - 1) / 2
+    return (grown / (grown + 1)).intrinsic("copysign", x)
 
 
 def log(x: Number) -> Number:

@@ -14,14 +14,12 @@ __all__ = ["erf"]
 
 _SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
 #: From here on, erf rounds to 1 in float32 and in float64.
-_SINGLE_LIMIT, _DOUBLE_LIMIT = 4, 6
-#: erf(x) / x as a ratio of polynomials in x * x, lowest power first. They are fitted for the least
-#: relative error up to the limit, and give float32 within 6 ulps.
-_ABOVE = (
-    *(1.1283791, 0.20712577, 0.051524952, 0.0039905957),
-    *(1.472872e-4, -1.9423196e-6, 1.9110955e-8),
+_SINGLE_LIMIT, _DOUBLE_LIMIT = 3.92, 6
+#: atanh(erf(x)) / x as a polynomial in x * x, lowest power first, fitted to the error in erf.
+_SINGLE_COEFFICIENTS = (
+    *(1.12837928, 0.102768363, -1.88973377e-4, -6.23243107e-4),
+    *(8.92486244e-5, -5.97034229e-6, 1.60692544e-7),
 )
-_BELOW = 1, 0.51689166, 0.117970966, 0.014958115, 0.0010211188
 _DOUBLE_DEGREE = 28
 
 
@@ -33,9 +31,8 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
 
 
 def _in_single(x: Node) -> Node:
-    x = ir.maximum(ir.minimum(x, _SINGLE_LIMIT), -_SINGLE_LIMIT)
-    ratio = x * _polynomial(x * x, _ABOVE) / _polynomial(x * x, _BELOW)
-    return ir.maximum(ir.minimum(ratio, 1), -1)
+    """The tanh damps the polynomial's error where the result nears 1, which a GELU's tail needs."""
+    return ir.tanh(x * _polynomial(ir.minimum(x * x, _SINGLE_LIMIT**2), _SINGLE_COEFFICIENTS))
 
 
 def _in_double(x: Node) -> Node:

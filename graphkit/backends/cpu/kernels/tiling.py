@@ -15,7 +15,7 @@ import numpy as np
 from graphkit import ir
 from graphkit.backends.cpu.codegen.machine import Machine
 from graphkit.compiler.access import CHECK_COST, GATHER_COST
-from graphkit.compiler.nest import Check, Compute, Load, Nest, Write, operands_of
+from graphkit.compiler.nest import Check, Compute, Load, Nest, Write
 from graphkit.compiler.unrolling import unrolled
 from graphkit.ir import FLOAT32, FLOAT64, Size
 from graphkit.ir.sizes import divides, estimate
@@ -30,10 +30,9 @@ _CACHED_ELEMENTS = 2**13
 _CROWDED = 1024
 #: Unrolling stops at these many turns and instructions, which bounds the time to compile.
 _MAX_UNROLLED_TURNS, _MAX_UNROLLED_BODY = 7, 128
-#: In a long chain each instruction waits for the last. So a large nest that has one takes several
-#: vectors in each turn. The series of these functions are such chains.
-_SERIES, _LONG_CHAIN = {"exp", "expm1", "log", "log1p", "tanh"}, 20
-_INTERLEAVED, _LARGE = 4, 2**14
+#: A series is a long chain in which each instruction waits for the last. So a large nest that has
+#: one takes several vectors in each turn.
+_SERIES, _INTERLEAVED, _LARGE = {"exp", "expm1", "log", "log1p", "tanh"}, 4, 2**14
 
 
 class Tiling(NamedTuple):
@@ -93,19 +92,12 @@ def _waits_for_itself(nest: Nest, vector: int, lanes: int) -> bool:
     functions = {item.function for item in nest.body if isinstance(item, Compute)}
     extent, width = nest.extents[vector], _INTERLEAVED * lanes
     return (
-        (not _SERIES.isdisjoint(functions) or _longest_chain(nest) >= _LONG_CHAIN)
+        not _SERIES.isdisjoint(functions)
         and all(ir.FUNCTIONS[x].cost < 50 for x in functions - {"cast"})
         and all(x.lookup is None and x.step(vector) in (0, 1) for x in nest.addresses())
         and estimate(ir.product(nest.extents)) >= _LARGE
         and (divides(width, extent) or estimate(extent, 1) >= 8 * width)
     )
-
-
-def _longest_chain(nest: Nest) -> int:
-    lengths: list[int] = []
-    for item in nest.body:
-        lengths.append(1 + max([lengths[k] for k in operands_of(item)], default=0))
-    return max(lengths)
 
 
 def folded_loops(nest: Nest, write: Write) -> list[int]:
