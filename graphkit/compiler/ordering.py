@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from graphkit import ir
 from graphkit.compiler.nest import Check, Nest, copy_nest
-from graphkit.compiler.steps import Product, Repeat, Step, Whole
+from graphkit.compiler.steps import Beside, Product, Repeat, Step, Whole
 from graphkit.ir import Node, Program
 
 
@@ -39,6 +39,32 @@ def in_running_order(steps: list[Step], program: Program, is_body: bool) -> list
         elif not (_is_copy(step) and step.reads == step.writes):
             kept.append(step)
     return kept
+
+
+def with_loops_in_pairs(steps: list[Step]) -> list[Step]:
+    """A loop waits for the next one if no step until then needs it, so both can run at once."""
+    ordered: list[Step] = []
+    waiting: Step | None = None
+    for step in steps:
+        if waiting and _must_follow(step, waiting):
+            ordered.append(waiting)
+            waiting = None
+        if not isinstance(step.work, Repeat):
+            ordered.append(step)
+        elif waiting is None:
+            waiting = step
+        else:
+            reads, writes = waiting.reads + step.reads, waiting.writes + step.writes
+            ordered.append(Step(Beside(waiting, step), reads, writes))
+            waiting = None
+    return [*ordered, waiting] if waiting else ordered
+
+
+def _must_follow(step: Step, loop: Step) -> bool:
+    calls_out = isinstance(step.work, ir.HostCall)
+    updates = any(isinstance(x.op, ir.Input) for x in step.writes)
+    overwrites = not set(step.writes).isdisjoint([*loop.reads, *loop.writes])
+    return calls_out or updates or overwrites or not set(step.reads).isdisjoint(loop.writes)
 
 
 def _is_copy(step: Step) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from graphkit import ir
 from graphkit.compiler.nest import Address, Check, Compute, Constant, Index, Load, Nest, loop_name
-from graphkit.compiler.steps import Product, Repeat, Schedule, Step, Whole
+from graphkit.compiler.steps import Beside, Product, Repeat, Schedule, Step, Whole, bodies_of
 from graphkit.ir import Node, Shape
 
 _INFIX = {
@@ -22,6 +22,8 @@ def summary(step: Step) -> str:
         return f"matmul {stack}{_box((work.rows, work.depth))} @ {_box((work.depth, work.columns))}"
     if isinstance(work, Repeat):
         return f"{work.length} turns of {len(work.body.steps)} steps"
+    if isinstance(work, Beside):
+        return " beside ".join(map(summary, work))
     if isinstance(work, Whole):
         return f"{type(work.node.op).__name__} {_box(step.writes[0].shape)}"
     if not isinstance(work, Nest):
@@ -52,8 +54,8 @@ def listing(schedule: Schedule) -> str:
         lines.append(f"  ({', '.join(names[buffer] for buffer in step.reads)}) -> {results}")
         if isinstance(step.work, Nest):
             lines += _nest(step.work, [names[buffer] for buffer in (*step.reads, *step.writes)])
-        elif isinstance(step.work, Repeat):
-            lines += [f"  | {line}".rstrip() for line in listing(step.work.body).splitlines()]
+        for body in bodies_of(step):
+            lines += [f"  | {line}".rstrip() for line in listing(body).splitlines()]
     return "\n".join(lines)
 
 

@@ -9,7 +9,7 @@ from graphkit.compiler.access import PRODUCTS, Native
 from graphkit.compiler.fusion import fuse
 from graphkit.compiler.nest import copy_nest, zeros_nest
 from graphkit.compiler.nest_building import build_nest
-from graphkit.compiler.ordering import in_running_order
+from graphkit.compiler.ordering import in_running_order, with_loops_in_pairs
 from graphkit.compiler.panels import with_panels
 from graphkit.compiler.samples import sample_symbol
 from graphkit.compiler.simplify import simplify, with_special_products
@@ -61,6 +61,8 @@ def build_schedule(program: Program, target: Target, is_body: bool = False) -> S
             steps.append(Step(node.op, node.inputs, (node, *ir.results_of(node))))
     outputs = tuple(zip(program.outputs, shapes, strict=True))
     steps = in_running_order(steps, program, is_body)
+    if target.pairs_loops and not is_body:
+        steps = with_loops_in_pairs(steps)
     return Schedule(program.inputs, tuple(steps), outputs)
 
 

@@ -58,6 +58,13 @@ class Repeat(NamedTuple):
         return [x for x in results if self.samples not in symbols_of(*x.shape)]
 
 
+class Beside(NamedTuple):
+    """Two loops that do not depend on each other, such as the two directions of a recurrence."""
+
+    first: Step
+    second: Step
+
+
 class Whole(NamedTuple):
     """An op that the target has a kernel for, on row-major operands. A `Put` works in place."""
 
@@ -67,7 +74,7 @@ class Whole(NamedTuple):
 class Step(NamedTuple):
     """One piece of work. A buffer is named by the node whose value it holds."""
 
-    work: Nest | Product | Repeat | Whole | ir.TopIndices | ir.HostCall | ir.NativeCall
+    work: Nest | Product | Repeat | Beside | Whole | ir.TopIndices | ir.HostCall | ir.NativeCall
     reads: tuple[Node, ...]
     writes: tuple[Node, ...]
 
@@ -79,3 +86,9 @@ class Schedule(NamedTuple):
     steps: tuple[Step, ...]
     #: Each output's buffer and shape.
     outputs: tuple[tuple[Node, Shape], ...]
+
+
+def bodies_of(step: Step) -> list[Schedule]:
+    """Those of the loops that a step is."""
+    parts = step.work if isinstance(step.work, Beside) else [step]
+    return [part.work.body for part in parts if isinstance(part.work, Repeat)]

@@ -18,6 +18,8 @@ class Target:
     #: The columns of a panel of float32, and whether a `PairProduct` takes bfloat16 besides int16.
     panel_width: int = 0
     pairs_bfloat16: bool = False
+    #: Whether it can run two loops `Beside` each other.
+    pairs_loops: bool = False
     #: The longest row that its kernel for `TopIndices` should get, if there is a limit.
     longest_sorted: int | None = None
     #: What may be spent on an element each time it is read again, rather than store it.

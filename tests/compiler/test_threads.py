@@ -9,6 +9,7 @@ import pytest
 import graphkit as C
 from graphkit.backends.cpu.runtime import loops
 from graphkit.backends.cpu.runtime.trial import Trial
+from tests.compiler.listings import compared
 
 L = C.layers
 
@@ -62,6 +63,21 @@ def test_a_recurrence_is_split_by_its_samples(
         lambda: [loss.eval(data), *loss.grad({x: data}, loss.parameters).values()]
     )
     assert wanted <= set(shares)
+
+
+@pytest.mark.parametrize("guard", ["0", "1"])
+def test_the_two_directions_of_one_sequence_run_at_once(guard, shares, rng, monkeypatch):
+    monkeypatch.setenv("GRAPHKIT_GUARD", guard)
+    x = C.sequence.input_variable(9)
+    y = C.splice(*[L.Recurrence(L.LSTM(40), go_backwards=flag)(x) for flag in (False, True)])
+    loss, data = C.sequence.reduce_sum(C.reduce_sum(y * y)), [rng.normal(size=(70, 9)).astype("f")]
+
+    def run():
+        return [*y.eval(data), *loss.grad({x: data}, loss.parameters).values()]
+
+    assert_alike_on_all_counts(run)
+    assert set(shares) == {2}
+    assert any("beside" in step for step in compared(run))
 
 
 def seeds_that_learn(count, width):

@@ -30,6 +30,7 @@ def _target_for(machine: Machine) -> Target:
     return Target(
         whole=tuple(WHOLE),
         adds_to_scores=True,
+        pairs_loops=True,
         panel_width=tile_width(FLOAT32, machine),
         pairs_bfloat16=machine.has("avx512bf16"),
     )

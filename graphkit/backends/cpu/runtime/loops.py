@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from graphkit import ir
 from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel, Launch
+from graphkit.backends.cpu.runtime.host_calls import CallHost
 from graphkit.backends.cpu.runtime.shares import side_by_side
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.backends.cpu.runtime.turn import Arena, Moving, repeated
@@ -164,6 +165,18 @@ class LoopPlanner:
         turn = [x._replace(arguments=[*map(placed, x.arguments)]) for group in body for x in group]
         stop = None if work.stop is None else private.get(work.body.inputs[0], work.stop)
         return repeated(turn, evaluate(work.length, sizes), work.is_reversed, stop)
+
+
+def at_once(planners: Sequence[Planner], sizes: Sizes) -> list[Launch]:
+    """Each loop gets a thread, unless one of them has work for several or has to call Python."""
+    loops = [planner(sizes) for planner in planners]
+    launches = [launch for loop in loops for launch in loop]
+    cycles = [sum(x.cycles * x.turns for x in loop) for loop in loops]
+    is_shared = any(x.chunks > 1 and x.cycles >= PARALLEL_CYCLES for x in launches)
+    if is_shared or any(isinstance(x.kernel, CallHost) for x in launches):
+        return launches
+    is_worthwhile = min(cycles) >= PARALLEL_CYCLES and max(cycles) <= _MAX_SHARE_CYCLES
+    return side_by_side(loops, sum(cycles)) if is_worthwhile else launches
 
 
 def _kernels(body: _Body) -> list[type]:

@@ -14,13 +14,13 @@ from graphkit.backends.cpu.kernels.running_sum import running_sum_launches
 from graphkit.backends.cpu.kernels.tile_maps import tile_map_launches
 from graphkit.backends.cpu.kernels.top import Top
 from graphkit.backends.cpu.runtime.host_calls import host_launches
-from graphkit.backends.cpu.runtime.loops import LoopPlanner, Planner, Sizes
+from graphkit.backends.cpu.runtime.loops import LoopPlanner, Planner, Sizes, at_once
 from graphkit.backends.cpu.runtime.threads import thread_count
 from graphkit.compiler.attention import Attend, AttendBack
 from graphkit.compiler.nest import Nest, without_starts
 from graphkit.compiler.pairs import PairProduct
 from graphkit.compiler.planes import FromPlanes, ToPlanes
-from graphkit.compiler.steps import Product, Repeat, Step, Whole
+from graphkit.compiler.steps import Beside, Product, Repeat, Step, Whole
 
 _fused = functools.lru_cache(maxsize=1024)(Fused)
 _without_starts = functools.lru_cache(maxsize=1024)(without_starts)
@@ -55,6 +55,8 @@ def planner_for(step: Step, is_guarded: bool = False, may_share: bool = True) ->
         return lambda sizes: product_launches(work, buffers, sizes, thread_count())
     if isinstance(work, Repeat):
         return LoopPlanner(work, planner_for, is_guarded, may_share)
+    if isinstance(work, Beside):
+        return functools.partial(at_once, [planner_for(part, is_guarded) for part in work])
     if isinstance(work, Whole):
         return functools.partial(WHOLE[type(work.node.op)], work.node, buffers)
     if isinstance(work, ir.NativeCall):

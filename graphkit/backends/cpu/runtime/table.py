@@ -14,7 +14,7 @@ from graphkit.backends.cpu.runtime.planning import planner_for
 from graphkit.backends.cpu.runtime.records import Records
 from graphkit.backends.runtime import Placement
 from graphkit.compiler.memory import GrowingLayout, byte_count, overwritable, place_apart
-from graphkit.compiler.steps import Repeat, Schedule
+from graphkit.compiler.steps import Schedule, bodies_of
 
 #: Inputs and outputs up to this size are copied through the arena, which is quicker than finding
 #: an array's address. Larger ones are used where they are.
@@ -130,6 +130,6 @@ class Table(Placement):
 
 def _written(schedule: Schedule) -> list[ir.Node]:
     """The buffers that steps write, those in loops included."""
-    bodies = [step.work.body for step in schedule.steps if isinstance(step.work, Repeat)]
+    bodies = [body for step in schedule.steps for body in bodies_of(step)]
     own = [buffer for step in schedule.steps for buffer in step.writes]
     return own + [buffer for body in bodies for buffer in _written(body)]
