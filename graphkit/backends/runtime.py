@@ -19,7 +19,7 @@ from graphkit.backends.buffer import Buffer
 from graphkit.backends.interface import Backend, Callback, Executable, Run
 from graphkit.backends.schedules import MAX_PROGRAMS, schedule_for
 from graphkit.compiler.layouts import preferred_orders, with_orders
-from graphkit.compiler.planes import batches_that_matter
+from graphkit.compiler.planes import batches_that_matter, free_sides
 from graphkit.compiler.preparing import Prepared, split_off_preparation
 from graphkit.compiler.steps import Schedule
 from graphkit.compiler.target import Target
@@ -28,8 +28,8 @@ from graphkit.ir.sizes import estimate, evaluate
 
 #: How many sets of sizes are remembered for each program.
 _MAX_SIZES = 1024
-#: Below this many samples, some convolutions are better computed another way.
-_SMALL_BATCH = 4
+#: Below this many samples, or from this height or width, some convolutions have a better form.
+_SMALL_BATCH, _LARGE_SIDE = 4, 224
 
 #: Is given a schedule, the number of a step and its seconds. A GPU adds the steps that ran with it.
 Observer: TypeAlias = Callable[..., None]
@@ -126,13 +126,17 @@ class Compiled(Executable):
         #: The program that is scheduled, which takes each resident as it lies in memory.
         self.arranged = with_orders(program, orders) if orders else program
         self._batches = batches_that_matter(program, backend.target)
+        self._sides = free_sides(program, backend.target)
         self._idle: list[_Workspace] = []
 
     def target_for(self, sizes: Mapping[str, int]) -> Target:
         """What the program is scheduled for when it runs with these sizes."""
+        target = self.backend.target
         if any(evaluate(batch, sizes) < _SMALL_BATCH for batch in self._batches):
-            return dataclasses.replace(self.backend.target, typical_batch=1)
-        return self.backend.target
+            target = dataclasses.replace(target, typical_batch=1)
+        if any(sizes.get(side, 0) >= _LARGE_SIDE for side in self._sides):
+            target = dataclasses.replace(target, typical_side=_LARGE_SIDE)
+        return target
 
     def for_sizes(self, sizes: Mapping[str, int]) -> Run:
         known, setting, idle = tuple(sizes.items()), self.backend.setting, self._idle

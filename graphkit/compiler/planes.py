@@ -20,7 +20,7 @@ from graphkit.compiler.access import Native
 from graphkit.compiler.target import Target
 from graphkit.ir import Node, Program, Shape, Size, TensorType, Window
 from graphkit.ir.convolution import as_columns, as_filters
-from graphkit.ir.sizes import estimate
+from graphkit.ir.sizes import estimate, symbols_of
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
@@ -29,8 +29,6 @@ _POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.625, -0.625, 1
 #: Planes are used only if the estimate promises this share of the plain cost.
 _WORTHWHILE = 0.8
 _MIN_CHANNELS = 8
-#: What a free height or width is taken to be.
-_TYPICAL_SIDE = 224
 #: The most pixels or planes that a tile has along an axis.
 MAX_SIDE = 8
 
@@ -125,6 +123,13 @@ def batches_that_matter(program: Program, target: Target) -> set[Size]:
     }
 
 
+def free_sides(program: Program, target: Target) -> set[str]:
+    """The symbols in the heights and widths of the images that are convolved."""
+    nodes = ir.toposort(program.roots) if ToPlanes in target.whole else []
+    sides = [x.shape[2:] for x in nodes if isinstance(x.op, ir.Convolution) and x.rank == 4]
+    return symbols_of(*itertools.chain(*sides))
+
+
 def _channels_last(images: Node) -> Node:
     lengths = (1, *images.shape[2:])[-2:]
     moved = ir.move_axis(images, 1, images.rank - 1)
@@ -155,7 +160,7 @@ def _best_sides(
     """How many results along each axis a tile should give, unless the plain product is better."""
     if any(window.stride > 1 for window in windows):
         return None
-    places, pairs = [estimate(x.places, _TYPICAL_SIDE) for x in windows], channels * outputs
+    places, pairs = [estimate(x.places, target.typical_side) for x in windows], channels * outputs
 
     def cost(sides: tuple[int, ...]) -> float:
         planes = math.prod(side + x.taps - 1 for side, x in zip(sides, windows, strict=True))

@@ -36,5 +36,6 @@ class Target:
     thin_channels: int = 1
     #: How many terms of a matrix product cost as much as writing an element and reading it back.
     terms_per_element: int = 24
-    #: The batch for which to choose how a convolution is computed.
+    #: The batch, and the free height or width, for which to choose how a convolution is computed.
     typical_batch: int = 12
+    typical_side: int = 128

@@ -91,3 +91,12 @@ def test_a_value_that_is_set_while_filters_are_rearranged_is_kept(monkeypatch):
     w.buffer.settle((2, 3, 1, 0))
     setter.join()
     assert (w.value == 2).all()
+
+
+def test_a_free_side_that_is_large_brings_deep_layers_into_planes(rng):
+    x = C.input_variable((1, C.FreeDimension, C.FreeDimension))
+    small = C.layers.Convolution2D(1, 256, strides=16)(x)
+    y = C.layers.Convolution2D(3, 256, pad=True)(small)
+    for side, uses_planes in ((64, False), (224, True)):
+        data = rng.normal(size=(1, 1, side, side)).astype("f")
+        assert ("ToPlanes" in kinds(compared(lambda data=data: [y.eval(data)]))) == uses_planes
