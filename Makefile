@@ -34,6 +34,8 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/models/run.py
+	$(BIN)/python benchmarks/programs.py
+	$(BIN)/python benchmarks/deployment.py
 
 # For a machine with an NVIDIA GPU: the tests on it, then the models beside PyTorch's.
 gpu: .venv/.dev .venv/.bench .venv/.cuda
