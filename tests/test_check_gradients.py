@@ -93,10 +93,30 @@ def test_awkward_points_in_float32(op, point):
         check_gradients(op(x) + C.stop_gradient(100 * x), np.float32([[point]]))
 
 
+@pytest.mark.parametrize("distance", [0, 1e-7, -1e-6, 1e-5, -1e-4])
+def test_a_kink_nearer_than_the_steps_is_no_fault_and_hides_none(distance):
+    x, data = C.input_variable(2, needs_gradient=True), np.float32([[distance, 1]])
+    check_gradients(C.relu(x) + 3, data)
+    with pytest.raises(AssertionError, match=r"element \[0, 0\]"):
+        check_gradients(C.relu(x) + 3 + C.stop_gradient(x * np.float32([3, 0])), data)
+
+
+def test_networks_with_many_kinks_pass_and_a_small_fault_in_them_does_not(rng):
+    x = C.input_variable(6, needs_gradient=True)
+    model = C.layers.Dense(3)(C.relu(C.layers.BatchNormalization()(C.layers.Dense(20)(x))))
+    faulty = model + C.stop_gradient(0.01 * model)
+    for data in rng.normal(size=(30, 16, 6)).astype(np.float32):
+        check_gradients(model, data, x)
+        with pytest.raises(AssertionError):
+            check_gradients(faulty, data, x)
+
+
 def test_what_cannot_be_checked_is_said():
     x, data = C.input_variable(64, needs_gradient=True), np.ones((1, 64), np.float32)
     with pytest.warns(RuntimeWarning, match="float64"):
         check_gradients(x + 1e7, data)
+    with pytest.warns(RuntimeWarning, match="kink"):
+        check_gradients(C.relu(x - 1), data)
     with pytest.raises(ValueError, match="dropout"):
         check_gradients(C.dropout(x, 0.5), data)
     with pytest.raises(ValueError, match="NaN or infinite"):

@@ -14,8 +14,9 @@ from graphkit.graph.run import precision
 __all__ = ["check_gradients"]
 
 _DEFAULT_RTOL = {np.float32: 1e-3, np.float64: 1e-6}
+_STEP_RATIO = 4.0
 #: Multiples of the usual step: longer ones for a noisy function, shorter ones near a kink or pole.
-_OTHER_STEPS = 4.0 ** np.arange(2, -7, -1)
+_OTHER_STEPS = _STEP_RATIO ** np.arange(2, -7, -1)
 #: Noise above this share of the largest slope could hide a real fault.
 _TOO_NOISY = 0.05
 
@@ -26,6 +27,8 @@ class _Slope(NamedTuple):
     derived: float
     measured: float
     noise: float
+    #: Half of how much the slopes on the two sides of the point differ.
+    bend: float
 
     @property
     def gap(self) -> float:
@@ -34,6 +37,14 @@ class _Slope(NamedTuple):
     def agrees(self, rtol: float) -> bool:
         allowed = rtol * abs(self.measured) + self.noise
         return bool(np.isfinite(allowed) and abs(self.gap) <= allowed)
+
+    def judged_by(self, shorter: "_Slope") -> "_Slope":
+        """With the further errors that a shorter step shows."""
+        # How much a slope changes with the step shows both curvature and hidden rounding.
+        change = abs(self.gap - shorter.gap)
+        # A curve's bend is in proportion to the step. The rest is from kinks that a step crosses.
+        kink = abs(_STEP_RATIO * shorter.bend - self.bend) / (_STEP_RATIO - 1)
+        return self._replace(noise=self.noise + shorter.noise + 2 * (change + kink))
 
 
 @precision.suspended()
@@ -53,8 +64,8 @@ def check_gradients(
 
     The two may differ by `rtol`, by default 1e-3 in float32 and 1e-6 in float64, plus the estimated
     error of the differences. Where that error is large enough to hide a fault, there is a warning.
-    Exactly on a kink, as of `relu` at 0, there is no derivative to agree with. Products are
-    not rounded, whatever `set_precision` says.
+    At a kink, as of `relu` at 0, that error includes the difference between the two slopes.
+    Products are not rounded, whatever `set_precision` says.
     """
     if wrt is None:
         wrt = [x for x in function.inputs if x.needs_gradient]
@@ -145,6 +156,7 @@ class _Differences:
         self._problem, self._variable, self._weights = problem, variable, weights
         self._value = problem.value_of(variable)
         self._point, self._gradient = _flat(self._value), _flat(gradient)
+        self._outputs = _flat(problem.run({})[1])
         self._epsilon = float(np.finfo(dtype).eps)
 
     def check(self, rtol: float, max_elements: int, rng: np.random.Generator) -> None:
@@ -161,8 +173,8 @@ class _Differences:
         acceptable = _TOO_NOISY * largest or rtol  # a gradient of 0 has no scale of its own
         if min([x.noise for x in slopes], default=0) > acceptable:
             warnings.warn(
-                f"the gradient for {self._variable!r} is too small beside the rounding of the "
-                "outputs to be confirmed. Check in float64, or at another point.",
+                f"the gradient for {self._variable!r} cannot be confirmed: it is too small beside "
+                "the outputs' rounding, or on a kink. Check in float64, or at another point.",
                 RuntimeWarning,
                 stacklevel=4,
             )
@@ -185,11 +197,7 @@ class _Differences:
         slopes = [self._slope(usual * factor) for factor in _OTHER_STEPS]
         if exact := [x for x in slopes if x._replace(noise=0).agrees(rtol)]:
             return exact[0]
-        # How much a slope changes with the step shows both curvature and hidden rounding.
-        judged = [
-            long._replace(noise=long.noise + 2 * abs(long.gap - short.gap))
-            for long, short in itertools.pairwise(slopes)
-        ]
+        judged = [long.judged_by(short) for long, short in itertools.pairwise(slopes)]
         return min([x for x in judged if np.isfinite(x.noise)] or [slope], key=lambda x: x.noise)
 
     def _slope(self, step: np.ndarray) -> _Slope:
@@ -202,7 +210,8 @@ class _Differences:
                 np.linalg.norm(terms[above != below]) + terms.max(initial=0)
             )
             derived = self._gradient[moved != 0] @ moved[moved != 0]
-            changes = np.array([derived, self._weights @ (above - below), rounding])
+            bend = abs(self._weights) @ abs(above - 2 * self._outputs + below)
+            changes = np.array([derived, self._weights @ (above - below), rounding, bend])
             return _Slope(*(changes / length).tolist())
 
 
