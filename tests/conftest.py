@@ -27,6 +27,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", names, indirect=True)
 
 
+@pytest.fixture(autouse=True)
+def _same_draws_in_any_order():
+    """A test's weights and data must not depend on which tests its process ran before it."""
+    C.cntk_py.reset_random_seed()
+    np.random.seed(0)
+
+
 @pytest.fixture
 def backend(request):
     """Runs a test on the compiled kernels and on NumPy, or with --gpu on CUDA."""

@@ -18,7 +18,6 @@ INTEGER_KERNELS = ("QLinearConv", "QGemm", "MatMulIntegerToFloat", "QLinearMatMu
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    C.cntk_py.reset_random_seed()
     with C.debugging.use_backend("reference"):
         yield
 

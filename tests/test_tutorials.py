@@ -28,7 +28,6 @@ def definitions(name):
 def run(tmp_path, monkeypatch, capsys):
     """Runs a tutorial in an empty folder, and gives the first number after each printed label."""
     monkeypatch.chdir(tmp_path)
-    C.cntk_py.reset_random_seed()  # as in a new process, whichever tests came before
 
     def run(name, arguments=("--short",), picture=None):
         monkeypatch.setattr(sys, "argv", [name, *arguments])
