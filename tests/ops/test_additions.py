@@ -16,6 +16,7 @@ def test_erf_is_within_a_few_ulps_everywhere(backend, dtype):
     exact = special.erf(data.astype(np.float64))
     assert np.max(abs(y.eval(data) - exact) / np.spacing(abs(exact).astype(dtype))) <= 8
     np.testing.assert_array_equal(y.eval(np.array([np.nan, 0, 9], dtype)), [np.nan, 0, 1])
+    assert np.signbit(y.eval(np.array([0.0, -0.0], dtype))).tolist() == [False, True]
     assert np.max(abs(y.eval(data) - exact)[abs(data) > 2.5]) <= np.finfo(dtype).eps
 
 

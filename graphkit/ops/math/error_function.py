@@ -43,7 +43,7 @@ def _in_double(x: Node) -> Node:
     size = ir.minimum(ir.absolute(x), _DOUBLE_LIMIT)
     rest = _polynomial(size * (2 / _DOUBLE_LIMIT) - 1, _double_coefficients())
     negated = ir.expm1(-size * (_SLOPE_AT_ZERO + size * rest))
-    return ir.select(x < 0, negated, -negated)
+    return ir.select(x > 0, -negated, ir.select(x < 0, negated, x))
 
 
 @functools.cache
