@@ -41,7 +41,8 @@ def overwritable(steps: Sequence[Step]) -> dict[Node, list[Node]]:
     """
     found: dict[Node, list[Node]] = {}
     for nest, reads, writes in steps:
-        if not isinstance(nest, Nest):
+        # A nest that fails is run again to find its first error, which needs its operands whole.
+        if not isinstance(nest, Nest) or nest.can_fail:
             continue
         buffers, addresses = (*reads, *writes), defaultdict(set)
         for address in nest.addresses():

@@ -104,6 +104,11 @@ class Nest(NamedTuple):
     body: tuple[Instruction, ...]
     writes: tuple[Write, ...]
 
+    @property
+    def can_fail(self) -> bool:
+        """Whether it has a `Check`."""
+        return any(isinstance(item, Check) for item in self.body)
+
     def addresses(self) -> list[Address]:
         """Every address loaded or written."""
         loads = [item.address for item in self.body if isinstance(item, Load)]

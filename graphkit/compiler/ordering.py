@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from graphkit import ir
-from graphkit.compiler.nest import Check, Nest, copy_nest
+from graphkit.compiler.nest import Nest, copy_nest
 from graphkit.compiler.steps import Beside, Product, Repeat, Step, Whole
 from graphkit.ir import Node, Program
 
@@ -76,7 +76,7 @@ def _is_copy(step: Step) -> bool:
 def _can_fail(step: Step) -> bool:
     """A loop counts, since Ctrl-C may stop it."""
     if isinstance(step.work, Nest):
-        return any(isinstance(item, Check) for item in step.work.body)
+        return step.work.can_fail
     return isinstance(step.work, (Repeat, ir.HostCall, ir.NativeCall))
 
 

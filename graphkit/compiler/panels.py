@@ -6,6 +6,7 @@ apart in memory. In a copy that is cut into panels of so many columns, they are 
 
 from graphkit import ir
 from graphkit.compiler.access import Native
+from graphkit.compiler.memory import byte_count
 from graphkit.compiler.nest import Address, Load, Nest, Write, loop_name
 from graphkit.compiler.steps import Product, Schedule, Step
 from graphkit.compiler.target import Target
@@ -14,6 +15,10 @@ from graphkit.ir.sizes import divides, estimate, symbols_of
 
 #: A matrix of fewer bytes stays in the nearest cache however it lies.
 _MIN_BYTES = 2**15
+#: The most for one loop. Panels are a second copy, and a large model has no memory for that.
+_MAX_BYTES = 2**24
+#: A product of fewer rows has no tiles, and reads its weight as it lies.
+_MIN_ROWS = 4
 
 
 class Panels(Native):
@@ -36,6 +41,7 @@ def with_panels(
     the same for the panels, and the steps that fill those.
     """
     steps, panels, filling = list[Step](), dict[Node, Node](), list[Step]()
+    room = _MAX_BYTES
     for step in body.steps:
         if isinstance(step.work, Product) and (weight := step.reads[1]) in weights:
             width = target.panel_width * FLOAT32.itemsize // weight.dtype.itemsize
@@ -43,16 +49,20 @@ def with_panels(
                 # Only the right operand counts, so that products of one weight share its panels.
                 right = step.work._replace(rows=0, left=step.work.right)
                 op, outer = Panels(right, width), weights[weight]
-                if op(weight) not in panels:
+                if op(weight) not in panels and (size := byte_count(op(weight), {})) <= room:
+                    room -= size
                     panels[op(weight)] = op(outer)
                     filling.append(Step(_filling(op, op(outer)), (outer,), (op(outer),)))
-                step = step._replace(reads=(*step.reads, op(weight)))
+                if op(weight) in panels:
+                    step = step._replace(reads=(*step.reads, op(weight)))
         steps.append(step)
     return Schedule((*body.inputs, *panels), tuple(steps), body.outputs), panels, filling
 
 
 def _is_worthwhile(product: Product, width: int, weight: Node) -> bool:
     if product.stack != 1 or symbols_of(product.depth, product.columns, *product.right):
+        return False
+    if isinstance(product.rows, int) and product.rows < _MIN_ROWS:
         return False
     size = estimate(product.depth * product.columns) * weight.dtype.itemsize
     return size > _MIN_BYTES and divides(width, product.columns) and not product.left_rows

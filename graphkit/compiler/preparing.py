@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from graphkit import ir
 from graphkit.compiler.memory import byte_count
-from graphkit.compiler.nest import Check, Nest
+from graphkit.compiler.nest import Nest
 from graphkit.compiler.steps import Product, Schedule, Step, Whole
 from graphkit.ir import Node
 from graphkit.ir.sizes import symbols_of
@@ -86,8 +86,7 @@ def _is_static(step: Step) -> bool:
     if symbols_of(*[size for x in step.writes for size in x.shape]):
         return False
     if isinstance(step.work, Nest):
-        checks = any(isinstance(item, Check) for item in step.work.body)
-        return not (checks or step.work.size_symbols())
+        return not (step.work.can_fail or step.work.size_symbols())
     if isinstance(step.work, Product):
         return not symbols_of(*step.work[:4], *step.work.left, *step.work.right)
     return isinstance(step.work, (Whole, ir.TopIndices))

@@ -129,7 +129,7 @@ def _loop_steps(scan: Node, parts: list[Node], target: Target) -> list[Step]:
     operands = [pair for pair in zip(body.inputs, scan.inputs, strict=True)][len(op.updates) :]
     sliced = {inner: outer for inner, outer in operands[: op.sliced] if inner in used}
     weights = {inner: outer for inner, outer in operands[op.sliced :] if inner in used}
-    body, panels, filling = with_panels(body, weights, target)
+    body, panels, filling = with_panels(body, {} if op.length == 1 else weights, target)
     fixed, steps = weights | panels | states, steps + filling
     reads = (*sliced.values(), *fixed.values())
     stacks = [part for part in parts if isinstance(part.op, ir.Stacked)]

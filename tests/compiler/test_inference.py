@@ -264,10 +264,26 @@ def test_a_loop_reads_its_weights_from_panels(dtype, rng, monkeypatch):
     for rows in (2, 8, 13):
         data = rng.normal(size=(rows, 128)).astype(dtype)
         compared(lambda data=data: [last.eval(data), loss.grad({x: data}, [w])])
+    assert read_from_panels(last, data) == [True, True]
+
+
+def read_from_panels(function, data):
+    """For each product in a loop, whether it has that third operand."""
     with C.debugging.profile() as report:
-        last.eval(data)
+        function.eval({function.arguments[0]: data})
     operands = re.findall(r"matmul .*\n *\| +\((.*)\) ->", report.listing())
-    assert [len(names.split(", ")) for names in operands] == [3, 3]
+    return [names.count(",") == 2 for names in operands]
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "wanted"), [(16, 2, 4), (16, 1, 0), (1, 2, 0)], ids=["some", "once", "row"]
+)
+def test_weights_are_copied_into_panels_only_where_that_pays(rows, length, wanted):
+    x = C.input_variable((rows, 1024), dynamic_axes=[])
+    layers = C.layers.For(range(6), lambda: C.layers.Dense(1024, C.tanh, map_rank=1, init=0))
+    last, _ = C.scan(lambda h, _: (layers(h), None), x, length=length)
+    found = read_from_panels(last, np.ones(x.shape, "f"))
+    assert (len(found), sum(found)) == (6, wanted)
 
 
 IN_PLACE = {

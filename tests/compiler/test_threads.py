@@ -80,6 +80,26 @@ def test_the_two_directions_of_one_sequence_run_at_once(guard, shares, rng, monk
     assert any("beside" in step for step in compared(run))
 
 
+@pytest.mark.parametrize(("length", "wanted"), [(10**5, [2]), (6 * 10**7, [])])
+def test_long_loops_of_tiny_kernels_stay_where_ctrl_c_reaches_them(length, wanted, shares):
+    x = C.input_variable((), dynamic_axes=[])
+    first, second = [
+        C.scan(lambda s, _, k=k: (s / 2 + k, None), x, length=length)[0] for k in (1, 2)
+    ]
+    assert (first + second).eval({x: np.float32(0)}) == 6
+    assert shares == wanted
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_an_index_error_names_the_first_bad_index_though_others_were_looked_up(threads):
+    C.set_num_threads(threads)
+    x, data = C.input_variable(4), np.ones((20000, 4), "f")
+    found = C.gather(np.arange(500, 510, dtype="f"), x @ C.parameter(init=np.eye(4, 64, dtype="f")))
+    data[15000, 2] = 77
+    with pytest.raises(IndexError, match="index 77 "):
+        (found @ C.parameter((64, 8))).eval(data)
+
+
 def seeds_that_learn(count, width):
     """Loops in a loop, with a counter and a result that all seeds have in common."""
 

@@ -106,6 +106,8 @@ class Launch(NamedTuple):
         return [buffer for buffer in buffers if isinstance(buffer, Temporary)]
 
 
+#: What it takes to start a kernel, however little it does.
+LAUNCH_CYCLES = 20
 #: Less work than this is not worth waking another thread for.
 PARALLEL_CYCLES = 60_000
 

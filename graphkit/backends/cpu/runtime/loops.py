@@ -10,7 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from graphkit import ir
-from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel, Launch
+from graphkit.backends.cpu.codegen.code import (
+    LAUNCH_CYCLES,
+    PARALLEL_CYCLES,
+    Inside,
+    Kernel,
+    Launch,
+)
 from graphkit.backends.cpu.runtime.host_calls import CallHost
 from graphkit.backends.cpu.runtime.shares import side_by_side
 from graphkit.backends.cpu.runtime.threads import thread_count
@@ -68,11 +74,12 @@ class LoopPlanner:
     def _in_shares(self, sizes: Sizes) -> list[Launch] | None:
         name, whole = str(self._work.samples), self._body(sizes)
         samples, turn = sizes[name], [x for group in whole for x in group if x.chunks]
-        cycles = evaluate(self._work.length, sizes) * sum(x.cycles * x.turns for x in turn)
-        if cycles < PARALLEL_CYCLES:
+        length = evaluate(self._work.length, sizes)
+        if (cycles := length * sum(x.cycles * x.turns for x in turn)) < PARALLEL_CYCLES:
             return None
         small = self._small_share_count(whole, turn, sizes)
         count = small or self._share_count(samples, turn, sizes)
+        cycles += count * length * LAUNCH_CYCLES * (1 + sum(x.turns for x in turn))
         if count < 2 or cycles > count * _MAX_SHARE_CYCLES:
             return None
         edges = [samples * share // count for share in range(count + 1)]
@@ -175,8 +182,9 @@ def at_once(planners: Sequence[Planner], sizes: Sizes) -> list[Launch]:
     is_shared = any(x.chunks > 1 and x.cycles >= PARALLEL_CYCLES for x in launches)
     if is_shared or any(isinstance(x.kernel, CallHost) for x in launches):
         return launches
-    is_worthwhile = min(cycles) >= PARALLEL_CYCLES and max(cycles) <= _MAX_SHARE_CYCLES
-    return side_by_side(loops, sum(cycles)) if is_worthwhile else launches
+    total = sum(cycles) + LAUNCH_CYCLES * sum(x.turns for x in launches if x.chunks)
+    is_worthwhile = min(cycles) >= PARALLEL_CYCLES and total <= _MAX_SHARE_CYCLES
+    return side_by_side(loops, total) if is_worthwhile else launches
 
 
 def _kernels(body: _Body) -> list[type]:

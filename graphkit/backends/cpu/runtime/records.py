@@ -8,15 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphkit.backends.cpu.codegen import cache
-from graphkit.backends.cpu.codegen.code import PARALLEL_CYCLES, Inside, Kernel
+from graphkit.backends.cpu.codegen.code import LAUNCH_CYCLES, PARALLEL_CYCLES, Inside, Kernel
 from graphkit.backends.cpu.runtime.driver import record_of
 from graphkit.backends.cpu.runtime.host_calls import CallHost
 from graphkit.backends.cpu.runtime.loops import Planner, Sizes, buffers_used
 from graphkit.compiler.memory import byte_count
 from graphkit.compiler.steps import Step
-
-#: What it takes to start a kernel, however little it does.
-_LAUNCH_CYCLES = 20
 
 
 class _Watched(Mapping[str, int]):
@@ -67,7 +64,7 @@ class Records:
         for launch in self._launches:
             is_shared = launch.chunks > 1 and launch.cycles >= PARALLEL_CYCLES and self._threads > 1
             # Updates count as no work, so that Ctrl-C finds all of them made or none.
-            cycles = 0 if self._is_updating else min(launch.cycles, 2**62) + _LAUNCH_CYCLES
+            cycles = 0 if self._is_updating else min(launch.cycles, 2**62) + LAUNCH_CYCLES
             for argument in record_of(launch, is_shared, cycles):
                 if isinstance(argument, (int, Kernel)):
                     words.append(argument if isinstance(argument, int) else addresses[argument])

@@ -85,7 +85,7 @@ class Nests(Kernel):
         dtypes = {k: dtype for stage in stages for k, dtype in stage.nest.dtypes().items()}
         super().__init__([dtypes[k] for k in range(len(dtypes))], is_narrow, stages, shape)
         self._stages, self._shape = stages, shape
-        self.can_fail = any(isinstance(item, Check) for x in stages for item in x.nest.body)
+        self.can_fail = any(x.nest.can_fail for x in stages)
 
     def write(self, code: Grid, buffers: list[Pointer], numbers: list[Number]) -> None:
         first, (lanes, group, has_copies, _) = self._stages[0], self._shape
