@@ -1,5 +1,6 @@
 """Checking a function's gradients against finite differences."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -110,6 +111,11 @@ class _Problem:
         self.data = function.forward(feed, arguments)[1] if arguments else {}
         self.stored = {x: x.value for x in function.inputs if isinstance(x, Stored)}
 
+    @functools.cached_property
+    def outputs(self) -> np.ndarray:
+        """Those at the point itself, as one vector."""
+        return _flat(self.run({})[1])
+
     def value_of(self, variable: Variable) -> Any:
         return self.stored[variable] if isinstance(variable, Stored) else self.data[variable]
 
@@ -133,7 +139,7 @@ class _Problem:
         self, variables: tuple[Variable, ...], rng: np.random.Generator
     ) -> tuple[np.ndarray, dict[Variable, Any]]:
         """Random weights for the outputs, whose plain sum may be constant, and the gradients."""
-        again, (state, values) = _flat(self.run({})[1]), self.run({})
+        again, (state, values) = self.outputs, self.run({})
         if not np.isfinite(again).all():
             raise ValueError("the function is NaN or infinite at this point, so it has no slope.")
         if not np.array_equal(again, _flat(values)):
@@ -156,7 +162,6 @@ class _Differences:
         self._problem, self._variable, self._weights = problem, variable, weights
         self._value = problem.value_of(variable)
         self._point, self._gradient = _flat(self._value), _flat(gradient)
-        self._outputs = _flat(problem.run({})[1])
         self._epsilon = float(np.finfo(dtype).eps)
 
     def check(self, rtol: float, max_elements: int, rng: np.random.Generator) -> None:
@@ -210,7 +215,7 @@ class _Differences:
                 np.linalg.norm(terms[above != below]) + terms.max(initial=0)
             )
             derived = self._gradient[moved != 0] @ moved[moved != 0]
-            bend = abs(self._weights) @ abs(above - 2 * self._outputs + below)
+            bend = abs(self._weights) @ abs(above - 2 * self._problem.outputs + below)
             changes = np.array([derived, self._weights @ (above - below), rounding, bend])
             return _Slope(*(changes / length).tolist())
 

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -105,14 +106,12 @@ def verify(
         wanted = function.eval(feed, function.outputs)
         feed, keys = match_keys(feed, inputs, function.arguments)
         arrays, _ = Feeder(inputs, keeps_sparse=False).arrays([feed[key] for key in keys])
-        try:
+        with explaining_onnxruntime():
             session = session or onnxruntime.InferenceSession(
                 path, providers=["CPUExecutionProvider"]
             )
             names = [declared.name for declared in session.get_inputs()]
             results = results_of(session, dict(zip(names, arrays, strict=True)))
-        except Exception as error:  # its errors have no common base
-            raise ValueError(f"onnxruntime cannot run the exported model: {error}") from None
         for output, got in zip(function.outputs, results, strict=False):
             want = wanted[output] if isinstance(wanted, Mapping) else wanted
             if output.has_sequence_axis():
@@ -120,6 +119,15 @@ def verify(
                 got = got[:, : want.shape[1]]
             if problem := difference(got, want, is_random):
                 raise ValueError(f"in onnxruntime, {output!r} {problem}.")
+
+
+@contextmanager
+def explaining_onnxruntime() -> Iterator[None]:
+    """Within it, onnxruntime's failures become ValueError."""
+    try:
+        yield
+    except Exception as error:  # its errors have no common base
+        raise ValueError(f"onnxruntime cannot run the exported model: {error}") from None
 
 
 def results_of(session: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ import onnxruntime
 
 from graphkit.onnx.metadata import MENDING
 from graphkit.onnx.reading.graphs import nodes_in
-from graphkit.onnx.verification import results_of
+from graphkit.onnx.verification import explaining_onnxruntime, results_of
 
 Feeds: TypeAlias = Sequence[dict[str, np.ndarray]]
 #: A value stays a float if its typical element would be under this many steps from 0. That is so
@@ -35,10 +35,8 @@ def _in_onnxruntime() -> Iterator[Any]:
     """Options for a session. Its failures become ValueError."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL_LOGS
-    try:
+    with explaining_onnxruntime():
         yield options
-    except Exception as error:  # its errors have no common base
-        raise ValueError(f"onnxruntime cannot run the exported model: {error}") from None
 
 
 def results(content: bytes, feeds: Feeds) -> Iterator[dict[str, np.ndarray]]:

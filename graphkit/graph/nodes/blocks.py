@@ -82,19 +82,28 @@ class Block(GraphNode):
         return block
 
 
+def _first_visit(
+    item: GraphNode | Variable, seen: set[GraphNode | Variable]
+) -> GraphNode | Variable | None:
+    """The node or leaf that `item` stands for, unless it has been seen or is a block's argument."""
+    if isinstance(item, Variable):
+        if item.binding is not None:
+            return None
+        item = item.producer or item
+    if item in seen:
+        return None
+    seen.add(item)
+    return item
+
+
 def walk(root: GraphNode, depth: int) -> Iterator[GraphNode | Variable]:
     """Nodes and leaves, from the root down. Blocks are entered `depth` deep; with -1, all are."""
     pending: list[tuple[GraphNode | Variable, int]] = [(root, depth)]
     seen: set[GraphNode | Variable] = set()
     while pending:
-        item, remaining = pending.pop()
-        if isinstance(item, Variable):
-            if item.binding is not None:
-                continue
-            item = item.producer or item
-        if item in seen:
+        reached, remaining = pending.pop()
+        if (item := _first_visit(reached, seen)) is None:
             continue
-        seen.add(item)
         yield item
         if isinstance(item, GraphNode):
             pending += [(variable, remaining) for variable in reversed(item.inputs)]
@@ -110,14 +119,9 @@ def search(root: GraphNode, depth: int) -> Iterator[GraphNode | Variable]:
     pending: deque[tuple[GraphNode | Variable, int]] = deque([(root, depth)])
     seen: set[GraphNode | Variable] = set()
     while pending:
-        item, remaining = pending.popleft()
-        if isinstance(item, Variable):
-            if item.binding is not None:
-                continue
-            item = item.producer or item
-        if item in seen:
+        reached, remaining = pending.popleft()
+        if (item := _first_visit(reached, seen)) is None:
             continue
-        seen.add(item)
         yield item
         if isinstance(item, Block) and remaining:
             pending += [(actual, remaining - 1) for _, actual in item.arguments]

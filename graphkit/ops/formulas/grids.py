@@ -18,7 +18,7 @@ from graphkit.graph.operation import operation
 from graphkit.ir import FLOAT64, Node, ShapeError, Size
 from graphkit.ops.formulas.affine import Affine, view_at
 from graphkit.ops.formulas.boundaries import brought_inside, extended
-from graphkit.ops.formulas.lengths import measured
+from graphkit.ops.formulas.lengths import is_free, measured
 from graphkit.ops.tensor.indexing import exact_position, take_at, to_index
 
 #: An integer, `("index", axis)` with an axis counted from the end, `("length", k)` for a
@@ -116,7 +116,7 @@ def element_at(
     for axis, expression in zip(table.static_axes, indices, strict=True):
         if expression is None:
             index: Affine | Tensor = _from_data(data.pop(0), table.node.shape[axis], len(grid))
-        elif _has_symbols(expression, grid):
+        elif is_free(expression, grid):
             taken = {k for x in resolved if isinstance(x, Affine) for k in x.steps}
             index = _from_free_expression(table.node.shape[axis], expression, grid, boundary, taken)
         else:
@@ -158,15 +158,6 @@ def _from_expression(
         if margin <= _MAX_MARGIN * max(length, *map(ir.sizes.estimate, grid)):
             return extended(x, axis, margin, boundary), index._replace(start=index.start + margin)
     return x, Tensor(_on_grid(expression, grid))
-
-
-def _has_symbols(expression: Expression, grid: Grid) -> bool:
-    if isinstance(expression, int):
-        return False
-    kind, *operands = expression
-    if kind in ("index", "length"):
-        return not isinstance(grid[operands[0]] if kind == "index" else operands[0], int)
-    return any(_has_symbols(x, grid) for x in operands)
 
 
 def _from_free_expression(

@@ -41,13 +41,16 @@ def numbered(expressions: Any, found: list[FreeLength]) -> Any:
 
 
 def is_free(expression: Any, grid: Sequence[Any]) -> bool:
-    """Whether an expression has a free length, or an index that runs over one."""
+    """Whether an expression has a free length, or an index that runs over one.
+
+    It is asked before the expression is `numbered`, or once it is `measured`.
+    """
     if not isinstance(expression, tuple):
         return False
     kind, *operands = expression
-    if kind == "index":
-        return not isinstance(grid[operands[0]], int)
-    return kind == "length" or any(is_free(x, grid) for x in operands)
+    if kind in ("index", "length"):
+        return not isinstance(grid[operands[0]] if kind == "index" else operands[0], int)
+    return any(is_free(x, grid) for x in operands)
 
 
 def measured(expression: Any, rulers: Sequence[Tensor]) -> Any:

@@ -100,6 +100,11 @@ class Launch(NamedTuple):
     #: How often the loops around it run it, at most.
     turns: int = 1
 
+    @property
+    def is_worth_sharing(self) -> bool:
+        """Whether it has work for several threads."""
+        return self.chunks > 1 and self.cycles >= PARALLEL_CYCLES
+
     def temporaries(self) -> list[Temporary]:
         """The buffers among its arguments that are not its step's."""
         buffers = [x.buffer if isinstance(x, Inside) else x for x in self.arguments]

@@ -75,17 +75,18 @@ class Arguments(NamedTuple):
     right_stack: Any
     right_row: Any
     right_column: Any
-    #: What a panel's place in the right operand grows by for each column before it.
-    right_panel: Any
-    block_rows: Any
     block_columns: Any
     part_depth: Any
-    stretch: Any
-    packs_left: Any
-    packs_right: Any
-    fetches_right: Any
-    row_levels: Any
-    depth_levels: Any
+    # The rest are only for tiles, which a product of few rows does without.
+    #: What a panel's place in the right operand grows by for each column before it.
+    right_panel: Any = 0
+    block_rows: Any = 0
+    stretch: Any = 0
+    packs_left: Any = 0
+    packs_right: Any = 0
+    fetches_right: Any = 0
+    row_levels: Any = 0
+    depth_levels: Any = 0
 
 
 class _Strided(NamedTuple):

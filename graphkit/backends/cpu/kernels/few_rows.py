@@ -7,13 +7,13 @@ These kernels read it once, in the order in which it lies in memory.
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkit.backends.codegen.numbers import Number, Pointer
 from graphkit.backends.codegen.statements import ceil_div
 from graphkit.backends.cpu.codegen.code import Code, Kernel, Launch, chunk_count, fill, sweep
+from graphkit.backends.cpu.kernels.block_writer import Arguments
 from graphkit.backends.cpu.kernels.merge import copy_stride, merge_kernel
 from graphkit.compiler.memory import ALIGNMENT, Temporary
 from graphkit.ir import Node
@@ -28,27 +28,6 @@ _RESULT_BYTES = 2**14
 _MIN_LENGTH = 32
 
 
-class _Arguments(NamedTuple):
-    left: Any
-    right: Any
-    result: Any
-    copies: Any
-    copy_stride: Any
-    rows: Any
-    depth: Any
-    columns: Any
-    left_offset: Any
-    left_stack: Any
-    left_row: Any
-    left_column: Any
-    right_offset: Any
-    right_stack: Any
-    right_row: Any
-    right_column: Any
-    block_columns: Any
-    part_depth: Any
-
-
 class _FewRows(Kernel):
     """A chunk is a block of columns, summed over one part of the depth."""
 
@@ -57,7 +36,7 @@ class _FewRows(Kernel):
         self._dtype = dtype
 
     def write_chunk(self, code: Code, words: Iterator[Number], chunk: Number, _: Number) -> None:
-        self._a = a = _Arguments(*[next(words) for _ in _Arguments._fields])
+        self._a = a = Arguments(*[next(words) for _ in Arguments._fields])
         blocks, parts = ceil_div(a.columns, a.block_columns), ceil_div(a.depth, a.part_depth)
         part, column = chunk % parts, chunk // parts % blocks * a.block_columns
         layer, start = chunk // (parts * blocks), part * a.part_depth
@@ -163,8 +142,9 @@ def few_row_launches(
     parts, size = ceil_div(depth, part_depth), stack * rows * columns
     copies = Temporary((parts - 1) * copy_stride(size) * dtype.itemsize) if parts > 1 else 0
     operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right
+    cuts = [block_columns, part_depth]
     chunks = stack * parts * ceil_div(columns, block_columns)
     return [
-        Launch(kernel, _Arguments._make([*operands, block_columns, part_depth]), chunks, cycles),
+        Launch(kernel, Arguments(*operands, *cuts), chunks, cycles),
         merge_kernel("add", dtype, dtype).launch(buffers[-1], copies, parts - 1, size),
     ]

@@ -77,18 +77,10 @@ class MatMul(Kernel):
         fetches_right = not (is_cached and panels)  # a loop's last turn has read them
         size, panel = stack * rows * columns, depth if panels else right[3]
         copies = Temporary((parts - 1) * copy_stride(size) * itemsize) if parts > 1 else 0
-        operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right, panel
-        choices = (
-            block_rows,
-            block_columns,
-            part_depth,
-            stretch,
-            packs_left,
-            packs_right,
-            fetches_right,
-        )
+        operands = *buffers, copies, copy_stride(size), rows, depth, columns, *left, *right
+        tiling = panel, block_rows, stretch, packs_left, packs_right, fetches_right
         level_counts = len(product.left_rows), len(product.left_depth)
-        arguments = Arguments._make([*operands, *choices, *level_counts])
+        arguments = Arguments._make([*operands, block_columns, part_depth, *tiling, *level_counts])
         levels = [
             evaluate(n, sizes) for axis in (*product.left_rows, *product.left_depth) for n in axis
         ]

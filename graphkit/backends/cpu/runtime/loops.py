@@ -78,7 +78,7 @@ class LoopPlanner:
         if (cycles := length * sum(x.cycles * x.turns for x in turn)) < PARALLEL_CYCLES:
             return None
         small = self._small_share_count(whole, turn, sizes)
-        count = small or self._share_count(samples, turn, sizes)
+        count = small or self._share_count(whole, turn, sizes)
         cycles += count * length * LAUNCH_CYCLES * (1 + sum(x.turns for x in turn))
         if count < 2 or cycles > count * _MAX_SHARE_CYCLES:
             return None
@@ -121,11 +121,12 @@ class LoopPlanner:
         count = min(sizes[str(work.samples)], *limits)
         return count if count >= _FEWEST_SMALL_SHARES and weights <= _SHARE_BYTES else 0
 
-    def _share_count(self, samples: int, turn: list[Launch], sizes: Sizes) -> int:
+    def _share_count(self, whole: _Body, turn: list[Launch], sizes: Sizes) -> int:
+        samples = sizes[name := str(self._work.samples)]
         is_cached = self._weight_bytes(sizes) <= _CACHED_WEIGHT_BYTES
         count = min(thread_count(), samples // (_MIN_SHARE if is_cached else _MIN_UNCACHED_SHARE))
         # A product of only a few rows sums in another order, which must not depend on the threads.
-        name, kernels = str(self._work.samples), _kernels(self._body(sizes))
+        kernels = _kernels(whole)
         while count > 1 and _kernels(self._body({**sizes, name: samples // count})) != kernels:
             count -= 1
         idles_threads = count < thread_count() and any(
@@ -179,8 +180,7 @@ def at_once(planners: Sequence[Planner], sizes: Sizes) -> list[Launch]:
     loops = [planner(sizes) for planner in planners]
     launches = [launch for loop in loops for launch in loop]
     cycles = [sum(x.cycles * x.turns for x in loop) for loop in loops]
-    is_shared = any(x.chunks > 1 and x.cycles >= PARALLEL_CYCLES for x in launches)
-    if is_shared or any(isinstance(x.kernel, CallHost) for x in launches):
+    if any(x.is_worth_sharing or isinstance(x.kernel, CallHost) for x in launches):
         return launches
     total = sum(cycles) + LAUNCH_CYCLES * sum(x.turns for x in launches if x.chunks)
     is_worthwhile = min(cycles) >= PARALLEL_CYCLES and total <= _MAX_SHARE_CYCLES

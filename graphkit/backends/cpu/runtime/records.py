@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphkit.backends.cpu.codegen import cache
-from graphkit.backends.cpu.codegen.code import LAUNCH_CYCLES, PARALLEL_CYCLES, Inside, Kernel
+from graphkit.backends.cpu.codegen.code import LAUNCH_CYCLES, Inside, Kernel
 from graphkit.backends.cpu.runtime.driver import record_of
 from graphkit.backends.cpu.runtime.host_calls import CallHost
 from graphkit.backends.cpu.runtime.loops import Planner, Sizes, buffers_used
@@ -62,7 +62,7 @@ class Records:
         words, mentions, calls = list[int](), list[tuple[int, Any]](), dict[int, CallHost]()
         addresses = dict(zip(self.kernels, cache.addresses(self.kernels), strict=True))
         for launch in self._launches:
-            is_shared = launch.chunks > 1 and launch.cycles >= PARALLEL_CYCLES and self._threads > 1
+            is_shared = launch.is_worth_sharing and self._threads > 1
             # Updates count as no work, so that Ctrl-C finds all of them made or none.
             cycles = 0 if self._is_updating else min(launch.cycles, 2**62) + LAUNCH_CYCLES
             for argument in record_of(launch, is_shared, cycles):
